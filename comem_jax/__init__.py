@@ -1,0 +1,1 @@
+"""CoMem in JAX: continual adaptation of CLIP and SigLIP with a concept-graph memory."""
