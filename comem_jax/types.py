@@ -1,8 +1,24 @@
-"""The records that pass between packages. This module imports nothing from the project."""
+"""The records that pass between packages. This module imports nothing from the project.
+
+Shapes use the same letters everywhere:
+
+    N   images, or pairs in a batch     Di, Dt  widths of image and text features at the cut
+    P   regions of an image             D       width of an anchor: Di + Dt if paired, else Di
+    C   concepts                        J       width of the joint embedding space
+    M   subgraphs in a batch            K, E    nodes and typed edges in a subgraph
+    A   anchors                         S       samples drawn from a subgraph
+    V   concepts in a replay batch      Q       negatives for an edge
+    R   relations in the schema
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+Array = np.ndarray | jax.Array  # built on the host, then used on the device
 
 
 class UserError(Exception):
@@ -32,6 +48,19 @@ class Task:
     test: Sequence[Example]
 
 
+class Encoder(Protocol):
+    """The frozen trunks: from images and texts to features at the cut."""
+
+    def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
+        """[N, Di]."""
+
+    def regions(self, sources: Sequence[ImageSource]) -> np.ndarray:
+        """[N, P, Di]."""
+
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        """[N, Dt]."""
+
+
 class Concept(NamedTuple):
     """A node of the concept graph. "orange" the colour and "orange" the fruit are two concepts."""
 
@@ -52,3 +81,48 @@ class Parse(NamedTuple):
 
     concepts: tuple[Concept, ...]
     triplets: tuple[Triplet, ...]
+
+
+class PairBatch(NamedTuple):
+    """Real image-caption pairs, padded to a fixed size."""
+
+    images: Array  # [N, Di]
+    texts: Array  # [N, Dt]
+    text_ids: Array  # [N] equal where the caption is the same
+    mask: Array  # [N] False on padding
+
+
+class Evidence(NamedTuple):
+    """What the verifier accepted from one task: all that the memory is ever shown.
+
+    A *mention* is one concept verified in one image.
+    """
+
+    concepts: tuple[Concept, ...]
+    image_features: np.ndarray  # [N, Di]
+    text_features: np.ndarray  # [N, Dt] the mean over each image's captions
+    mentions: np.ndarray  # [mentions, 2] image, concept
+    confidence: np.ndarray  # [mentions] Eq. 3
+    grounded: np.ndarray  # [mentions, Di] the regions that show the concept (Eq. 4)
+    triplets: np.ndarray  # [triplets, 4] image, head concept, relation, tail concept
+
+
+class SubgraphBatch(NamedTuple):
+    """Sampled subgraphs and their anchors. The shapes depend on the settings, never on the graph."""
+
+    vocabulary: Array  # [V] positions in the memory's `concepts`
+    vocabulary_mask: Array  # [V]
+    nodes: Array  # [M, K] positions in `vocabulary`
+    node_mask: Array  # [M, K]
+    first_part: Array  # [M, K] splits the nodes in two, for Eq. 15
+    edges: Array  # [M, E, 3] head slot in K, relation, tail slot in K
+    edge_mask: Array  # [M, E]
+    edge_embeddings: Array  # [M, E, D]
+    embedded: Array  # [M, E] whether the edge has a stored embedding
+    edge_ends: Array  # [M, E, 2] slots in A: an anchor of the head and one of the tail
+    negatives: Array  # [M, E, Q, 2] head and tail, as positions in `vocabulary`
+    negative_mask: Array  # [M, E, Q]
+    anchors: Array  # [M, A, D]
+    anchor_mask: Array  # [M, A] a subgraph with no anchor is padding
+    anchor_nodes: Array  # [M, A, K] whether the anchor is in the node's reservoir
+    finished: Array  # [M] whether the anchors are from a finished task

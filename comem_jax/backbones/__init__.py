@@ -1,0 +1,16 @@
+"""CLIP and SigLIP in Flax NNX, split into trunks and heads."""
+
+from comem_jax.backbones.backbone import Backbone
+from comem_jax.backbones.embedding import image_embeddings, text_embeddings
+from comem_jax.backbones.layers import ModelShape
+from comem_jax.backbones.loading import load_backbone
+from comem_jax.backbones.model import Heads
+
+__all__ = [
+    "Backbone",
+    "Heads",
+    "ModelShape",
+    "image_embeddings",
+    "load_backbone",
+    "text_embeddings",
+]

@@ -1,0 +1,55 @@
+"""CLIP (Radford et al., 2021). The image cut is the normalised class token."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from comem_jax.backbones import layers
+from comem_jax.backbones.layers import ModelShape
+from comem_jax.backbones.model import DualEncoder, Family, Heads
+
+
+class ImageTrunk(nnx.Module):
+    def __init__(self, shape: ModelShape, rngs: nnx.Rngs) -> None:
+        self.embeddings = layers.PatchEmbeddings(shape, class_token=True, rngs=rngs)
+        self.pre_layernorm = layers.layer_norm(shape.image, rngs)
+        self.encoder = layers.Encoder(shape.image, causal=False, rngs=rngs)
+        self.post_layernorm = layers.layer_norm(shape.image, rngs)
+
+    def __call__(self, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        tokens = self.post_layernorm(self.encoder(self.pre_layernorm(self.embeddings(pixels))))
+        return tokens[:, 0], tokens[:, 1:]
+
+
+class TextTrunk(layers.TextTransformer):
+    def __init__(self, shape: ModelShape, rngs: nnx.Rngs) -> None:
+        super().__init__(shape, causal=True, rngs=rngs)
+        self.end_token = shape.end_token
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        end = jnp.argmax(ids if self.end_token is None else ids == self.end_token, axis=1)
+        return self.states(ids)[jnp.arange(len(ids)), end]
+
+
+def build(shape: ModelShape, rngs: nnx.Rngs) -> DualEncoder:
+    heads = Heads(
+        image=nnx.Linear(shape.image.width, shape.embedding_width, use_bias=False, rngs=rngs),
+        text=nnx.Linear(shape.text.width, shape.embedding_width, use_bias=False, rngs=rngs),
+    )
+    return DualEncoder(ImageTrunk(shape, rngs), TextTrunk(shape, rngs), heads)
+
+
+CLIP = Family(
+    build=build,
+    embedding_width=lambda config: config.projection_dim,
+    prefixes={
+        "image_trunk.pre_layernorm.": "vision_model.pre_layrnorm.",  # the checkpoints' spelling
+        "image_trunk.": "vision_model.",
+        "text_trunk.": "text_model.",
+        "heads.image.": "visual_projection.",
+        "heads.text.": "text_projection.",
+    },
+    crops=True,
+    pixel_mean=(0.48145466, 0.4578275, 0.40821073),
+    pixel_std=(0.26862954, 0.26130258, 0.27577711),
+)

@@ -1,0 +1,133 @@
+"""Finds a checkpoint by hub name or folder, checks that we support it, and loads it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+from flax import nnx
+
+from comem_jax.backbones import tiny
+from comem_jax.backbones.backbone import Backbone
+from comem_jax.backbones.clip import CLIP
+from comem_jax.backbones.layers import ACTIVATIONS, ModelShape, TowerShape
+from comem_jax.backbones.model import Family
+from comem_jax.backbones.preprocess import ImageRules
+from comem_jax.backbones.siglip import SIGLIP
+from comem_jax.backbones.weights import assign_weights, read_weights
+from comem_jax.types import UserError
+
+FAMILIES: dict[str, Family] = {"siglip": SIGLIP, "clip": CLIP}  # by `model_type` in config.json
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model"]
+_WEIGHT_FILES = ["model*.safetensors", "flax_model.msgpack"]  # in order of preference
+
+
+def load_backbone(name: str) -> Backbone:
+    """Loads a CLIP or SigLIP checkpoint from a folder or the Hugging Face hub, or "tiny"."""
+    if name == tiny.NAME:
+        return tiny.tiny_backbone()
+    import transformers  # slow to import, and only needed here
+
+    # The small files come first, so an unsupported model is refused before its weights download.
+    folder = _locate(name, _SMALL_FILES)
+    model_type = _read_json(folder / "config.json", name).get("model_type")
+    if model_type not in FAMILIES:
+        raise UserError(
+            f"{name} is a model of type {model_type!r}, which is not supported. "
+            f"Use a checkpoint of type {' or '.join(FAMILIES)}, with both towers."
+        )
+    family = FAMILIES[model_type]
+    shape = _model_shape(transformers.AutoConfig.from_pretrained(folder), family, name)
+    image_rules = ImageRules.from_settings(_image_settings(folder, name), family, shape.image_size)
+    tokenizer = _load_tokenizer(folder, name)
+
+    for pattern in _WEIGHT_FILES:
+        if any(_locate(name, [pattern]).glob(pattern)):
+            break
+    tensors = read_weights(folder)
+    model = nnx.eval_shape(lambda: family.build(shape, nnx.Rngs(0)))
+    assign_weights(model, tensors, family.prefixes, name)
+    scale, bias = (
+        np.asarray(tensors.get(key, 0), np.float32).item() for key in ("logit_scale", "logit_bias")
+    )
+    return Backbone(name, model, shape, image_rules, tokenizer, float(np.exp(scale)), bias)
+
+
+def _locate(name: str, patterns: list[str]) -> Path:
+    """The folder that holds `name`, after downloading the files that match `patterns`."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise UserError(
+            f"backbone={name!r} is neither a folder nor a hub name such as owner/model."
+        )
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub client's errors share no base class
+        raise UserError(
+            f"backbone={name!r} is not a folder, and could not be downloaded "
+            f"({type(error).__name__}). Check the name and the connection, or give a local folder."
+        ) from error
+
+
+def _read_json(path: Path, name: str) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{name} has no readable {path.name}. Give a folder that transformers wrote, by "
+            "save_pretrained on both the model and its processor."
+        ) from error
+
+
+def _image_settings(folder: Path, name: str) -> dict[str, Any]:
+    # transformers 5 nests these in the processor's file; earlier versions kept them apart.
+    nested = folder / "processor_config.json"
+    if nested.exists() and (settings := _read_json(nested, name).get("image_processor")):
+        return settings
+    return _read_json(folder / "preprocessor_config.json", name)
+
+
+def _load_tokenizer(folder: Path, name: str) -> Any:
+    import transformers
+
+    # Without these files, transformers would quietly build a tokenizer with no vocabulary.
+    files = ("tokenizer.json", "spiece.model", "vocab.json", "tokenizer.model")
+    if not any((folder / file).exists() for file in files):
+        raise UserError(f"{name} has no tokenizer. Save it there with save_pretrained.")
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def _model_shape(config: Any, family: Family, name: str) -> ModelShape:
+    vision, text = config.vision_config, config.text_config
+    return ModelShape(
+        image=_tower_shape(vision, name),
+        text=_tower_shape(text, name),
+        image_size=vision.image_size,
+        patch_size=vision.patch_size,
+        vocabulary=text.vocab_size,
+        context=text.max_position_embeddings,
+        embedding_width=family.embedding_width(config),
+        # OpenAI's configs give 2, wrongly; their end token is the highest id.
+        end_token=None if text.eos_token_id == 2 else text.eos_token_id,
+    )
+
+
+def _tower_shape(config: Any, name: str) -> TowerShape:
+    if config.hidden_act not in ACTIVATIONS:
+        raise UserError(
+            f"{name} uses the activation {config.hidden_act!r}, which is not supported. "
+            f"Use a checkpoint with one of: {', '.join(ACTIVATIONS)}."
+        )
+    return TowerShape(
+        width=config.hidden_size,
+        depth=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        mlp_width=config.intermediate_size,
+        activation=config.hidden_act,
+        epsilon=config.layer_norm_eps,
+    )

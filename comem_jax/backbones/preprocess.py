@@ -1,0 +1,71 @@
+"""Images and text as each checkpoint saw them in training."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from comem_jax.backbones.model import Family
+
+
+@dataclass(frozen=True)
+class ImageRules:
+    """Resize on the host, as uint8; normalise on the device.
+
+    Attributes:
+        size: the side of the square that the model takes.
+        resize: the shorter side (aspect kept) or (width, height) (squashed), before the crop.
+    """
+
+    size: int
+    resize: int | tuple[int, int]
+    resample: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], family: Family, size: int) -> Self:
+        """Reads the contents of a `preprocessor_config.json`."""
+        resize = settings.get("size", size)
+        if isinstance(resize, Mapping):
+            resize = resize.get("shortest_edge") or (resize["width"], resize["height"])
+        elif not settings.get("do_center_crop", family.crops):
+            resize = (resize, resize)
+        normalises = settings.get("do_normalize", True)
+        return cls(
+            size=size,
+            resize=resize,
+            resample=settings.get("resample", Image.Resampling.BICUBIC.value),
+            mean=tuple(settings.get("image_mean", family.pixel_mean)) if normalises else (0.0,),
+            std=tuple(settings.get("image_std", family.pixel_std)) if normalises else (1.0,),
+        )
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """An RGB image to uint8 [S, S, 3]."""
+        if isinstance(self.resize, int):
+            width, height = (int(self.resize * side / min(image.size)) for side in image.size)
+        else:
+            width, height = self.resize
+        left, top = (width - self.size) // 2, (height - self.size) // 2
+        resized = image.resize((width, height), self.resample)
+        return np.asarray(resized.crop((left, top, left + self.size, top + self.size)))
+
+    def normalise(self, pixels: jax.Array) -> jax.Array:
+        """uint8 [..., 3] to the float32 values that the model takes."""
+        return (pixels / 255 - jnp.asarray(self.mean)) / jnp.asarray(self.std)
+
+
+def tokenize(tokenizer: Any, texts: Sequence[str], context: int) -> np.ndarray:
+    """Lower-cased ids [N, context], padded to the full context, the end token kept when cut."""
+    encoded = tokenizer(
+        [text.lower() for text in texts],
+        padding="max_length",
+        truncation=True,
+        max_length=context,
+        split_special_tokens=True,  # "</s>" in a caption is text
+    )
+    return np.asarray(encoded["input_ids"], np.int32)
