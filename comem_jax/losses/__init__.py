@@ -1,0 +1,35 @@
+"""The paper's losses, as pure functions of arrays. Each ignores padding."""
+
+from comem_jax.losses.composition import product_of_experts, relation_contrast
+from comem_jax.losses.contrastive import info_nce
+from comem_jax.losses.distillation import (
+    candidate_entropy,
+    feature_distillation,
+    logit_distillation,
+    similarity_distillation,
+)
+from comem_jax.losses.generation import (
+    hull_distance,
+    relation_mmd,
+    relative_error,
+    sinkhorn_divergence,
+    support_hull,
+)
+from comem_jax.losses.masking import masked_mean, masked_softmax
+
+__all__ = [
+    "candidate_entropy",
+    "feature_distillation",
+    "hull_distance",
+    "info_nce",
+    "logit_distillation",
+    "masked_mean",
+    "masked_softmax",
+    "product_of_experts",
+    "relation_contrast",
+    "relation_mmd",
+    "relative_error",
+    "similarity_distillation",
+    "sinkhorn_divergence",
+    "support_hull",
+]
