@@ -1,0 +1,88 @@
+"""Chooses a task's anchors: weighted k-center within each concept (Eq. 5), pooled over images."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclass
+class Supports:
+    """The images that show one concept.
+
+    Attributes:
+        images: [n] which they are.
+        features: [n, D] what an anchor would store of each.
+        weights: [n] the verifier's confidence in each.
+        gaps: [n] each one's distance to the concept's nearest anchor; inf where it has none.
+        limit: the most anchors that the concept may take.
+    """
+
+    images: np.ndarray
+    features: np.ndarray
+    weights: np.ndarray
+    gaps: np.ndarray
+    limit: int
+
+
+class Anchor(NamedTuple):
+    feature: np.ndarray  # [D]
+    images: np.ndarray  # those averaged into it
+    owner: int  # which of the `Supports` it came from
+
+
+def decayed_gaps(
+    features: np.ndarray, earlier: Sequence[tuple[np.ndarray, int]], decay: float
+) -> np.ndarray:
+    """Each feature's distance to the nearest anchor of `earlier`, a list of (anchors, age in tasks).
+
+    Distances are divided by `decay ** age`, so an old anchor covers less than a fresh one.
+    """
+    gaps = np.full(len(features), np.inf)
+    for anchors, age in earlier:
+        for anchor in anchors:
+            gaps = np.minimum(gaps, _distances(features, anchor) / decay**age)
+    return gaps
+
+
+def choose_anchors(
+    concepts: Sequence[Supports], unused: np.ndarray, pool_size: int
+) -> Iterator[Anchor]:
+    """Yields anchors, most valuable first, and clears their images in the mask `unused`.
+
+    The next anchor goes to the concept with the most variance per anchor, so that every prefix
+    has budgets in proportion to variance. No image is used twice: pools that overlapped could be
+    solved for the single images in them.
+    """
+    variances = [float(concept.features.var(axis=0).sum()) for concept in concepts]
+    queue = [(-variance, owner, 0) for owner, variance in enumerate(variances)]
+    heapq.heapify(queue)
+    while queue:
+        _, owner, taken = heapq.heappop(queue)
+        concept = concepts[owner]
+        free = np.flatnonzero(unused[concept.images])
+        if len(free) < pool_size or taken == concept.limit:
+            continue
+        centre = concept.features[_next_centre(concept, free)]
+        pool = free[
+            np.argsort(_distances(concept.features[free], centre), kind="stable")[:pool_size]
+        ]
+        feature = concept.features[pool].mean(axis=0)
+
+        unused[concept.images[pool]] = False
+        concept.gaps = np.minimum(concept.gaps, _distances(concept.features, feature))
+        heapq.heappush(queue, (-variances[owner] / (taken + 2), owner, taken + 1))
+        yield Anchor(feature, concept.images[pool], owner)
+
+
+def _next_centre(concept: Supports, free: np.ndarray) -> int:
+    """The support farthest from any anchor, or the most central one if there is no anchor yet."""
+    if np.isinf(concept.gaps).all():
+        return free[_distances(concept.features[free], concept.features.mean(axis=0)).argmin()]
+    return free[(concept.weights * concept.gaps)[free].argmax()]
+
+
+def _distances(features: np.ndarray, point: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(features - point, axis=1)

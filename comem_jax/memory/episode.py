@@ -1,0 +1,84 @@
+"""What one task leaves in the memory, and how that shrinks as later tasks need room."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from comem_jax.types import Concept
+
+STORED = np.float16
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Every vector and count from one task, each with the number of images behind it.
+
+    Concepts, edges and anchors are each sorted with the most valuable first, so that eviction
+    only ever cuts a tail.
+    """
+
+    task: int  # position in the stream
+    images: int  # how many the evidence covered
+    concepts: tuple[Concept, ...]
+    counts: np.ndarray  # [C] images that show each concept
+    prototypes: np.ndarray  # [C, Di]
+    cooccurrences: np.ndarray  # [pairs, 3] concept, a later concept, images that show both
+    edges: np.ndarray  # [edges, 4] head, relation, tail, images that show it
+    edge_embeddings: np.ndarray  # [embedded, D] for the first few edges
+    anchors: np.ndarray  # [A, D]
+    anchor_images: np.ndarray  # [A] images averaged into each
+    reservoirs: np.ndarray  # [memberships, 2] anchor, a concept that most of its images show
+
+    @property
+    def vector_bytes(self) -> int:
+        """What counts against the budget."""
+        return self.anchors.nbytes + self.prototypes.nbytes + self.edge_embeddings.nbytes
+
+    @property
+    def count_bytes(self) -> int:
+        """Names and counts, which are reported beside the budget."""
+        tables = (self.counts, self.cooccurrences, self.edges, self.anchor_images, self.reservoirs)
+        return sum(t.nbytes for t in tables) + sum(len(c.name.encode()) for c in self.concepts)
+
+    def within(self, budget: int, prototype_share: float, edge_share: float) -> Self:
+        """This episode cut to `budget` bytes, of which anchors get all that the others leave."""
+        if self.vector_bytes <= budget:
+            return self
+        spare = budget - self.anchors.nbytes - int(edge_share * budget)
+        prototypes = _fit(self.prototypes, max(int(prototype_share * budget), spare))
+        kept = len(prototypes)
+
+        edge_survives = (self.edges[:, [0, 2]] < kept).all(axis=1)
+        embeddings = self.edge_embeddings[edge_survives[: len(self.edge_embeddings)]]
+        spare = budget - self.anchors.nbytes - prototypes.nbytes
+        embeddings = _fit(embeddings, max(int(edge_share * budget), spare))
+
+        anchors = _fit(self.anchors, budget - prototypes.nbytes - embeddings.nbytes)
+        return replace(
+            self,
+            concepts=self.concepts[:kept],
+            counts=self.counts[:kept].copy(),
+            prototypes=prototypes,
+            cooccurrences=self.cooccurrences[self.cooccurrences[:, 1] < kept],
+            edges=self.edges[edge_survives],
+            edge_embeddings=embeddings,
+            anchors=anchors,
+            anchor_images=self.anchor_images[: len(anchors)].copy(),
+            reservoirs=self.reservoirs[(self.reservoirs < (len(anchors), kept)).all(axis=1)],
+        )
+
+
+def _fit(vectors: np.ndarray, budget: int) -> np.ndarray:
+    # A copy, since a slice would keep the evicted rows alive.
+    return vectors[: budget // (vectors.shape[1] * vectors.itemsize)].copy()
+
+
+def fair_share(sizes: list[int], budget: int) -> int:
+    """The largest cap that fits all `sizes` in `budget`: equal shares, and nothing left unused."""
+    for index, size in enumerate(sorted(sizes)):
+        share = budget // (len(sizes) - index)
+        if size > share:
+            return share
+        budget -= size
+    return max(sizes, default=0)

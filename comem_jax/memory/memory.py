@@ -1,0 +1,89 @@
+"""The concept-graph memory: one episode for each task, under one byte budget."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from comem_jax.memory.episode import Episode, fair_share
+from comem_jax.memory.graph import build_graph
+from comem_jax.memory.settings import MemorySettings
+from comem_jax.memory.synonyms import find_synonyms, rename
+from comem_jax.memory.writing import frequent_only, prototypes, write_episode
+from comem_jax.types import Concept, Evidence
+
+EmbedPrompts = Callable[[Sequence[Concept]], np.ndarray]
+
+
+class ConceptMemory:
+    """Words, counts and averaged features. It is never given an image or a caption.
+
+    Attributes:
+        episodes: what each task left, oldest first. This is the whole state.
+        graph: the concept graph that they add up to.
+    """
+
+    def __init__(self, settings: MemorySettings, episodes: Sequence[Episode] = ()) -> None:
+        self.settings = settings
+        self._hold(episodes)
+
+    def write(
+        self, task: int, evidence: Evidence, embed: EmbedPrompts, rng: np.random.Generator
+    ) -> None:
+        """Stores the newest task, in place of any earlier version of it, and evicts to the budget.
+
+        Args:
+            task: its position in the stream.
+            embed: gives text embeddings [C, J], to find synonyms. They are not stored.
+            rng: for the noise on anchors, if there is any.
+        """
+        settings = self.settings
+        earlier = [episode for episode in self.episodes if episode.task < task]
+        evidence = self._merge_synonyms(evidence, earlier, embed)
+        episodes = [*earlier, write_episode(task, evidence, earlier, settings, rng)]
+        share = fair_share([e.vector_bytes for e in episodes], int(settings.budget_mb * 1e6))
+        self._hold(
+            [e.within(share, settings.prototype_share, settings.edge_share) for e in episodes]
+        )
+
+    @property
+    def concepts(self) -> list[Concept]:
+        """In the order of the graph's vertices."""
+        return self.graph.vs["concept"]
+
+    @property
+    def vector_bytes(self) -> int:
+        """The size of all anchors, prototypes and edge embeddings: at most the budget."""
+        return sum(episode.vector_bytes for episode in self.episodes)
+
+    def summary(self) -> dict[str, int]:
+        return {
+            "bytes": self.vector_bytes,
+            "count_bytes": sum(episode.count_bytes for episode in self.episodes),
+            "concepts": self.graph.vcount(),
+            "edges": sum(map(len, self.graph.es["relations"])),
+            "anchors": sum(len(episode.anchors) for episode in self.episodes),
+        }
+
+    def _hold(self, episodes: Sequence[Episode]) -> None:
+        self.episodes = tuple(episodes)
+        self.graph = build_graph(self.episodes, self.settings.count_half_life)
+
+    def _merge_synonyms(
+        self, evidence: Evidence, earlier: Sequence[Episode], embed: EmbedPrompts
+    ) -> Evidence:
+        """A new word takes the name of a remembered synonym, or else of the most frequent one."""
+        settings = self.settings
+        evidence = frequent_only(evidence, 1)
+        if not evidence.concepts:
+            return evidence
+        looks = {c: p for e in earlier for c, p in zip(e.concepts, e.prototypes, strict=True)}
+        remembered = set(looks)
+        looks.update(zip(evidence.concepts, prototypes(evidence, settings), strict=True))
+        names = find_synonyms(
+            list(looks),
+            embed(list(looks)),
+            np.stack(list(looks.values())),
+            settings.merge_text_cosine,
+            settings.merge_prototype_cosine,
+        )
+        return rename(evidence, {old: new for old, new in names.items() if old not in remembered})

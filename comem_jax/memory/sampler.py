@@ -1,0 +1,162 @@
+"""Packs sampled subgraphs and their anchors into padded batches of one fixed shape."""
+
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from comem_jax.memory.memory import ConceptMemory
+from comem_jax.memory.settings import SamplerSettings
+from comem_jax.memory.subgraphs import TaskGraph
+from comem_jax.types import SubgraphBatch
+
+_DISTRACTORS = 32  # slots of the vocabulary that no subgraph can take
+
+
+class Sampler:
+    """Samples from the memory as it is now. Make a new one after each write.
+
+    Args:
+        current_task: the position of the task being learned; earlier ones are finished.
+        width: the width of an anchor, which an empty memory cannot tell.
+    """
+
+    def __init__(
+        self, memory: ConceptMemory, settings: SamplerSettings, current_task: int, width: int
+    ) -> None:
+        self.settings, self.current_task, self.width = settings, current_task, width
+        graph = memory.graph
+        tasks = [TaskGraph(graph, e, settings) for e in memory.episodes if len(e.anchors)]
+        self._finished = [task for task in tasks if task.episode.task < current_task]
+        self._current = [task for task in tasks if task.episode.task == current_task]
+        self._concepts = graph.vcount()
+
+        ends = np.reshape(np.array(graph.get_edgelist(), dtype=int), (-1, 2))
+        npmi = sparse.csr_array((graph.es["npmi"], tuple(ends.T)), shape=(self._concepts,) * 2)
+        self._npmi = npmi + npmi.T
+        # Which concepts have stood at the head (0) and at the tail (1) of each relation.
+        edges = [edge for relations in graph.es["relations"] for edge in relations]
+        relations = 1 + max((relation for _, relation, _ in edges), default=0)
+        self._roles = np.zeros((relations, 2, self._concepts), dtype=bool)
+        for head, relation, tail in edges:
+            self._roles[relation, (0, 1), (head, tail)] = True
+
+    def sample(self, rng: np.random.Generator) -> tuple[SubgraphBatch, dict[str, float]]:
+        """One batch, and statistics of the draw. An empty memory gives all padding."""
+        batch = self._padding()
+        accepted = [
+            self._fill(batch, row, task, rng) for row, task in enumerate(self._choose_tasks(rng))
+        ]
+        if batch.node_mask.any():
+            self._fill_vocabulary(batch, rng)
+            self._fill_negatives(batch, rng)
+        return batch, {
+            "sampler/acceptance": float(np.mean(accepted or [0])),
+            "sampler/nodes": float(batch.node_mask.sum(1).mean()),
+            "sampler/edges": float(batch.edge_mask.sum(1).mean()),
+        }
+
+    def _choose_tasks(self, rng: np.random.Generator) -> list[TaskGraph]:
+        """The finished tasks share the batch equally, however old or large each is."""
+        total = self.settings.subgraphs
+        if not self._finished:
+            return self._current * total
+        current = self._current * int(self.settings.current_share * total)
+        order = np.resize(rng.permutation(len(self._finished)), total - len(current))
+        return current + [self._finished[index] for index in order]
+
+    def _fill(self, batch: Any, row: int, task: TaskGraph, rng: np.random.Generator) -> bool:
+        """Writes one subgraph. It grows from a random anchor, so that none goes unrehearsed."""
+        episode = task.episode
+        first = int(rng.integers(len(episode.anchors)))
+        if names := task.anchor_nodes[first]:
+            nodes, accepted = task.sample(names[rng.integers(len(names))], rng)
+            reservoirs = [task.reservoirs[node] for node in nodes]
+        else:
+            nodes, accepted, reservoirs = [], True, [task.unnamed]
+
+        # Taking from the reservoirs in turn gives every node an anchor before any gets two.
+        turns = zip_longest(*(rng.permutation(reservoir).tolist() for reservoir in reservoirs))
+        drawn = [first, *(anchor for turn in turns for anchor in turn if anchor is not None)]
+        anchors = list(dict.fromkeys(drawn))[: self.settings.max_anchors]
+        member = batch.anchor_nodes[row]
+        for slot, anchor in enumerate(anchors):
+            member[slot, : len(nodes)] = [node in task.anchor_nodes[anchor] for node in nodes]
+
+        batch.finished[row] = episode.task < self.current_task
+        batch.anchors[row, : len(anchors)] = episode.anchors[anchors]
+        batch.anchor_mask[row, : len(anchors)] = True
+        batch.nodes[row, : len(nodes)] = task.vertices[nodes]
+        batch.node_mask[row, : len(nodes)] = True
+        batch.first_part[row, rng.permutation(len(nodes))[: len(nodes) // 2]] = True
+
+        for slot, (_, *edge) in enumerate(task.edges(nodes)[: self.settings.max_edges]):
+            head, tail = nodes.index(edge[0]), nodes.index(edge[2])
+            batch.edges[row, slot] = head, edge[1], tail
+            batch.edge_mask[row, slot] = True
+            draw = member[:, [head, tail]] * (1 + rng.random((len(member), 2)))
+            batch.edge_ends[row, slot] = draw.argmax(axis=0)
+            if (stored := task.embedded_edges.get(tuple(edge))) is not None:
+                batch.edge_embeddings[row, slot] = episode.edge_embeddings[stored]
+                batch.embedded[row, slot] = True
+        return accepted
+
+    def _fill_vocabulary(self, batch: Any, rng: np.random.Generator) -> None:
+        """Lists the batch's concepts and then random others, and renumbers the nodes to match."""
+        used, batch.nodes[batch.node_mask] = np.unique(
+            batch.nodes[batch.node_mask], return_inverse=True
+        )
+        drawn = rng.choice(
+            self._concepts, min(self._concepts, len(batch.vocabulary)), replace=False
+        )
+        vocabulary = np.concatenate([used, drawn[~np.isin(drawn, used)]])[: len(batch.vocabulary)]
+        batch.vocabulary[: len(vocabulary)] = vocabulary
+        batch.vocabulary_mask[: len(vocabulary)] = True
+
+    def _fill_negatives(self, batch: Any, rng: np.random.Generator) -> None:
+        """q_neg of Eq. 16: each edge with one end swapped for a concept outside the subgraph.
+
+        The newcomer must have had that role in that relation before, and is the likelier the
+        higher its NPMI with the end that stays.
+        """
+        rows, slots = np.nonzero(batch.edge_mask)
+        heads, relations, tails = batch.edges[rows, slots].T
+        ends = np.stack([batch.nodes[rows, heads], batch.nodes[rows, tails]], axis=1)  # [edges, 2]
+        size = len(batch.vocabulary)
+        inside = (batch.nodes[..., None] == np.arange(size)) & batch.node_mask[..., None]
+        outside = batch.vocabulary_mask & ~inside.any(axis=1)  # [M, V]
+        allowed = self._roles[:, :, batch.vocabulary][relations] & outside[rows, None]
+
+        npmi = self._npmi[batch.vocabulary][:, batch.vocabulary].toarray()
+        keys = np.log(npmi[ends[:, ::-1]] + 0.05) + rng.gumbel(size=allowed.shape)
+        keys = np.where(allowed, keys, -np.inf).reshape(len(rows), 2 * size)
+        best = np.argsort(-keys, axis=1)[:, : self.settings.negatives]
+        side, newcomer = np.divmod(best, size)
+        batch.negatives[rows, slots] = np.where(
+            side[..., None] == np.arange(2), newcomer[..., None], ends[:, None]
+        )
+        batch.negative_mask[rows, slots] = np.isfinite(np.take_along_axis(keys, best, axis=1))
+
+    def _padding(self) -> SubgraphBatch:
+        settings, width = self.settings, self.width
+        m, k, e = settings.subgraphs, settings.max_nodes, settings.max_edges
+        a, q, v = settings.max_anchors, settings.negatives, m * k + _DISTRACTORS
+        return SubgraphBatch(
+            vocabulary=np.zeros(v, np.int32),
+            vocabulary_mask=np.zeros(v, bool),
+            nodes=np.zeros((m, k), np.int32),
+            node_mask=np.zeros((m, k), bool),
+            first_part=np.zeros((m, k), bool),
+            edges=np.zeros((m, e, 3), np.int32),
+            edge_mask=np.zeros((m, e), bool),
+            edge_embeddings=np.zeros((m, e, width), np.float32),
+            embedded=np.zeros((m, e), bool),
+            edge_ends=np.zeros((m, e, 2), np.int32),
+            negatives=np.zeros((m, e, q, 2), np.int32),
+            negative_mask=np.zeros((m, e, q), bool),
+            anchors=np.zeros((m, a, width), np.float32),
+            anchor_mask=np.zeros((m, a), bool),
+            anchor_nodes=np.zeros((m, a, k), bool),
+            finished=np.zeros(m, bool),
+        )

@@ -1,0 +1,153 @@
+"""Condenses one task's evidence into an episode. Nothing per image is left in the result."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from comem_jax.memory.anchors import Anchor, Supports, choose_anchors, decayed_gaps
+from comem_jax.memory.episode import STORED, Episode
+from comem_jax.memory.settings import MemorySettings
+from comem_jax.types import Concept, Evidence
+
+_MIN_LINK_IMAGES = 2  # one sighting of a pair of concepts is mostly the parser's noise
+
+
+def write_episode(
+    task: int,
+    evidence: Evidence,
+    earlier: Sequence[Episode],
+    settings: MemorySettings,
+    rng: np.random.Generator,
+) -> Episode:
+    """The whole episode, before the budget cuts it. `rng` serves only the optional noise."""
+    evidence = frequent_only(evidence, settings.pool_size)
+    shown = np.zeros((len(evidence.image_features), len(evidence.concepts)), dtype=bool)
+    shown[tuple(evidence.mentions.T)] = True
+    features = evidence.image_features
+    if settings.paired:
+        features = np.concatenate([features, evidence.text_features], axis=1)
+
+    anchors = _anchors(task, evidence, features, earlier, settings)
+    vectors = np.reshape([anchor.feature for anchor in anchors], (-1, features.shape[1]))
+    if settings.noise and anchors:
+        vectors = vectors + settings.noise * features.std(axis=0) * rng.normal(size=vectors.shape)
+    edges, embeddings = _edges(evidence.triplets, features, settings.pool_size)
+    return Episode(
+        task=task,
+        images=len(features),
+        concepts=evidence.concepts,
+        counts=shown.sum(axis=0, dtype=np.int32),
+        prototypes=prototypes(evidence, settings).astype(STORED),
+        cooccurrences=_cooccurrences(shown),
+        edges=edges,
+        edge_embeddings=embeddings.astype(STORED),
+        anchors=vectors.astype(STORED),
+        anchor_images=np.array([len(anchor.images) for anchor in anchors], np.int32),
+        reservoirs=_reservoirs(anchors, shown, settings.paired),
+    )
+
+
+def frequent_only(evidence: Evidence, min_images: int) -> Evidence:
+    """Drops the concepts of fewer than `min_images` images, and puts the most frequent first."""
+    counts = np.bincount(evidence.mentions[:, 1], minlength=len(evidence.concepts))
+    order = np.argsort(-counts, kind="stable")[: (counts >= min_images).sum()]
+    moved = np.full(len(counts), -1)
+    moved[order] = np.arange(len(order))
+
+    mentions, triplets = evidence.mentions.copy(), evidence.triplets.copy()
+    mentions[:, 1], triplets[:, [1, 3]] = moved[mentions[:, 1]], moved[triplets[:, [1, 3]]]
+    kept = mentions[:, 1] >= 0
+    return evidence._replace(
+        concepts=tuple(evidence.concepts[index] for index in order),
+        mentions=mentions[kept],
+        confidence=evidence.confidence[kept],
+        grounded=evidence.grounded[kept],
+        triplets=triplets[(triplets >= 0).all(axis=1)],
+    )
+
+
+def prototypes(evidence: Evidence, settings: MemorySettings) -> np.ndarray:
+    """Eq. 4: for each concept [C, Di], an EMA over the means of successive groups of supports.
+
+    The rate starts at 1, 1/2, 1/3 ..., or the first group would outweigh all the others.
+    """
+    result = np.zeros((len(evidence.concepts), evidence.grounded.shape[1]), np.float32)
+    for concept, prototype in enumerate(result):
+        supports = evidence.grounded[evidence.mentions[:, 1] == concept]
+        groups = np.array_split(supports, max(len(supports) // settings.pool_size, 1))
+        for seen, group in enumerate(groups, start=1):
+            prototype += max(settings.prototype_rate, 1 / seen) * (group.mean(axis=0) - prototype)
+    return result
+
+
+def _anchors(
+    task: int,
+    evidence: Evidence,
+    features: np.ndarray,
+    earlier: Sequence[Episode],
+    settings: MemorySettings,
+) -> list[Anchor]:
+    supports = []
+    for index, concept in enumerate(evidence.concepts):
+        rows = evidence.mentions[:, 1] == index
+        images = evidence.mentions[rows, 0]
+        vectors = features[images] if settings.paired else evidence.grounded[rows]
+        old = [(_reservoir(episode, concept), task - episode.task) for episode in earlier]
+        gaps = decayed_gaps(vectors, old, settings.anchor_decay)
+        weights = evidence.confidence[rows]
+        supports.append(Supports(images, vectors, weights, gaps, settings.anchors_per_concept))
+
+    unused = np.ones(len(features), dtype=bool)
+    most = int(settings.budget_mb * 1e6) // (features.shape[1] * STORED().itemsize)
+    named = list(islice(choose_anchors(supports, unused, settings.pool_size), most))
+    if not settings.keep_unnamed or not unused.any():
+        return named
+
+    # Images that no concept claimed are still worth remembering, and in a task with few words
+    # they are the most. The two lists are interleaved so that eviction cuts both in proportion.
+    rest = np.flatnonzero(unused)
+    others = Supports(rest, features[rest], np.ones(len(rest)), np.full(len(rest), np.inf), most)
+    unnamed = [a._replace(owner=-1) for a in choose_anchors([others], unused, settings.pool_size)]
+    ranks = [(index + 0.5) / len(part) for part in (named, unnamed) for index in range(len(part))]
+    both = named + unnamed
+    return [both[index] for index in np.argsort(ranks, kind="stable")]
+
+
+def _reservoir(episode: Episode, concept: Concept) -> np.ndarray:
+    index = episode.concepts.index(concept) if concept in episode.concepts else -1
+    return episode.anchors[episode.reservoirs[episode.reservoirs[:, 1] == index, 0]]
+
+
+def _reservoirs(anchors: Sequence[Anchor], shown: np.ndarray, whole_images: bool) -> np.ndarray:
+    """An anchor of whole images serves every concept that most of them show; a token, only its own."""
+    member = np.zeros((len(anchors), shown.shape[1]), dtype=bool)
+    for row, anchor in zip(member, anchors, strict=True):
+        if whole_images:
+            row |= shown[anchor.images].mean(axis=0) > 0.5
+        elif anchor.owner >= 0:
+            row[anchor.owner] = True
+    return np.argwhere(member).astype(np.int32)
+
+
+def _cooccurrences(shown: np.ndarray) -> np.ndarray:
+    together = np.triu(shown.T.astype(np.float32) @ shown, 1)
+    pairs = np.argwhere(together >= _MIN_LINK_IMAGES)
+    return np.column_stack([pairs, together[tuple(pairs.T)]]).astype(np.int32)
+
+
+def _edges(
+    triplets: np.ndarray, features: np.ndarray, pool_size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Typed edges by falling count, and the mean feature of those seen in enough images."""
+    kinds, kind_of, counts = np.unique(
+        triplets[:, 1:], axis=0, return_inverse=True, return_counts=True
+    )
+    order = np.argsort(-counts, kind="stable")[: (counts >= _MIN_LINK_IMAGES).sum()]
+    means = [
+        features[triplets[kind_of.ravel() == kind, 0]].mean(axis=0)
+        for kind in order
+        if counts[kind] >= pool_size
+    ]
+    edges = np.column_stack([kinds[order], counts[order]]).astype(np.int32)
+    return edges, np.reshape(means, (-1, features.shape[1]))
