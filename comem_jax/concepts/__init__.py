@@ -1,0 +1,22 @@
+"""Concept induction: captions to typed triplets, and the visual verifier that checks them."""
+
+from comem_jax.concepts.claims import RELATION_PROMPTS, prompt
+from comem_jax.concepts.evidence import Sample, Verdict, observe
+from comem_jax.concepts.gates import GateSettings, entropy_threshold, warn_of_idle_gates
+from comem_jax.concepts.parser import Parser, RuleParser
+from comem_jax.concepts.verifier import Verifier, VerifierSettings
+
+__all__ = [
+    "RELATION_PROMPTS",
+    "GateSettings",
+    "Parser",
+    "RuleParser",
+    "Sample",
+    "Verdict",
+    "Verifier",
+    "VerifierSettings",
+    "entropy_threshold",
+    "observe",
+    "prompt",
+    "warn_of_idle_gates",
+]

@@ -1,0 +1,40 @@
+"""From raw alignment scores to confidences, and how well they separate."""
+
+import numpy as np
+from scipy import special, stats
+
+_RIDGE = 1e-3  # keeps the fit finite when the classes separate perfectly
+
+
+def calibrate(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The scale and bias of a logistic fit in which both classes weigh the same.
+
+    Mentions are rare, so an unweighted fit would leave every confidence below any useful gate.
+    With one class only there is nothing to tell apart, and every score gets a high confidence.
+    """
+    scores, labels = scores.ravel().astype(np.float64), labels.ravel()
+    if labels.all() or not labels.any():
+        return 0.0, 4.0
+    centre, deviation = scores.mean(), scores.std() + 1e-9
+    inputs = np.stack([(scores - centre) / deviation, np.ones(len(scores))], axis=1)
+    weights = np.where(labels, 0.5 / labels.sum(), 0.5 / (~labels).sum())
+    fit = np.zeros(2)
+    for _ in range(20):  # Newton's method
+        p = special.expit(inputs @ fit)
+        gradient = inputs.T @ (weights * (p - labels)) + _RIDGE * fit
+        curvature = inputs.T * (weights * p * (1 - p)) @ inputs + _RIDGE * np.eye(2)
+        fit -= np.linalg.solve(curvature, gradient)
+    return fit[0] / deviation, fit[1] - fit[0] * centre / deviation
+
+
+def mean_auroc(scores: np.ndarray, labels: np.ndarray) -> float | None:
+    """The AUROC of each column of [N, C] that has both labels, averaged; None if none has.
+
+    Ranking within a concept gives no credit for knowing which words are frequent.
+    """
+    positives, negatives = labels.sum(axis=0), (~labels).sum(axis=0)
+    scored = (positives > 0) & (negatives > 0)
+    if not scored.any():
+        return None
+    wins = (stats.rankdata(scores, axis=0) * labels).sum(axis=0) - positives * (positives + 1) / 2
+    return float(np.mean(wins[scored] / (positives * negatives)[scored]))

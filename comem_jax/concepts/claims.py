@@ -1,0 +1,83 @@
+"""What a task's captions say about its images, as index tables for the verifier to check."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from comem_jax.concepts.parser import Parser
+from comem_jax.concepts.schema import RELATION_INDEX, RELATIONS
+from comem_jax.types import Concept
+
+RELATION_PROMPTS = tuple(relation.prompt for relation in RELATIONS)
+
+
+def prompt(concept: Concept) -> str:
+    """The paper's p(c)."""
+    return f"a photo of {concept.name}"
+
+
+class Claims(NamedTuple):
+    """The verifier scores *columns*: the concepts, and after them the schema's relations."""
+
+    images: int
+    concepts: tuple[Concept, ...]
+    mentions: np.ndarray  # [mentions, 2] image, concept
+    triplets: np.ndarray  # [triplets, 4] image, head concept, relation, tail concept
+
+    @property
+    def prompts(self) -> list[str]:
+        """One for each column."""
+        return [*map(prompt, self.concepts), *RELATION_PROMPTS]
+
+    @property
+    def types(self) -> np.ndarray:
+        """Each column's type: "attribute", "entity" or "relation"."""
+        return np.array([*(c.kind for c in self.concepts), *["relation"] * len(RELATIONS)])
+
+    @property
+    def triplet_columns(self) -> np.ndarray:
+        """[triplets, 3] the columns of each triplet's head, relation and tail."""
+        return self.triplets[:, 1:] + (0, len(self.concepts), 0)
+
+    @property
+    def mentioned(self) -> np.ndarray:
+        """[N, columns] whether any caption of the image has the concept or relation."""
+        table = np.zeros((self.images, len(self.concepts) + len(RELATIONS)), dtype=bool)
+        table[tuple(self.mentions.T)] = True
+        table[self.triplets[:, :1], self.triplet_columns] = True
+        return table
+
+
+def read_claims(
+    captions: Sequence[Sequence[str]], parser: Parser, min_images: int, max_concepts: int
+) -> Claims:
+    """Parses each image's captions, and keeps the claims about the most frequent concepts."""
+    parses = iter(parser.parse([caption for texts in captions for caption in texts]))
+    per_image = [list(islice(parses, len(texts))) for texts in captions]
+    mentioned = [sorted({c for parse in image for c in parse.concepts}) for image in per_image]
+    counts = Counter(concept for concepts in mentioned for concept in concepts)
+    frequent = [concept for concept, n in counts.most_common(max_concepts) if n >= min_images]
+    index = {concept: position for position, concept in enumerate(frequent)}
+
+    mentions = [
+        (image, index[concept])
+        for image, concepts in enumerate(mentioned)
+        for concept in concepts
+        if concept in index
+    ]
+    triplets = {
+        (image, index[head], RELATION_INDEX[relation], index[tail])
+        for image, image_parses in enumerate(per_image)
+        for parse in image_parses
+        for head, relation, tail in parse.triplets
+        if head in index and tail in index
+    }
+    return Claims(
+        len(captions),
+        tuple(frequent),
+        np.array(mentions, dtype=int).reshape(-1, 2),
+        np.array(sorted(triplets), dtype=int).reshape(-1, 4),
+    )

@@ -1,0 +1,96 @@
+"""Scores whether an image shows a concept (Eq. 2), and fits the projection that does it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from comem_jax.types import Array
+
+_FIT_BATCH = 64
+
+
+class LowRankProjection(nnx.Module):
+    """W = I + A B^T, shared by all concepts. It starts as what the backbone already knows."""
+
+    def __init__(self, width: int, rank: int, rngs: nnx.Rngs) -> None:
+        self.a = nnx.Param(jax.random.normal(rngs.params(), (width, rank)) * width**-0.5)
+        self.b = nnx.Param(jnp.zeros((width, rank)))
+
+    def __call__(self, prompts: Array) -> jax.Array:
+        """W^T t for each prompt [C, J]. As <W z, t> = <z, W^T t>, W never has to touch a token."""
+        return prompts + (prompts @ self.a[...]) @ self.b[...].T
+
+
+class DenseProjection(nnx.Module):
+    """Table 3's dense W_c for each concept. Only W_c^T t_c matters, and that is any vector."""
+
+    def __init__(self, columns: int, width: int) -> None:
+        self.offsets = nnx.Param(jnp.zeros((columns, width)))
+
+    def __call__(self, prompts: Array) -> jax.Array:
+        return prompts + self.offsets[...]
+
+
+def alignment(regions: Array, queries: Array, temperature: float) -> tuple[jax.Array, jax.Array]:
+    """Eq. 2 before calibration, with the temperature inside: a soft maximum over regions.
+
+    Args:
+        regions: [N, P, J] unit embeddings.
+        queries: [C, J] projected prompts.
+
+    Returns:
+        The scores [N, C], and each region's share [N, P, C] in them, for Eq. 4.
+    """
+    logits = regions @ queries.T / temperature
+    return temperature * jax.nn.logsumexp(logits, axis=1), jax.nn.softmax(logits, axis=1)
+
+
+def fit_projection(
+    projection: Any,
+    regions: np.ndarray,
+    prompts: np.ndarray,
+    mentioned: np.ndarray,
+    *,
+    temperature: float,
+    steps: int,
+    learning_rate: float,
+    rng: np.random.Generator,
+) -> Any:
+    """Trains `projection` to rank the images whose captions mention a concept above the others.
+
+    Args:
+        regions: [N, P, J] unit embeddings.
+        prompts: [C, J] unit embeddings.
+        mentioned: [N, C].
+    """
+    state = optax.adam(learning_rate).init(projection)
+    for _ in range(steps):
+        rows = rng.choice(len(regions), _FIT_BATCH, replace=len(regions) < _FIT_BATCH)
+        projection, state = _fit_step(
+            projection, state, regions[rows], prompts, mentioned[rows], temperature, learning_rate
+        )
+    return projection
+
+
+@jax.jit
+def _fit_step(
+    projection: Any,
+    state: optax.OptState,
+    regions: Array,
+    prompts: Array,
+    mentioned: Array,
+    temperature: float,
+    learning_rate: float,
+) -> tuple[Any, optax.OptState]:
+    def ranking_loss(projection: Any) -> jax.Array:
+        scores = alignment(regions, projection(prompts), temperature)[0] / temperature
+        pairs = mentioned[:, None] & ~mentioned[None]  # [shows it, does not, concept]
+        losses = jax.nn.softplus(scores[None] - scores[:, None])
+        return (losses * pairs / jnp.maximum(pairs.sum((0, 1)), 1)).sum((0, 1)).mean()
+
+    updates, state = optax.adam(learning_rate).update(jax.grad(ranking_loss)(projection), state)
+    return optax.apply_updates(projection, updates), state
