@@ -1,0 +1,126 @@
+"""Loads a config, applies overrides, and checks the result before any work starts."""
+
+import difflib
+import importlib
+import math
+import pkgutil
+import runpy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
+
+from comem_jax import presets
+from comem_jax.methods import METHODS
+from comem_jax.presets.retrieval import DEFAULTS
+from comem_jax.types import UserError
+
+_DEFAULTS = flatten_dict(DEFAULTS, sep=".")
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+_CHOICES = {
+    "method": tuple(METHODS),
+    "tune": ("head",),
+    "evaluate.split": ("test", "val"),
+    "teacher.kind": ("previous", "initial", "ema"),
+    "verifier.model": ("teacher", "student"),
+    "verifier.projection": ("low_rank", "dense"),
+    "replay.generator_loss": ("mmd", "sinkhorn"),
+}
+# No number may be negative. These have a narrower range.
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "above 0": (
+        lambda value: value > 0,
+        """data.scenes.train data.scenes.test train.epochs train.batch_size train.clip_norm
+        train.logit_scale verifier.images verifier.held_out_share verifier.max_concepts
+        verifier.rank verifier.temperature gate.tail_weight memory.pool_size memory.anchor_decay
+        memory.count_half_life sampler.subgraphs sampler.max_edges sampler.negatives replay.rank
+        replay.relation_rank replay.aggregator_hidden replay.edge_hidden replay.generator_hidden""",
+    ),
+    "at least 2": (lambda value: value >= 2, "sampler.max_nodes replay.samples"),
+    "at most 1": (
+        lambda value: value <= 1,
+        """teacher.decay verifier.held_out_share gate.confidence gate.entropy_quantile
+        memory.prototype_rate memory.anchor_decay sampler.current_share""",
+    ),
+}
+
+
+def load_config(spec: str = "retrieval", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """A checked config.
+
+    Args:
+        spec: `FILE[:PRESET]`, or the name of a config that ships with the package.
+        overrides: values by dotted key. Text is converted to the setting's type.
+    """
+    config = _from_spec(spec)
+    for key, value in (overrides or {}).items():
+        config.update_from_flattened_dict({key: _converted(key, value)})
+    check_config(config)
+    return config
+
+
+def settings_of(config: ConfigDict) -> dict[str, Any]:
+    """Every setting by its dotted key."""
+    return flatten_dict(config.to_dict(), sep=".")
+
+
+def check_config(config: ConfigDict) -> None:
+    """Raises `UserError` for an unknown or missing key, or a value that cannot work."""
+    settings = settings_of(config)
+    for key, value in settings.items():
+        _converted(key, value)
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise UserError(
+                f"{key}={value} is not available. Choose from: {', '.join(_CHOICES[key])}."
+            )
+        if not isinstance(value, str) and not 0 <= value < math.inf:
+            raise UserError(f"{key}={value} must be a finite number, 0 or more.")
+    if missing := sorted(_DEFAULTS.keys() - settings.keys()):
+        raise UserError(f"The config lacks {', '.join(missing)}. Start from configs/retrieval.py.")
+    for wanted, (holds, keys) in _RANGES.items():
+        for key in keys.split():
+            if not holds(settings[key]):
+                raise UserError(f"{key}={settings[key]} must be {wanted}.")
+    if config.memory.prototype_share + config.memory.edge_share >= 1:
+        raise UserError("memory.prototype_share and memory.edge_share must sum to less than 1.")
+    if config.sampler.max_anchors < config.sampler.max_nodes:
+        raise UserError(
+            "sampler.max_anchors must be at least sampler.max_nodes: one for each node."
+        )
+
+
+def _from_spec(spec: str) -> ConfigDict:
+    name, colon, preset = spec.rpartition(":")
+    if not colon or preset.endswith(".py"):  # a Windows drive has a colon too
+        name, preset = spec, ""
+    path, shipped = Path(name), [module.name for module in pkgutil.iter_modules(presets.__path__)]
+    if path.is_file():
+        if path.suffix != ".py" or not (get_config := runpy.run_path(name).get("get_config")):
+            raise UserError(f"{path} must be a Python file that defines get_config(preset).")
+    elif path.stem in shipped and path.parent in (Path(), Path("configs")):
+        get_config = importlib.import_module(f"{presets.__name__}.{path.stem}").get_config
+    else:
+        raise UserError(f"There is no config file {path}. The built-in ones: {', '.join(shipped)}.")
+    return get_config(preset) if preset else get_config()
+
+
+def _converted(key: str, value: Any) -> Any:
+    if key not in _DEFAULTS:
+        close = difflib.get_close_matches(key, _DEFAULTS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else "See comem_jax/presets/retrieval.py."
+        raise UserError(f"There is no setting {key}. {hint}")
+    kind = type(_DEFAULTS[key])
+    try:
+        if isinstance(value, str):
+            return _BOOLEANS[value.lower()] if kind is bool else kind(value)
+        if type(value) is kind or (kind is float and type(value) is int):
+            return kind(value)
+        if kind is str and isinstance(value, Path):
+            return str(value)
+    except (KeyError, ValueError):
+        pass
+    raise UserError(f"{key} takes {_TYPE_NAMES[kind]}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""From files to examples to batches, and the built-in scenes."""

@@ -1,0 +1,53 @@
+"""One split's features at the cut, and the padded batches drawn from them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from comem_jax.types import Encoder, Example, PairBatch
+
+
+class Pairs(NamedTuple):
+    """Images and their captions, in order. A caption that recurs is held once."""
+
+    images: np.ndarray  # [N, Di]
+    texts: np.ndarray  # [distinct captions, Dt]
+    caption_texts: np.ndarray  # [captions] rows of `texts`, image by image
+    caption_counts: np.ndarray  # [N]
+
+    @classmethod
+    def encode(cls, examples: Sequence[Example], encoder: Encoder) -> Self:
+        rows: dict[str, int] = {}
+        caption_texts = [rows.setdefault(text, len(rows)) for e in examples for text in e.captions]
+        return cls(
+            images=encoder.images([example.image for example in examples]),
+            texts=encoder.texts(list(rows)),
+            caption_texts=np.array(caption_texts),
+            caption_counts=np.array([len(example.captions) for example in examples]),
+        )
+
+    @property
+    def caption_images(self) -> np.ndarray:
+        """[captions] the image of each."""
+        return np.repeat(np.arange(len(self.images)), self.caption_counts)
+
+    def batch_count(self, batch_size: int) -> int:
+        return math.ceil(len(self.images) / batch_size)
+
+    def epoch(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Every image once, with one of its captions, as batches [n, 2] of (image, text) rows.
+
+        The batches are of even size, since a last one with few negatives would teach little.
+        """
+        images = rng.permutation(len(self.images))
+        starts = np.cumsum(self.caption_counts) - self.caption_counts
+        texts = self.caption_texts[starts[images] + rng.integers(self.caption_counts[images])]
+        return np.array_split(np.stack([images, texts], axis=1), self.batch_count(batch_size))
+
+    def batch(self, rows: np.ndarray, size: int) -> PairBatch:
+        """The features of `rows` from `epoch`, padded to `size`."""
+        images, texts = np.resize(rows, (size, 2)).T
+        mask = np.arange(size) < len(rows)
+        return PairBatch(self.images[images], self.texts[texts], texts.astype(np.int32), mask)

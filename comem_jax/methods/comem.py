@@ -1,0 +1,126 @@
+"""CoMem (Algorithm 1): induce concepts, remember them in a graph, and rehearse from it."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from comem_jax import concepts
+from comem_jax.backbones import Heads, ModelShape, image_embeddings, text_embeddings
+from comem_jax.losses import candidate_entropy
+from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
+from comem_jax.methods.base import Method, Params, Scalars, Statistics
+from comem_jax.methods.comem_objective import TERMS, Replay, build_networks, replay_terms
+from comem_jax.randomness import Seeds
+from comem_jax.types import Concept, Encoder, PairBatch, Task
+
+
+class CoMem(Method):
+    """The host's side of the method. `comem_objective.py` has the device's."""
+
+    def __init__(self, config: ConfigDict, shape: ModelShape, encoder: Encoder) -> None:
+        super().__init__(config, shape, encoder)
+        self.anchor_width = shape.image.width + config.memory.paired * shape.text.width
+        self.memory = ConceptMemory(MemorySettings(**config.memory))
+        self.verifier = concepts.Verifier(
+            concepts.VerifierSettings(**config.verifier),
+            concepts.GateSettings(**config.gate),
+            shape.embedding_width,
+            config.train.logit_scale,
+            nnx.Rngs(Seeds(config.seed, 0).key("projection")),
+        )
+
+    def networks(self, key: jax.Array) -> Params:
+        return build_networks(
+            self.config.replay, self.shape.embedding_width, self.anchor_width, key
+        )
+
+    def start_task(self, task: Task, teacher: Heads, seeds: Seeds) -> Statistics:
+        """Induction. The teacher is frozen, so once a task gives what every epoch would."""
+        settings = self.verifier.settings
+        chosen = seeds.rng("induction").permutation(len(task.train))[: settings.images]
+        self._sample = concepts.observe(
+            [task.train[index] for index in chosen],
+            self.encoder,
+            concepts.RuleParser(),
+            held_out_share=settings.held_out_share,
+            min_images=self.config.memory.pool_size,
+            max_concepts=settings.max_concepts,
+        )
+        self.verifier.fit(self._sample, teacher, seeds)
+        self._verdict = self.verifier.verify(self._sample, teacher)
+        self._remember(teacher, seeds)
+
+        sampling = SamplerSettings(**self.config.sampler)
+        self._sampler = Sampler(self.memory, sampling, seeds.position, self.anchor_width)
+        self._prompts = self._prompt_features(self.memory.concepts)
+        self._relations = self.encoder.texts(concepts.RELATION_PROMPTS)
+        self._threshold = self._replay_threshold(teacher, seeds.position)
+        return self._verdict.statistics
+
+    def draw(self, seeds: Seeds, step: int) -> tuple[Replay, Statistics]:
+        subgraphs, statistics = self._sampler.sample(seeds.rng("subgraphs", step))
+        prompts = np.zeros((len(subgraphs.vocabulary), self.shape.text.width), np.float32)
+        used = subgraphs.vocabulary_mask
+        prompts[used] = self._prompts[subgraphs.vocabulary[used]]
+        key = seeds.key("replay", step)
+        return Replay(subgraphs, prompts, self._relations, self._threshold, key), statistics
+
+    def weights(self, epoch: int) -> dict[str, float]:
+        """A warm-up phase has no consistency terms, and little distillation."""
+        loss = self.config.loss
+        warmup = {"distillation": loss.warmup_distillation, "poe": 0, "relation": 0}
+        factors = warmup if epoch < loss.warmup_epochs else {}
+        return {name: loss[name] * factors.get(name, 1) for name in TERMS if loss[name]}
+
+    def terms(
+        self, params: Params, teacher: Heads, pairs: PairBatch, drawn: Replay
+    ) -> tuple[Scalars, Scalars]:
+        terms, statistics = replay_terms(
+            params, teacher, drawn, self.config, self.shape.image.width
+        )
+        # The compiler removes the work behind a term that is not returned.
+        return {name: terms[name] for name in TERMS if self.config.loss[name]}, statistics
+
+    def end_task(self, student: Heads, seeds: Seeds) -> Statistics:
+        """Rechecks the queue with the next teacher, then lets go of everything per image."""
+        settings, statistics = self.verifier.settings, {}
+        if settings.recheck or settings.model == "student":
+            second = self.verifier.verify(self._sample, student)
+            self._verdict = (
+                second if settings.model == "student" else self._verdict.rechecked(second)
+            )
+            statistics = self._verdict.statistics
+            self._remember(student, seeds)
+        del self._sample, self._verdict, self._sampler
+        return statistics
+
+    def memory_summary(self) -> dict[str, int]:
+        return self.memory.summary()
+
+    def _remember(self, heads: Heads, seeds: Seeds) -> None:
+        self.memory.write(
+            seeds.position,
+            self._verdict.evidence(self._sample),
+            lambda words: text_embeddings(heads, self._prompt_features(words)),
+            seeds.rng("anchor noise"),
+        )
+
+    def _prompt_features(self, words: Sequence[Concept]) -> np.ndarray:
+        return self.encoder.texts([concepts.prompt(word) for word in words])
+
+    def _replay_threshold(self, teacher: Heads, position: int) -> np.float32:
+        """The replay gate's xi. The anchors stand in for held-out data of the finished tasks."""
+        anchors = [e.anchors for e in self.memory.episodes if e.task < position]
+        entropies = np.zeros(0)
+        if anchors and len(self._prompts):
+            images = image_embeddings(teacher, np.concatenate(anchors)[:, : self.shape.image.width])
+            logits = (
+                self.config.train.logit_scale * images @ text_embeddings(teacher, self._prompts).T
+            )
+            entropies = np.asarray(
+                jax.jit(candidate_entropy)(logits, np.ones(logits.shape[1], bool))
+            )
+        return np.float32(concepts.entropy_threshold(entropies, self.verifier.gates))

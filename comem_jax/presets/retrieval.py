@@ -1,0 +1,168 @@
+"""A stream of retrieval domains. Every setting is here, with its default and its meaning.
+
+python -m comem_jax.main --config=configs/retrieval.py           SigLIP B/16, about 8 minutes
+python -m comem_jax.main --config=configs/retrieval.py:smoke     no download, under a minute
+python -m comem_jax.main --config=configs/retrieval.py:paper     the paper's hyperparameters
+"""
+
+from ml_collections import ConfigDict
+
+from comem_jax.types import UserError
+
+DEFAULTS = {
+    "seed": 42,
+    "method": "comem",  # or "finetune", "joint"
+    "backbone": "google/siglip-base-patch16-224",  # a hub name, a folder, or "tiny"
+    "tune": "head",  # what trains: the layers above the cut
+    "cache_gb": 20.0,  # cap on the feature cache under $COMEM_CACHE; 0 writes nothing to it
+    "data": {
+        "root": "",  # a folder with one subfolder per task; empty for the built-in scenes
+        "tasks": "",  # which, in order, separated by commas; empty for all
+        "scenes": {"train": 120, "val": 48, "test": 48},  # images in each built-in domain
+    },
+    "evaluate": {"split": "test"},  # choose settings on "val"
+    "train": {
+        "learning_rate": 3e-4,  # the student's peak; it decays on a cosine within each task
+        "epochs": 10,  # for each task
+        "batch_size": 120,  # real pairs in a step, over all devices
+        "weight_decay": 1e-4,
+        "clip_norm": 1.0,
+        "logit_scale": 40.0,  # of the training losses; the checkpoint's own is left alone
+    },
+    "teacher": {
+        "kind": "previous",  # the model after the last task; or "initial", or "ema" of the student
+        "decay": 0.999,  # for "ema"
+    },
+    "loss": {  # the weights of Eq. 12; 0 removes a term and its cost
+        "distillation": 3.0,  # Eq. 14
+        "feature_weight": 0.5,  # beta, within Eq. 14
+        "replay_contrast": 0.0,  # the replay half of Eq. 13
+        "poe": 0.0,  # Eq. 15
+        "relation": 0.0,  # Eq. 16
+        "generator": 0.5,  # Eq. 10
+        "hull": 0.1,  # Eq. 11
+        "edge": 1.0,  # fits edge anchors to the stored edge embeddings
+        "warmup_epochs": 1,  # at the start of each task, without Eq. 15 and 16
+        "warmup_distillation": 0.2,  # the share of its weight that Eq. 14 has meanwhile
+    },
+    "verifier": {
+        "images": 2048,  # induction looks at no more than this many of a task's images
+        "held_out_share": 0.2,  # of those, for calibration and thresholds
+        "max_concepts": 128,  # the most frequent of each task are verified
+        "model": "teacher",  # or "student", which then judges its own evidence
+        "projection": "low_rank",  # or "dense", one for each concept
+        "rank": 64,
+        "temperature": 0.01,  # of the soft maximum over regions, Eq. 2
+        "fit_steps": 30,
+        "fit_rate": 3e-4,
+        "recheck": True,  # judge the rejected claims again when the task ends
+    },
+    "gate": {
+        "confidence": 0.6,  # gamma: the least confidence of an accepted claim
+        "head_weight": 1.0,  # the three alphas of Eq. 3
+        "relation_weight": 0.5,
+        "tail_weight": 1.0,
+        "entropy_quantile": 0.9,  # sets xi so that this share of held-out data passes
+        "entropy_nats": 0.0,  # above 0, a fixed xi instead
+    },
+    "memory": {
+        "budget_mb": 2.0,  # 10^6 bytes, for all anchors, prototypes and edge embeddings
+        "prototype_share": 0.15,  # of a full budget; this caps the number of concepts
+        "edge_share": 0.05,
+        "anchors_per_concept": 8,
+        "paired": True,  # an anchor holds an image's and its caption's feature; else one token
+        "pool_size": 5,  # different images averaged into each stored vector, at least
+        "noise": 0.0,  # added once to each anchor, in units of the features' deviation
+        "keep_unnamed": True,  # also make anchors of the images that no concept claims
+        "prototype_rate": 0.1,  # alpha of Eq. 4
+        "anchor_decay": 0.95,  # lambda of Eq. 5, for each task of age
+        "count_half_life": 3.0,  # in tasks
+        "merge_text_cosine": 0.96,  # synonyms are at least this close in both
+        "merge_prototype_cosine": 0.9,
+    },
+    "sampler": {
+        "subgraphs": 32,  # in a step
+        "current_share": 0.125,  # of those, from the task being learned
+        "max_nodes": 6,  # K_max
+        "max_edges": 4,
+        "max_anchors": 16,
+        "negatives": 8,  # for each edge, Eq. 16
+        "npmi": True,  # the four stages of Table 6
+        "dpp": True,
+        "steiner": True,
+        "metropolis": True,
+        "npmi_weight": 1.0,  # lambda_1 and lambda_2 of Eq. 6
+        "edge_weight": 0.1,
+    },
+    "replay": {
+        "samples": 4,  # from each subgraph
+        "span_noise": True,  # draw from the anchors' covariance; else from its diagonal
+        "spread": 1.0,  # multiplies the noise of the features that the student sees
+        "entropy_gate": True,  # Eq. 14
+        "stop_gradient": True,  # only Eq. 10 and 11 train the generator
+        "generator_loss": "mmd",  # or "sinkhorn"
+        "relation_kernel": 0.5,  # lambda_rel of Eq. 10; 0 for a plain RBF kernel
+        "edge_anchors": True,  # whether Z_S has them
+        "hull_margin": 0.1,  # delta of Eq. 11, relative to the anchors' norm
+        "rank": 64,  # of h_S
+        "relation_rank": 4,  # of each R_r
+        "aggregator_hidden": 128,
+        "edge_hidden": 128,
+        "generator_hidden": 128,
+        "aggregator_rate": 1e-4,  # the other two optimizer groups' peak learning rates
+        "generator_rate": 2e-4,
+    },
+}
+
+PRESETS: dict[str, dict[str, object]] = {
+    "smoke": {
+        "backbone": "tiny",
+        "data.scenes.train": 96,
+        "data.scenes.val": 24,
+        "data.scenes.test": 24,
+        "train.learning_rate": 3e-3,
+        "train.epochs": 6,
+        "train.batch_size": 32,
+        "train.logit_scale": 10.0,
+        "gate.confidence": 0.5,  # a random model is seldom surer than that
+        "memory.budget_mb": 0.02,
+        "sampler.subgraphs": 8,
+    },
+    # Appendix A.1.2, with the repairs in docs/method.md and none of the additions.
+    "paper": {
+        "backbone": "openai/clip-vit-base-patch16",
+        "train.learning_rate": 5e-5,
+        "train.epochs": 5,
+        "train.batch_size": 256,
+        "train.logit_scale": 100.0,
+        "loss.distillation": 1.0,
+        "loss.feature_weight": 0.5,
+        "loss.replay_contrast": 1.0,
+        "loss.poe": 0.5,
+        "loss.relation": 0.5,
+        "loss.warmup_distillation": 0.2,
+        "verifier.images": 16384,
+        "verifier.max_concepts": 2048,
+        "gate.entropy_nats": 1.5,
+        "memory.budget_mb": 98.0,
+        "memory.paired": False,
+        "memory.pool_size": 1,
+        "memory.keep_unnamed": False,
+        "sampler.subgraphs": 8,
+        "sampler.max_edges": 8,
+        "sampler.max_anchors": 48,
+        "replay.samples": 16,
+        "replay.span_noise": False,
+        "replay.spread": 1.0,
+        "replay.aggregator_hidden": 1024,
+        "replay.edge_hidden": 512,
+    },
+}
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    if preset and preset not in PRESETS:
+        raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+    config = ConfigDict(DEFAULTS)
+    config.update_from_flattened_dict(PRESETS.get(preset, {}))
+    return config.lock()

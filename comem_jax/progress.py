@@ -1,0 +1,13 @@
+"""Progress bars, with the time left."""
+
+import sys
+
+from tqdm.auto import tqdm
+
+
+def progress_bar(description: str, total: int) -> tqdm:
+    """A bar on standard error. In a log file it redraws seldom, to keep the file short."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        desc=description, total=total, leave=False, mininterval=interval, dynamic_ncols=True
+    )

@@ -1,0 +1,1 @@
+"""Continual metrics, and the tables and files that report them."""

@@ -1,0 +1,70 @@
+"""Image-text retrieval: its loss and its scores."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from comem_jax.backbones import Heads, image_embeddings, text_embeddings
+from comem_jax.data.pairs import Pairs
+from comem_jax.losses import info_nce
+from comem_jax.types import PairBatch
+
+METRIC = "mR"
+_CUTOFFS = (1, 5, 10)
+_QUERY_CHUNK = 256
+_TIE = 1e-6  # equal embeddings can differ by rounding after a matrix product
+
+
+def loss(heads: Heads, batch: PairBatch, scale: float) -> jax.Array:
+    """InfoNCE on real pairs: both the task loss of Eq. 12 and the real half of Eq. 13."""
+    images, texts = heads.embed_images(batch.images), heads.embed_texts(batch.texts)
+    return info_nce(images, texts, batch.mask, batch.text_ids[:, None] == batch.text_ids, scale)
+
+
+def evaluate(heads: Heads, pairs: Pairs) -> dict[str, float]:
+    """`retrieval_scores` of the model on one split."""
+    images, texts = image_embeddings(heads, pairs.images), text_embeddings(heads, pairs.texts)
+    return retrieval_scores(images, texts[pairs.caption_texts], pairs.caption_images)
+
+
+def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> dict[str, float]:
+    """R@1, R@5, R@10 and mAP in both directions, and their means mR and mAP, as percentages.
+
+    An image's query is a hit when any of its captions is in the top K. A wrong item that ties with
+    a right one ranks above it, so a model that cannot tell items apart earns nothing.
+
+    Args:
+        images: [N, J] unit vectors.
+        texts: [captions, J] unit vectors.
+        owners: [captions] the image of each.
+    """
+    scores, image_ids = {}, np.arange(len(images))
+    for direction, ranks in (
+        ("image_to_text", list(_ranks(images, image_ids, texts, owners))),
+        ("text_to_image", list(_ranks(texts, owners, images, image_ids))),
+    ):
+        best = np.array([query[0] for query in ranks])
+        for cutoff in _CUTOFFS:
+            scores[f"{direction}/R@{cutoff}"] = 100 * float(np.mean(best <= cutoff))
+        precisions = [np.mean(np.arange(1, len(query) + 1) / query) for query in ranks]
+        scores[f"{direction}/mAP"] = 100 * float(np.mean(precisions))
+    return {
+        METRIC: float(np.mean([value for name, value in scores.items() if "R@" in name])),
+        "mAP": float(np.mean([value for name, value in scores.items() if "mAP" in name])),
+        **scores,
+    }
+
+
+def _ranks(
+    queries: np.ndarray, query_ids: np.ndarray, items: np.ndarray, item_ids: np.ndarray
+) -> Iterator[np.ndarray]:
+    """For each query, the ranks (from 1, rising) of the items that share its id."""
+    for start in range(0, len(queries), _QUERY_CHUNK):
+        rows = slice(start, start + _QUERY_CHUNK)
+        for similarities, query_id in zip(queries[rows] @ items.T, query_ids[rows], strict=True):
+            right = item_ids == query_id
+            targets = -np.sort(-similarities[right])
+            # Counting what is not clearly below also ranks a NaN last.
+            wrong_above = ~(similarities[~right] < targets[:, None] - _TIE)
+            yield wrong_above.sum(axis=1) + np.arange(1, len(targets) + 1)

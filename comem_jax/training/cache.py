@@ -1,0 +1,97 @@
+"""An on-disk store of arrays, one file each, shared between runs and capped in size."""
+
+import contextlib
+import io
+import logging
+import os
+import uuid
+import zlib
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+logger = logging.getLogger(__name__)
+
+
+def cache_root() -> Path:
+    """`$COMEM_CACHE`, or a folder in the user's cache folder."""
+    chosen = os.environ.get("COMEM_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("comem-jax")
+
+
+class ArrayCache:
+    """Arrays by key, which is a relative path. The least recently used go first.
+
+    An entry is a `.npy` file followed by its CRC-32, renamed into place once written. So runs may
+    share the folder without locks, and a damaged entry reads as missing. A cache that cannot be
+    written costs time, never the run.
+    """
+
+    def __init__(self, folder: Path, limit_bytes: int) -> None:
+        self.folder, self.limit_bytes = folder, limit_bytes
+        self._used_bytes: int | None = None  # counted at the first write
+        self._writable = limit_bytes > 0
+
+    def get(self, key: str) -> np.ndarray | None:
+        path = self._path(key)
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            return None
+        if _checksum(stored[:-4]) != stored[-4:]:
+            return None
+        with contextlib.suppress(OSError):
+            path.touch()
+        return np.load(io.BytesIO(stored), allow_pickle=False)
+
+    def put(self, key: str, array: np.ndarray) -> None:
+        if not self._writable:
+            return
+        buffer = io.BytesIO()
+        np.save(buffer, array, allow_pickle=False)
+        stored = buffer.getvalue() + _checksum(buffer.getvalue())
+        path = self._path(key)
+        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(stored)
+            partial.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            self._writable = False
+            logger.warning(
+                "Cannot write to the feature cache %s (%s), so the next run will encode again. "
+                "Free some space, or set COMEM_CACHE to another folder.",
+                self.folder,
+                error.strerror,
+            )
+            return
+        if self._used_bytes is None or self._used_bytes + len(stored) > self.limit_bytes:
+            self._evict()
+        else:
+            self._used_bytes += len(stored)
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{key}.npy"
+
+    def _evict(self) -> None:
+        entries = []
+        for path in self.folder.rglob("*.npy"):
+            with contextlib.suppress(OSError):  # another run may be evicting too
+                stat = path.stat()
+                entries.append((stat.st_mtime_ns, stat.st_size, path))
+        self._used_bytes = sum(size for _, size, _ in entries)
+        if self._used_bytes <= self.limit_bytes:
+            return
+        for _, size, path in sorted(entries):
+            # Going a tenth below the limit keeps these scans rare.
+            if self._used_bytes <= 0.9 * self.limit_bytes:
+                break
+            path.unlink(missing_ok=True)
+            self._used_bytes -= size
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")

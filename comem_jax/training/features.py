@@ -1,0 +1,99 @@
+"""Runs the frozen trunks, once for each image and text ever seen."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from comem_jax.backbones import Backbone
+from comem_jax.data.images import decode_image, read_image_bytes
+from comem_jax.progress import progress_bar
+from comem_jax.training.cache import ArrayCache
+from comem_jax.types import ImageSource
+
+_IMAGE_BATCH, _TEXT_BATCH = 8, 16
+
+T = TypeVar("T")
+
+
+class FeatureExtractor:
+    """Features at the cut, cached by the trunks' fingerprint and by content, never by file name.
+
+    Attributes:
+        encoded: how many images and texts have gone through a trunk.
+    """
+
+    def __init__(self, backbone: Backbone, cache: ArrayCache) -> None:
+        self.backbone, self.cache = backbone, cache
+        self.encoded = 0
+
+    def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
+        """Pooled features [N, Di]."""
+        features = np.empty((len(sources), self.backbone.shape.image.width), np.float32)
+        self._fill_images(features, sources, "image")
+        return features
+
+    def regions(self, sources: Sequence[ImageSource]) -> np.ndarray:
+        """Region features [N, P, Di] in 16 bits. Ask for these first: pooled ones then come free."""
+        shape = self.backbone.shape
+        regions = np.empty((len(sources), shape.regions, shape.image.width), np.float16)
+        self._fill_images(regions, sources, "regions")
+        return regions
+
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        """Features [N, Dt]."""
+        features = np.empty((len(texts), self.backbone.shape.text.width), np.float32)
+        missing = self._load(features, "text", [_digest(text.encode()) for text in texts])
+        for digests in self._batches(list(missing), _TEXT_BATCH, "texts"):
+            batch = _padded([texts[missing[digest][0]] for digest in digests], _TEXT_BATCH)
+            encoded = np.asarray(self.backbone.text_features(batch))
+            for digest, feature in zip(digests, encoded, strict=False):
+                self.cache.put(self._key("text", digest), feature)
+                features[missing[digest]] = feature
+        return features
+
+    def _fill_images(self, result: np.ndarray, sources: Sequence[ImageSource], kind: str) -> None:
+        missing = self._load(result, kind, [_digest(read_image_bytes(s)) for s in sources])
+        for digests in self._batches(list(missing), _IMAGE_BATCH, "images"):
+            images = [decode_image(sources[missing[digest][0]]) for digest in digests]
+            pooled, regions = self.backbone.image_features(_padded(images, _IMAGE_BATCH))
+            encoded = {"image": np.asarray(pooled)}
+            if kind == "regions":
+                encoded["regions"] = np.asarray(regions, np.float16)
+            for row, digest in enumerate(digests):
+                for name, values in encoded.items():
+                    self.cache.put(self._key(name, digest), values[row])
+                result[missing[digest]] = encoded[kind][row]
+
+    def _load(self, result: np.ndarray, kind: str, digests: list[str]) -> dict[str, list[int]]:
+        """Fills the rows of `result` that are cached, and returns the others, by digest."""
+        missing: dict[str, list[int]] = {}
+        for row, digest in enumerate(digests):
+            if (cached := self.cache.get(self._key(kind, digest))) is None:
+                missing.setdefault(digest, []).append(row)
+            else:
+                result[row] = cached
+        return missing
+
+    def _batches(self, digests: list[str], size: int, unit: str) -> Iterator[list[str]]:
+        if not digests:
+            return
+        with progress_bar(f"encoding {unit}", len(digests)) as bar:
+            for start in range(0, len(digests), size):
+                yield (batch := digests[start : start + size])
+                self.encoded += len(batch)
+                bar.update(len(batch))
+
+    def _key(self, kind: str, digest: str) -> str:
+        # "cut" names the boundary between the frozen and the trained layers.
+        return f"{self.backbone.trunk_fingerprint}/cut/{kind}/{digest[:2]}/{digest[2:]}"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _padded(items: list[T], size: int) -> list[T]:
+    """Every batch has one size, so that each trunk compiles once."""
+    return items + items[:1] * (size - len(items))
