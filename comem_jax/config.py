@@ -1,5 +1,6 @@
 """Loads a config, applies overrides, and checks the result before any work starts."""
 
+import copy
 import difflib
 import importlib
 import math
@@ -13,6 +14,7 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from comem_jax import presets
+from comem_jax.data.sources import listed
 from comem_jax.methods import METHODS
 from comem_jax.presets.retrieval import DEFAULTS
 from comem_jax.types import UserError
@@ -30,11 +32,17 @@ _CHOICES = {
     "verifier.projection": ("low_rank", "dense"),
     "replay.generator_loss": ("mmd", "sinkhorn"),
 }
+# These may differ each time a run is opened. Weights and data are checked by content instead.
+_FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
+_FREE |= {"checkpoint.every_steps", "checkpoint.keep"}
+# These may differ in a run that starts from another's state.
+_TUNABLE = ("seed", "train.", "loss.", "teacher.", "gate.", "sampler.", "memory.budget_mb")
 # No number may be negative. These have a narrower range.
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "above 0": (
         lambda value: value > 0,
-        """data.scenes.train data.scenes.test train.epochs train.batch_size train.clip_norm
+        """checkpoint.every_steps checkpoint.keep data.scenes.train data.scenes.test
+        train.epochs train.batch_size train.clip_norm
         train.logit_scale verifier.images verifier.held_out_share verifier.max_concepts
         verifier.rank verifier.temperature gate.tail_weight memory.pool_size memory.anchor_decay
         memory.count_half_life sampler.subgraphs sampler.max_edges sampler.negatives replay.rank
@@ -91,6 +99,40 @@ def check_config(config: ConfigDict) -> None:
         raise UserError(
             "sampler.max_anchors must be at least sampler.max_nodes: one for each node."
         )
+
+
+def stored_config(
+    stored: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> ConfigDict:
+    """A saved run's config. A setting that is newer than the run takes its default."""
+    config = load_config(overrides=flatten_dict(stored, sep=".") | dict(overrides or {}))
+    if fixed := [key for key in changed_settings(stored, config) if not key.startswith(_TUNABLE)]:
+        raise UserError(
+            f"{', '.join(fixed)} cannot change once a run has begun. Drop that, or start a new run."
+        )
+    return config
+
+
+def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
+    """How `config` differs from a saved run's, in the settings that affect its result."""
+    before = _DEFAULTS | flatten_dict(stored, sep=".")
+    return {
+        key: f"{key} ({before[key]!r} there, {value!r} here)"
+        for key, value in settings_of(config).items()
+        if value != before[key] and key not in _FREE
+    }
+
+
+def with_absolute_paths(config: ConfigDict) -> ConfigDict:
+    """A copy that means the same from any working directory."""
+    config = copy.deepcopy(config)
+    if (folder := Path(config.backbone).expanduser()).is_dir() and config.backbone != "tiny":
+        config.backbone = str(folder.absolute())
+    if config.data.root:
+        config.data.root = str(Path(config.data.root).expanduser().absolute())
+    watched = (Path(path).expanduser().absolute() for path in listed(config.evaluate.watch))
+    config.evaluate.watch = ",".join(map(str, watched))
+    return config
 
 
 def _from_spec(spec: str) -> ConfigDict:

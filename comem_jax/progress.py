@@ -4,10 +4,17 @@ import sys
 
 from tqdm.auto import tqdm
 
+from comem_jax.report.table import printable
 
-def progress_bar(description: str, total: int) -> tqdm:
+
+def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
     """A bar on standard error. In a log file it redraws seldom, to keep the file short."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
-        desc=description, total=total, leave=False, mininterval=interval, dynamic_ncols=True
+        desc=printable(description),
+        total=total,
+        initial=done,
+        leave=False,
+        mininterval=interval,
+        dynamic_ncols=True,
     )

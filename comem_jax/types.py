@@ -11,9 +11,9 @@ Shapes use the same letters everywhere:
     R   relations in the schema
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -40,12 +40,13 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """One step of a stream. `val` may be empty."""
+    """One step of a stream. A split that the data lacks is empty."""
 
     name: str
     train: Sequence[Example]
     val: Sequence[Example]
     test: Sequence[Example]
+    source: Mapping[str, Any] = field(default_factory=dict)  # how to find it again, as JSON
 
 
 class Encoder(Protocol):
@@ -83,6 +84,30 @@ class Parse(NamedTuple):
     triplets: tuple[Triplet, ...]
 
 
+class Snapshot(NamedTuple):
+    """State as a checkpoint stores it: named arrays, and facts that JSON can hold."""
+
+    arrays: dict[str, np.ndarray]
+    facts: dict[str, Any]
+
+    @classmethod
+    def of(cls, **parts: "Snapshot") -> Self:
+        """Several snapshots in one, each under its name."""
+        return cls(
+            {f"{name}.{key}": a for name, part in parts.items() for key, a in part.arrays.items()},
+            {name: part.facts for name, part in parts.items()},
+        )
+
+    def with_part(self, name: str, part: "Snapshot") -> Self:
+        extra = self.of(**{name: part})
+        return self._replace(arrays=self.arrays | extra.arrays, facts=self.facts | extra.facts)
+
+    def part(self, name: str) -> "Snapshot":
+        prefix = f"{name}."
+        arrays = {k.removeprefix(prefix): a for k, a in self.arrays.items() if k.startswith(prefix)}
+        return Snapshot(arrays, self.facts[name])
+
+
 class PairBatch(NamedTuple):
     """Real image-caption pairs, padded to a fixed size."""
 
@@ -108,7 +133,7 @@ class Evidence(NamedTuple):
 
 
 class SubgraphBatch(NamedTuple):
-    """Sampled subgraphs and their anchors. The shapes depend on the settings, never on the graph."""
+    """Sampled subgraphs and their anchors. Shapes depend on the settings, never on the graph."""
 
     vocabulary: Array  # [V] positions in the memory's `concepts`
     vocabulary_mask: Array  # [V]

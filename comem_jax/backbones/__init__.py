@@ -2,6 +2,7 @@
 
 from comem_jax.backbones.backbone import Backbone
 from comem_jax.backbones.embedding import image_embeddings, text_embeddings
+from comem_jax.backbones.export import export_model
 from comem_jax.backbones.layers import ModelShape
 from comem_jax.backbones.loading import load_backbone
 from comem_jax.backbones.model import Heads
@@ -10,6 +11,7 @@ __all__ = [
     "Backbone",
     "Heads",
     "ModelShape",
+    "export_model",
     "image_embeddings",
     "load_backbone",
     "text_embeddings",

@@ -1,7 +1,6 @@
 """A loaded model, with the rules for its inputs."""
 
 import hashlib
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from PIL import Image
 
 from comem_jax.backbones.layers import ModelShape
-from comem_jax.backbones.model import DualEncoder
+from comem_jax.backbones.model import DualEncoder, Family
 from comem_jax.backbones.preprocess import ImageRules, tokenize
 
 
@@ -23,16 +21,25 @@ class Backbone:
     """A pretrained dual encoder. Training copies its heads and never changes it.
 
     Attributes:
+        config, image_settings: the checkpoint's transformers config and its image processor's.
         logit_scale, logit_bias: the checkpoint's own; the training loss has a separate scale.
+        fingerprints: hashes of the weights of the "trunks" and of the "heads".
     """
 
     name: str
+    family: Family
     model: DualEncoder
     shape: ModelShape
-    image_rules: ImageRules
+    config: Any
+    image_settings: dict[str, Any]
     tokenizer: Any
     logit_scale: float
     logit_bias: float
+    fingerprints: dict[str, str]
+
+    @cached_property
+    def image_rules(self) -> ImageRules:
+        return ImageRules.from_settings(self.image_settings, self.family, self.shape.image_size)
 
     def image_features(self, images: Sequence[Image.Image]) -> tuple[jax.Array, jax.Array]:
         """RGB images to pooled features [N, Di] and regions [N, P, Di] at the cut."""
@@ -45,15 +52,12 @@ class Backbone:
         return _run_text_trunk(self.model.text_trunk, ids)
 
     @cached_property
-    def trunk_fingerprint(self) -> str:
+    def feature_fingerprint(self) -> str:
         """A hash of all that decides the features at the cut, and of nothing above it."""
-        vocabulary = sorted(self.tokenizer.get_vocab().items())
-        digest = hashlib.sha256(
-            json.dumps([str(self.shape), str(self.image_rules), vocabulary]).encode()
-        )
-        for weight in jax.tree.leaves(nnx.state((self.model.image_trunk, self.model.text_trunk))):
-            digest.update(np.ascontiguousarray(weight).data)
-        return digest.hexdigest()[:24]
+        inputs = (self.shape, self.image_rules, sorted(self.tokenizer.get_vocab().items()))
+        return hashlib.sha256(ascii((self.fingerprints["trunks"], inputs)).encode()).hexdigest()[
+            :24
+        ]
 
 
 @partial(jax.jit, static_argnames=("rules", "shape"))

@@ -52,4 +52,5 @@ CLIP = Family(
     crops=True,
     pixel_mean=(0.48145466, 0.4578275, 0.40821073),
     pixel_std=(0.26862954, 0.26130258, 0.27577711),
+    has_bias=False,
 )

@@ -13,10 +13,10 @@ from comem_jax.backbones import tiny
 from comem_jax.backbones.backbone import Backbone
 from comem_jax.backbones.clip import CLIP
 from comem_jax.backbones.layers import ACTIVATIONS, ModelShape, TowerShape
+from comem_jax.backbones.library import quiet_transformers
 from comem_jax.backbones.model import Family
-from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.siglip import SIGLIP
-from comem_jax.backbones.weights import assign_weights, read_weights
+from comem_jax.backbones.weights import assign_weights, fingerprints, read_weights
 from comem_jax.types import UserError
 
 FAMILIES: dict[str, Family] = {"siglip": SIGLIP, "clip": CLIP}  # by `model_type` in config.json
@@ -28,32 +28,51 @@ _WEIGHT_FILES = ["model*.safetensors", "flax_model.msgpack"]  # in order of pref
 def load_backbone(name: str) -> Backbone:
     """Loads a CLIP or SigLIP checkpoint from a folder or the Hugging Face hub, or "tiny"."""
     if name == tiny.NAME:
-        return tiny.tiny_backbone()
-    import transformers  # slow to import, and only needed here
+        tokenizer = tiny.letter_pair_tokenizer()
+        config, image_settings = tiny.config(tokenizer), dict(tiny.IMAGE_SETTINGS)
+    else:
+        # The small files come first, so an unsupported model is refused before its weights load.
+        folder = _locate(name, _SMALL_FILES)
+        config = _load_config(folder, name)
+        image_settings, tokenizer = _image_settings(folder, name), _load_tokenizer(folder, name)
+    family = FAMILIES[config.model_type]
+    shape = _model_shape(config, family, name)
+    model = nnx.eval_shape(lambda: family.build(shape, nnx.Rngs(0)))
 
-    # The small files come first, so an unsupported model is refused before its weights download.
-    folder = _locate(name, _SMALL_FILES)
+    if name == tiny.NAME:
+        tensors = tiny.random_tensors(model)
+    else:
+        for pattern in _WEIGHT_FILES:
+            if any(_locate(name, [pattern]).glob(pattern)):
+                break
+        tensors = read_weights(folder)
+    assign_weights(model, tensors, family.prefixes, name)
+    scale, bias = (
+        np.asarray(tensors.get(key, 0), np.float32).item() for key in ("logit_scale", "logit_bias")
+    )
+    return Backbone(
+        name=name,
+        family=family,
+        model=model,
+        shape=shape,
+        config=config,
+        image_settings=image_settings,
+        tokenizer=tokenizer,
+        logit_scale=float(np.exp(scale)),
+        logit_bias=bias,
+        fingerprints=fingerprints(model, tensors, family.prefixes),
+    )
+
+
+def _load_config(folder: Path, name: str) -> Any:
     model_type = _read_json(folder / "config.json", name).get("model_type")
     if model_type not in FAMILIES:
         raise UserError(
             f"{name} is a model of type {model_type!r}, which is not supported. "
             f"Use a checkpoint of type {' or '.join(FAMILIES)}, with both towers."
         )
-    family = FAMILIES[model_type]
-    shape = _model_shape(transformers.AutoConfig.from_pretrained(folder), family, name)
-    image_rules = ImageRules.from_settings(_image_settings(folder, name), family, shape.image_size)
-    tokenizer = _load_tokenizer(folder, name)
-
-    for pattern in _WEIGHT_FILES:
-        if any(_locate(name, [pattern]).glob(pattern)):
-            break
-    tensors = read_weights(folder)
-    model = nnx.eval_shape(lambda: family.build(shape, nnx.Rngs(0)))
-    assign_weights(model, tensors, family.prefixes, name)
-    scale, bias = (
-        np.asarray(tensors.get(key, 0), np.float32).item() for key in ("logit_scale", "logit_bias")
-    )
-    return Backbone(name, model, shape, image_rules, tokenizer, float(np.exp(scale)), bias)
+    with quiet_transformers() as transformers:
+        return transformers.AutoConfig.from_pretrained(folder)
 
 
 def _locate(name: str, patterns: list[str]) -> Path:
@@ -93,13 +112,12 @@ def _image_settings(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _load_tokenizer(folder: Path, name: str) -> Any:
-    import transformers
-
     # Without these files, transformers would quietly build a tokenizer with no vocabulary.
     files = ("tokenizer.json", "spiece.model", "vocab.json", "tokenizer.model")
     if not any((folder / file).exists() for file in files):
         raise UserError(f"{name} has no tokenizer. Save it there with save_pretrained.")
-    return transformers.AutoTokenizer.from_pretrained(folder)
+    with quiet_transformers() as transformers:
+        return transformers.AutoTokenizer.from_pretrained(folder)
 
 
 def _model_shape(config: Any, family: Family, name: str) -> ModelShape:

@@ -55,6 +55,7 @@ class Family:
         prefixes: our parameter paths to the checkpoint's; the first match wins.
         crops: whether images are centre-cropped when the checkpoint does not say.
         pixel_mean, pixel_std: the normalisation when the checkpoint does not say.
+        has_bias: whether the logits have a bias as well as a scale.
     """
 
     build: Callable[[ModelShape, nnx.Rngs], DualEncoder]
@@ -63,3 +64,4 @@ class Family:
     crops: bool
     pixel_mean: tuple[float, float, float]
     pixel_std: tuple[float, float, float]
+    has_bias: bool

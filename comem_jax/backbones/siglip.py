@@ -76,4 +76,5 @@ SIGLIP = Family(
     crops=False,
     pixel_mean=(0.5, 0.5, 0.5),
     pixel_std=(0.5, 0.5, 0.5),
+    has_bias=True,
 )

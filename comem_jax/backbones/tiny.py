@@ -1,42 +1,43 @@
-"""A tiny SigLIP with random weights, for smoke runs and tests. It needs no download."""
+"""A tiny SigLIP with random weights, for smoke runs and tests. It needs no download.
 
+Saved runs refer to these weights by their hash, so they must never change.
+"""
+
+import math
 import string
 from typing import Any
 
-import jax
+import numpy as np
 import tokenizers
-from flax import nnx
 
-from comem_jax.backbones.backbone import Backbone
-from comem_jax.backbones.layers import ModelShape, TowerShape
-from comem_jax.backbones.preprocess import ImageRules
+from comem_jax.backbones.library import quiet_transformers
+from comem_jax.backbones.model import DualEncoder
 from comem_jax.backbones.siglip import SIGLIP
+from comem_jax.backbones.weights import tensor_shapes
 
 NAME = "tiny"
+IMAGE_SETTINGS = {
+    "image_processor_type": "SiglipImageProcessor",
+    "size": {"height": 32, "width": 32},
+}
 
 
-def tiny_backbone() -> Backbone:
-    """The same weights on every call."""
-    tokenizer = _letter_pair_tokenizer()
-    tower = TowerShape(width=64, depth=1, heads=2, mlp_width=128, activation="gelu", epsilon=1e-6)
-    shape = ModelShape(
-        image=tower,
-        text=tower,
-        image_size=32,
-        patch_size=8,
-        vocabulary=len(tokenizer),
-        context=64,
-        embedding_width=tower.width,
-        end_token=tokenizer.pad_token_id,
-    )
-    model = jax.jit(lambda: SIGLIP.build(shape, nnx.Rngs(0)))()
-    rules = ImageRules.from_settings({}, SIGLIP, shape.image_size)
-    return Backbone(NAME, model, shape, rules, tokenizer, logit_scale=10.0, logit_bias=0.0)
+def config(tokenizer: Any) -> Any:
+    tower = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    words = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+    with quiet_transformers() as transformers:
+        return transformers.SiglipConfig(
+            vision_config={**tower, "image_size": 32, "patch_size": 8},
+            text_config={**tower, **words},
+        )
 
 
-def _letter_pair_tokenizer() -> Any:
-    import transformers
-
+def letter_pair_tokenizer() -> Any:
     letters = string.ascii_lowercase
     pieces = [*letters, *string.digits, *(a + b for a in letters for b in letters)]
     tokens = ["</s>", "<unk>", *pieces, *("##" + piece for piece in pieces)]
@@ -44,6 +45,25 @@ def _letter_pair_tokenizer() -> Any:
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="<unk>"))
     core.normalizer = tokenizers.normalizers.Lowercase()
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="</s>", unk_token="<unk>", model_input_names=["input_ids"]
-    )
+    with quiet_transformers() as transformers:
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=core,
+            pad_token="</s>",
+            unk_token="<unk>",
+            model_max_length=64,
+            model_input_names=["input_ids"],
+        )
+
+
+def random_tensors(model: DualEncoder) -> dict[str, np.ndarray]:
+    rng = np.random.RandomState(0)  # unlike `default_rng`, its stream is fixed for good
+    tensors = {}
+    for name, shape in sorted(tensor_shapes(model, SIGLIP.prefixes).items()):
+        if len(shape) == 1:  # a bias, or a norm's gain
+            tensors[name] = np.full(shape, float(name.endswith("weight")))
+        else:
+            tensors[name] = rng.normal(size=shape) / math.sqrt(math.prod(shape[1:]))
+    # With silent padding and faint positions, a caption's words decide its feature.
+    tensors["text_model.embeddings.token_embedding.weight"][0] = 0
+    tensors["text_model.embeddings.position_embedding.weight"] *= 0.1
+    return tensors | {"logit_scale": np.array(math.log(10))}

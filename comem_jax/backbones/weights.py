@@ -1,8 +1,10 @@
-"""Reads Hugging Face weight files into our modules. Nothing is unpickled."""
+"""Moves weights between Hugging Face files and our modules. Nothing is unpickled."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,27 +67,64 @@ def assign_weights(
     model: DualEncoder, tensors: Mapping[str, np.ndarray], prefixes: Mapping[str, str], source: str
 ) -> None:
     """Fills every parameter of `model`, which may be abstract, from `tensors`."""
-
-    def fetch(name: str, shape: tuple[int, ...], is_kernel: bool) -> np.ndarray:
+    for name, expected in tensor_shapes(model, prefixes).items():
         if name not in tensors:
-            raise UserError(f"{source} lacks the tensor {name}. Both towers and heads are needed.")
-        value = tensors[name]
-        if is_kernel and value.ndim in _KERNEL_TO_TORCH:
-            value = value.transpose(np.argsort(_KERNEL_TO_TORCH[value.ndim]))
-        if value.shape != shape:
+            raise UserError(f"{source} lacks the tensor {name}. Both towers are needed.")
+        if tensors[name].shape != expected:
             raise UserError(
-                f"{source}: {name} has shape {value.shape} where config.json implies {shape}. "
-                "The config and the weights are from different models."
+                f"{source}: {name} has shape {tensors[name].shape} where config.json implies "
+                f"{expected}. The config and the weights are from different models."
             )
-        return value
+    for parameter, names, _, axes in _correspondence(model, prefixes):
+        layers = np.stack([tensors[name].transpose(np.argsort(axes)) for name in names])
+        parameter.set_value(jnp.asarray(layers.reshape(parameter.shape), jnp.float32))
 
+
+def tensor_shapes(model: DualEncoder, prefixes: Mapping[str, str]) -> dict[str, tuple[int, ...]]:
+    """The tensors that a checkpoint of `model` holds."""
+    return {
+        name: tuple(shape[axis] for axis in axes)
+        for _, names, shape, axes in _correspondence(model, prefixes)
+        for name in names
+    }
+
+
+def checkpoint_tensors(model: DualEncoder, prefixes: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """The inverse of `assign_weights`."""
+    return {
+        name: layer.transpose(axes)
+        for parameter, names, shape, axes in _correspondence(model, prefixes)
+        for name, layer in zip(names, np.reshape(parameter.get_value(), (-1, *shape)), strict=True)
+    }
+
+
+def fingerprints(
+    model: DualEncoder, tensors: Mapping[str, np.ndarray], prefixes: Mapping[str, str]
+) -> dict[str, str]:
+    """A hash of the "trunks" and one of the "heads".
+
+    Saved runs refer to a backbone by these, so they depend on the checkpoint's names and values
+    alone, and never on how our modules are arranged.
+    """
+    parts = {"trunks": hashlib.sha256(), "heads": hashlib.sha256()}
+    heads = tensor_shapes(DualEncoder(None, None, model.heads), prefixes)
+    for name in sorted(tensor_shapes(model, prefixes)):
+        digest = parts["heads" if name in heads else "trunks"]
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(tensors[name], "<f4").data)
+    return {part: digest.hexdigest()[:24] for part, digest in parts.items()}
+
+
+def _correspondence(
+    model: DualEncoder, prefixes: Mapping[str, str]
+) -> Iterator[tuple[Any, list[str], tuple[int, ...], tuple[int, ...]]]:
+    """Each parameter, its tensors' names (one a layer), a layer's shape, and PyTorch's axes."""
     for keys, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-        name, shape, is_kernel = _torch_name(keys), parameter.shape, keys[-1] == "kernel"
+        name, shape = _torch_name(keys), parameter.shape
         ours = next(prefix for prefix in prefixes if name.startswith(prefix))
-        name = prefixes[ours] + name.removeprefix(ours)
+        names = [prefixes[ours] + name.removeprefix(ours)]
         if "layers" in keys:
-            names = [name.replace(".layers.", f".layers.{i}.") for i in range(shape[0])]
-            value = np.stack([fetch(name, shape[1:], is_kernel) for name in names])
-        else:
-            value = fetch(name, shape, is_kernel)
-        parameter.set_value(jnp.asarray(value, jnp.float32))
+            depth, *shape = shape
+            names = [names[0].replace(".layers.", f".layers.{layer}.") for layer in range(depth)]
+        axes = _KERNEL_TO_TORCH[len(shape)] if keys[-1] == "kernel" else tuple(range(len(shape)))
+        yield parameter, names, tuple(shape), axes

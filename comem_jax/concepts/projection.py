@@ -16,8 +16,8 @@ _FIT_BATCH = 64
 class LowRankProjection(nnx.Module):
     """W = I + A B^T, shared by all concepts. It starts as what the backbone already knows."""
 
-    def __init__(self, width: int, rank: int, rngs: nnx.Rngs) -> None:
-        self.a = nnx.Param(jax.random.normal(rngs.params(), (width, rank)) * width**-0.5)
+    def __init__(self, width: int, rank: int, rng: np.random.Generator) -> None:
+        self.a = nnx.Param(jnp.asarray(rng.normal(size=(width, rank)) * width**-0.5, jnp.float32))
         self.b = nnx.Param(jnp.zeros((width, rank)))
 
     def __call__(self, prompts: Array) -> jax.Array:

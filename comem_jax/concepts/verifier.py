@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from scipy import special
 
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
@@ -21,6 +20,8 @@ from comem_jax.concepts.projection import (
 )
 from comem_jax.losses import candidate_entropy
 from comem_jax.randomness import Seeds
+from comem_jax.trees import filled_like, named_arrays
+from comem_jax.types import Snapshot
 
 _CHUNK = 16  # images on the device at once
 _COLUMN_BLOCK = 64  # columns are padded to a multiple of this, so that tasks share compiled code
@@ -56,10 +57,10 @@ class Verifier:
         gates: GateSettings,
         width: int,
         scale: float,
-        rngs: nnx.Rngs,
+        rng: np.random.Generator,
     ) -> None:
         self.settings, self.gates, self.scale = settings, gates, scale
-        self.projection: Any = LowRankProjection(width, settings.rank, rngs)
+        self.projection: Any = LowRankProjection(width, settings.rank, rng)
         self.frozen = False
 
     def fit(self, sample: Sample, heads: Heads, seeds: Seeds) -> None:
@@ -120,6 +121,15 @@ class Verifier:
             triplet_accepted=(weights >= gates.confidence) & certain[images[:, 0]],
             statistics=statistics,
         )
+
+    def snapshot(self) -> Snapshot:
+        shared = self.projection if self.settings.projection == "low_rank" else {}
+        return Snapshot(named_arrays(shared), {"frozen": self.frozen})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if self.settings.projection == "low_rank":
+            self.projection = filled_like(self.projection, snapshot.arrays)
+        self.frozen = snapshot.facts["frozen"]
 
     def look(self, sample: Sample, heads: Heads) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Raw scores [N, columns], grounded features [mentions, Di] and entropies [N]."""

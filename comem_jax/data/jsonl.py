@@ -11,9 +11,13 @@ _EXAMPLE_LINE = '{"image": "images/x.jpg", "captions": ["a caption"]}'
 
 def read_jsonl(path: Path) -> list[Example]:
     """Reads one split. Image paths are relative to the file, and rows that share one are merged."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     captions: dict[Path, list[str]] = {}
     # Splitting bytes, not text, keeps a Unicode line separator inside its caption.
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+    for number, line in enumerate(content.splitlines(), start=1):
         if not line.strip():
             continue
         try:

@@ -6,6 +6,7 @@ from pathlib import Path
 from comem_jax.data.jsonl import read_jsonl
 from comem_jax.types import Example, Task, UserError
 
+SPLITS = ("train", "val", "test")
 READERS: dict[str, Callable[[Path], list[Example]]] = {".jsonl": read_jsonl}
 
 
@@ -25,19 +26,41 @@ def read_stream(root: str | Path, names: Sequence[str] = ()) -> list[Task]:
         raise UserError(
             f"{root} has no task named {', '.join(missing)}. Choose from: {', '.join(found)}."
         )
-    return [read_task(root / name) for name in names or found]
+    tasks = [read_task(root / name) for name in names or found]
+    for task in tasks:
+        if not task.train or not task.test:
+            raise UserError(
+                f"{root / task.name} has no {'test' if task.train else 'train'} examples. "
+                "A task needs a train.jsonl and a test.jsonl; val.jsonl is optional."
+            )
+    return tasks
 
 
-def read_task(folder: Path) -> Task:
-    """Reads one task's folder."""
-    splits = {}
-    for split in ("train", "val", "test"):
-        path = _split_file(folder, split)
-        splits[split] = READERS[path.suffix](path) if path else []
-        if not splits[split] and split != "val":
-            problem = f"{path} is empty" if path else f"{folder} has no {split}.jsonl"
-            raise UserError(f"{problem}. A task needs train and test examples; val is optional.")
-    return Task(folder.name, **splits)
+def read_task(path: Path, splits: Sequence[str] = SPLITS, lone_file: str = "test") -> Task:
+    """Reads `splits` from a task's folder. A single file is read as the split `lone_file`."""
+    path = path.expanduser().absolute()
+    if path.is_dir():
+        files = {split: _split_file(path, split) for split in SPLITS}
+        if not any(files.values()):
+            raise UserError(
+                f"{path} has no train.jsonl, val.jsonl or test.jsonl. Add at least one."
+            )
+    elif not path.exists():
+        raise UserError(f"{path} does not exist. Give a task's folder, or a .jsonl file.")
+    elif path.suffix not in READERS:
+        raise UserError(
+            f"{path} is not a manifest. Give a file that ends in {' or '.join(READERS)}."
+        )
+    else:
+        files = {lone_file: path}
+    found = {s: READERS[file.suffix](file) for s, file in files.items() if file and s in splits}
+
+    name = path.resolve().name if path.name in ("", "..") else path.name
+    if path.is_file():  # "shoes/train.jsonl" is the task "shoes", and "shoes.jsonl" is too
+        name = path.parent.name if path.stem in SPLITS else path.stem
+    train, val, test = (found.get(split, []) for split in SPLITS)
+    # A lone training file must not be taken for held-out data later.
+    return Task(name, train, val, test, {} if path.is_file() and train else {"path": str(path)})
 
 
 def _split_file(folder: Path, split: str) -> Path | None:

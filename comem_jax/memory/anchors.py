@@ -36,7 +36,7 @@ class Anchor(NamedTuple):
 def decayed_gaps(
     features: np.ndarray, earlier: Sequence[tuple[np.ndarray, int]], decay: float
 ) -> np.ndarray:
-    """Each feature's distance to the nearest anchor of `earlier`, a list of (anchors, age in tasks).
+    """Each feature's distance to the nearest anchor in `earlier`: (anchors, age in tasks) pairs.
 
     Distances are divided by `decay ** age`, so an old anchor covers less than a fresh one.
     """

@@ -1,11 +1,13 @@
 """What one task leaves in the memory, and how that shrinks as later tasks need room."""
 
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
 
-from comem_jax.types import Concept
+from comem_jax.types import Concept, Snapshot
 
 STORED = np.float16
 
@@ -19,6 +21,7 @@ class Episode:
     """
 
     task: int  # position in the stream
+    domain: str  # the task's name, which later tasks may share
     images: int  # how many the evidence covered
     concepts: tuple[Concept, ...]
     counts: np.ndarray  # [C] images that show each concept
@@ -40,6 +43,16 @@ class Episode:
         """Names and counts, which are reported beside the budget."""
         tables = (self.counts, self.cooccurrences, self.edges, self.anchor_images, self.reservoirs)
         return sum(t.nbytes for t in tables) + sum(len(c.name.encode()) for c in self.concepts)
+
+    def snapshot(self) -> Snapshot:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        return Snapshot(arrays, {name: values[name] for name in values if name not in arrays})
+
+    @classmethod
+    def from_snapshot(cls, snapshot: Snapshot) -> Self:
+        concepts = tuple(Concept(*concept) for concept in snapshot.facts["concepts"])
+        return cls(**snapshot.facts | {"concepts": concepts} | snapshot.arrays)
 
     def within(self, budget: int, prototype_share: float, edge_share: float) -> Self:
         """This episode cut to `budget` bytes, of which anchors get all that the others leave."""
@@ -74,7 +87,17 @@ def _fit(vectors: np.ndarray, budget: int) -> np.ndarray:
     return vectors[: budget // (vectors.shape[1] * vectors.itemsize)].copy()
 
 
-def fair_share(sizes: list[int], budget: int) -> int:
+def allowances(episodes: Sequence[Episode], budget: int) -> list[int]:
+    """Each episode's bytes. Domains share the budget, and a domain's steps share its part, so a
+    task that comes every week cannot crowd out one that came once."""
+    sizes = defaultdict(list)
+    for episode in episodes:
+        sizes[episode.domain].append(episode.vector_bytes)
+    share = _fair_share([sum(steps) for steps in sizes.values()], budget)
+    return [_fair_share(sizes[episode.domain], share) for episode in episodes]
+
+
+def _fair_share(sizes: list[int], budget: int) -> int:
     """The largest cap that fits all `sizes` in `budget`: equal shares, and nothing left unused."""
     for index, size in enumerate(sorted(sizes)):
         share = budget // (len(sizes) - index)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from comem_jax.memory.episode import Episode, fair_share
+from comem_jax.memory.episode import Episode, allowances
 from comem_jax.memory.graph import build_graph
 from comem_jax.memory.settings import MemorySettings
 from comem_jax.memory.synonyms import find_synonyms, rename
 from comem_jax.memory.writing import frequent_only, prototypes, write_episode
-from comem_jax.types import Concept, Evidence
+from comem_jax.types import Concept, Evidence, Snapshot
 
 EmbedPrompts = Callable[[Sequence[Concept]], np.ndarray]
 
@@ -22,28 +22,39 @@ class ConceptMemory:
         graph: the concept graph that they add up to.
     """
 
-    def __init__(self, settings: MemorySettings, episodes: Sequence[Episode] = ()) -> None:
+    def __init__(self, settings: MemorySettings) -> None:
         self.settings = settings
-        self._hold(episodes)
+        self._hold(())
 
     def write(
-        self, task: int, evidence: Evidence, embed: EmbedPrompts, rng: np.random.Generator
+        self,
+        task: int,
+        domain: str,
+        evidence: Evidence,
+        embed: EmbedPrompts,
+        rng: np.random.Generator,
     ) -> None:
         """Stores the newest task, in place of any earlier version of it, and evicts to the budget.
 
         Args:
             task: its position in the stream.
+            domain: its name.
             embed: gives text embeddings [C, J], to find synonyms. They are not stored.
             rng: for the noise on anchors, if there is any.
         """
         settings = self.settings
         earlier = [episode for episode in self.episodes if episode.task < task]
         evidence = self._merge_synonyms(evidence, earlier, embed)
-        episodes = [*earlier, write_episode(task, evidence, earlier, settings, rng)]
-        share = fair_share([e.vector_bytes for e in episodes], int(settings.budget_mb * 1e6))
-        self._hold(
-            [e.within(share, settings.prototype_share, settings.edge_share) for e in episodes]
-        )
+        episodes = [*earlier, write_episode(task, domain, evidence, earlier, settings, rng)]
+        shares = zip(episodes, allowances(episodes, int(settings.budget_mb * 1e6)), strict=True)
+        self._hold([e.within(n, settings.prototype_share, settings.edge_share) for e, n in shares])
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot.of(**{f"task{e.task}": e.snapshot() for e in self.episodes})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        episodes = [Episode.from_snapshot(snapshot.part(name)) for name in snapshot.facts]
+        self._hold(sorted(episodes, key=lambda episode: episode.task))
 
     @property
     def concepts(self) -> list[Concept]:

@@ -1,5 +1,6 @@
 """Packs sampled subgraphs and their anchors into padded batches of one fixed shape."""
 
+from collections import defaultdict
 from itertools import zip_longest
 from typing import Any
 
@@ -28,7 +29,11 @@ class Sampler:
         self.settings, self.current_task, self.width = settings, current_task, width
         graph = memory.graph
         tasks = [TaskGraph(graph, e, settings) for e in memory.episodes if len(e.anchors)]
-        self._finished = [task for task in tasks if task.episode.task < current_task]
+        domains = defaultdict(list)
+        for task in tasks:
+            if task.episode.task < current_task:
+                domains[task.episode.domain].append(task)
+        self._finished = list(domains.values())
         self._current = [task for task in tasks if task.episode.task == current_task]
         self._concepts = graph.vcount()
 
@@ -58,13 +63,14 @@ class Sampler:
         }
 
     def _choose_tasks(self, rng: np.random.Generator) -> list[TaskGraph]:
-        """The finished tasks share the batch equally, however old or large each is."""
+        """The finished domains share the batch equally, however old or large each is."""
         total = self.settings.subgraphs
         if not self._finished:
             return self._current * total
         current = self._current * int(self.settings.current_share * total)
         order = np.resize(rng.permutation(len(self._finished)), total - len(current))
-        return current + [self._finished[index] for index in order]
+        domains = [self._finished[index] for index in order]
+        return current + [steps[rng.integers(len(steps))] for steps in domains]
 
     def _fill(self, batch: Any, row: int, task: TaskGraph, rng: np.random.Generator) -> bool:
         """Writes one subgraph. It grows from a random anchor, so that none goes unrehearsed."""

@@ -15,6 +15,7 @@ _MIN_LINK_IMAGES = 2  # one sighting of a pair of concepts is mostly the parser'
 
 def write_episode(
     task: int,
+    domain: str,
     evidence: Evidence,
     earlier: Sequence[Episode],
     settings: MemorySettings,
@@ -35,6 +36,7 @@ def write_episode(
     edges, embeddings = _edges(evidence.triplets, features, settings.pool_size)
     return Episode(
         task=task,
+        domain=domain,
         images=len(features),
         concepts=evidence.concepts,
         counts=shown.sum(axis=0, dtype=np.int32),
@@ -120,7 +122,7 @@ def _reservoir(episode: Episode, concept: Concept) -> np.ndarray:
 
 
 def _reservoirs(anchors: Sequence[Anchor], shown: np.ndarray, whole_images: bool) -> np.ndarray:
-    """An anchor of whole images serves every concept that most of them show; a token, only its own."""
+    """A mean of whole images serves each concept that most of them show; a token, its own."""
     member = np.zeros((len(anchors), shown.shape[1]), dtype=bool)
     for row, anchor in zip(member, anchors, strict=True):
         if whole_images:

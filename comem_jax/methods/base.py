@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.backbones import Heads, ModelShape
 from comem_jax.randomness import Seeds
-from comem_jax.types import Encoder, PairBatch, Task
+from comem_jax.types import Encoder, PairBatch, Snapshot, Task
 
 Params = dict[str, Any]  # modules by optimizer group; "student" holds the model's `Heads`
 Scalars = dict[str, jax.Array]
@@ -25,7 +26,7 @@ class Method:
     def __init__(self, config: ConfigDict, shape: ModelShape, encoder: Encoder) -> None:
         self.config, self.shape, self.encoder = config, shape, encoder
 
-    def networks(self, key: jax.Array) -> Params:
+    def networks(self, rng: np.random.Generator) -> Params:
         """The method's own trainable modules, by optimizer group. They last across tasks."""
         return {}
 
@@ -49,6 +50,13 @@ class Method:
     def end_task(self, student: Heads, seeds: Seeds) -> Statistics:
         """The last chance to use the task's data. No example may be kept past it."""
         return {}
+
+    def snapshot(self) -> Snapshot:
+        """All that the method keeps between tasks, apart from its `networks`."""
+        return Snapshot({}, {})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Goes back to a `snapshot`."""
 
     def memory_summary(self) -> dict[str, int]:
         """What is stored of earlier tasks. `bytes` counts against `memory.budget_mb`."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from flax import nnx
 from ml_collections import ConfigDict
 
 from comem_jax import concepts
@@ -14,7 +13,7 @@ from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSett
 from comem_jax.methods.base import Method, Params, Scalars, Statistics
 from comem_jax.methods.comem_objective import TERMS, Replay, build_networks, replay_terms
 from comem_jax.randomness import Seeds
-from comem_jax.types import Concept, Encoder, PairBatch, Task
+from comem_jax.types import Concept, Encoder, PairBatch, Snapshot, Task
 
 
 class CoMem(Method):
@@ -29,18 +28,19 @@ class CoMem(Method):
             concepts.GateSettings(**config.gate),
             shape.embedding_width,
             config.train.logit_scale,
-            nnx.Rngs(Seeds(config.seed, 0).key("projection")),
+            Seeds(config.seed, 0).rng("projection"),
         )
 
-    def networks(self, key: jax.Array) -> Params:
+    def networks(self, rng: np.random.Generator) -> Params:
         return build_networks(
-            self.config.replay, self.shape.embedding_width, self.anchor_width, key
+            self.config.replay, self.shape.embedding_width, self.anchor_width, rng
         )
 
     def start_task(self, task: Task, teacher: Heads, seeds: Seeds) -> Statistics:
         """Induction. The teacher is frozen, so once a task gives what every epoch would."""
         settings = self.verifier.settings
         chosen = seeds.rng("induction").permutation(len(task.train))[: settings.images]
+        self._domain = task.name
         self._sample = concepts.observe(
             [task.train[index] for index in chosen],
             self.encoder,
@@ -97,12 +97,20 @@ class CoMem(Method):
         del self._sample, self._verdict, self._sampler
         return statistics
 
+    def snapshot(self) -> Snapshot:
+        return Snapshot.of(memory=self.memory.snapshot(), verifier=self.verifier.snapshot())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.memory.restore(snapshot.part("memory"))
+        self.verifier.restore(snapshot.part("verifier"))
+
     def memory_summary(self) -> dict[str, int]:
         return self.memory.summary()
 
     def _remember(self, heads: Heads, seeds: Seeds) -> None:
         self.memory.write(
             seeds.position,
+            self._domain,
             self._verdict.evidence(self._sample),
             lambda words: text_embeddings(heads, self._prompt_features(words)),
             seeds.rng("anchor noise"),

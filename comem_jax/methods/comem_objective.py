@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.lax import stop_gradient
 from ml_collections import ConfigDict
@@ -31,18 +32,21 @@ class Replay(NamedTuple):
 class GraphNetworks(nnx.Module):
     """The paper's psi: the networks that read the graph. They share an optimizer group."""
 
-    def __init__(self, config: ConfigDict, width: int, anchor_width: int, rngs: nnx.Rngs) -> None:
-        self.attention = Aggregator(width, config.rank, config.aggregator_hidden, rngs)
-        self.edge_anchors = EdgeAnchors(anchor_width, config.edge_hidden, rngs)
-        self.relation_maps = RelationMaps(len(RELATION_PROMPTS), width, config.relation_rank, rngs)
+    def __init__(
+        self, config: ConfigDict, width: int, anchor_width: int, rng: np.random.Generator
+    ) -> None:
+        self.attention = Aggregator(width, config.rank, config.aggregator_hidden, rng)
+        self.edge_anchors = EdgeAnchors(anchor_width, config.edge_hidden, rng)
+        self.relation_maps = RelationMaps(len(RELATION_PROMPTS), width, config.relation_rank, rng)
 
 
-def build_networks(config: ConfigDict, width: int, anchor_width: int, key: jax.Array) -> Params:
-    rngs = nnx.Rngs(key)
+def build_networks(
+    config: ConfigDict, width: int, anchor_width: int, rng: np.random.Generator
+) -> Params:
     return {
-        "aggregator": GraphNetworks(config, width, anchor_width, rngs),
+        "aggregator": GraphNetworks(config, width, anchor_width, rng),
         "generator": Generator(
-            config.rank, config.generator_hidden, anchor_width, config.span_noise, rngs
+            config.rank, config.generator_hidden, anchor_width, config.span_noise, rng
         ),
     }
 

@@ -20,7 +20,14 @@ DEFAULTS = {
         "tasks": "",  # which, in order, separated by commas; empty for all
         "scenes": {"train": 120, "val": 48, "test": 48},  # images in each built-in domain
     },
-    "evaluate": {"split": "test"},  # choose settings on "val"
+    "evaluate": {
+        "split": "test",  # choose settings on "val"
+        "watch": "",  # folders or files to score after every task and never train on, with commas
+    },
+    "checkpoint": {
+        "every_steps": 500,  # also at each task's end, on SIGTERM and on Ctrl-C
+        "keep": 2,  # mid-task checkpoints older than this many are removed
+    },
     "train": {
         "learning_rate": 3e-4,  # the student's peak; it decays on a cosine within each task
         "epochs": 10,  # for each task

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
 from comem_jax.losses import masked_softmax
-from comem_jax.replay.mlp import Mlp
+from comem_jax.replay.mlp import Mlp, random_weights, zero_weights
 from comem_jax.types import Array
 
 
@@ -20,12 +21,11 @@ class Summary(NamedTuple):
 class Aggregator(nnx.Module):
     """Single-head attention over a subgraph's nodes, and again over its edges."""
 
-    def __init__(self, width: int, rank: int, hidden: int, rngs: nnx.Rngs) -> None:
-        self.node_projection = nnx.Linear(width, rank, use_bias=False, rngs=rngs)  # U
-        self.edge_projection = nnx.Linear(width, rank, use_bias=False, rngs=rngs)  # V
-        self.edge_encoder = Mlp(3 * width, hidden, width, rngs)  # phi_rel
-        self.node_query = nnx.Param(jnp.zeros(rank))
-        self.edge_query = nnx.Param(jnp.zeros(rank))
+    def __init__(self, width: int, rank: int, hidden: int, rng: np.random.Generator) -> None:
+        self.node_projection = random_weights(rng, width, rank)  # U
+        self.edge_projection = random_weights(rng, width, rank)  # V
+        self.edge_encoder = Mlp(3 * width, hidden, width, rng)  # phi_rel
+        self.node_query, self.edge_query = zero_weights(rank), zero_weights(rank)
 
     def __call__(self, nodes: Array, node_mask: Array, edges: Array, edge_mask: Array) -> Summary:
         """An empty subgraph gives zeros.
@@ -36,9 +36,9 @@ class Aggregator(nnx.Module):
             node_mask, edge_mask: [M, K] and [M, E], False on padding.
         """
         gain = nodes.shape[-1] ** 0.5  # the layers expect entries, not whole vectors, of size 1
-        node_values = self.node_projection(gain * nodes)
+        node_values = gain * nodes @ self.node_projection[...]
         triplets = gain * jnp.reshape(edges, (*edges.shape[:2], -1))
-        edge_values = self.edge_projection(self.edge_encoder(triplets))
+        edge_values = self.edge_encoder(triplets) @ self.edge_projection[...]
         node_weights = masked_softmax(node_values @ self.node_query[...], node_mask)[..., None]
         edge_weights = masked_softmax(edge_values @ self.edge_query[...], edge_mask)[..., None]
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from comem_jax.losses import masked_mean
@@ -20,11 +21,11 @@ class Generator(nnx.Module):
     """
 
     def __init__(
-        self, rank: int, hidden: int, width: int, span_noise: bool, rngs: nnx.Rngs
+        self, rank: int, hidden: int, width: int, span_noise: bool, rng: np.random.Generator
     ) -> None:
         self.span_noise = span_noise
-        self.shift = Mlp(rank, hidden, width, rngs, silent=True)
-        self.log_spread = Mlp(rank, hidden, width, rngs, silent=True)
+        self.shift = Mlp(rank, hidden, width, rng, silent=True)
+        self.log_spread = Mlp(rank, hidden, width, rng, silent=True)
 
     def mean(self, condition: jax.Array, anchors: Array, mask: Array) -> jax.Array:
         """The mean [M, D], from `condition` [M, rank], `anchors` [M, A, D] and `mask` [M, A]."""

@@ -1,18 +1,18 @@
 """The networks that know about typed edges: edge anchors (Eq. 10) and triplet scores (Eq. 16)."""
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from comem_jax.replay.mlp import Mlp
+from comem_jax.replay.mlp import Mlp, random_weights, zero_weights
 from comem_jax.types import Array
 
 
 class EdgeAnchors(nnx.Module):
     """Predicts the feature of an image that shows an edge, from an anchor of each of its ends."""
 
-    def __init__(self, width: int, hidden: int, rngs: nnx.Rngs) -> None:
-        self.correction = Mlp(2 * width, hidden, width, rngs, silent=True)
+    def __init__(self, width: int, hidden: int, rng: np.random.Generator) -> None:
+        self.correction = Mlp(2 * width, hidden, width, rng, silent=True)
 
     def __call__(self, ends: jax.Array) -> jax.Array:
         """[..., 2, D] to [..., D]. It starts as the midpoint."""
@@ -22,10 +22,9 @@ class EdgeAnchors(nnx.Module):
 class RelationMaps(nnx.Module):
     """One matrix per relation, R_r = I + left_r right_r^T."""
 
-    def __init__(self, relations: int, width: int, rank: int, rngs: nnx.Rngs) -> None:
-        shape = (relations, width, rank)
-        self.left = nnx.Param(jax.random.normal(rngs.params(), shape) * width**-0.5)
-        self.right = nnx.Param(jnp.zeros(shape))
+    def __init__(self, relations: int, width: int, rank: int, rng: np.random.Generator) -> None:
+        self.left = random_weights(rng, relations, width, rank)
+        self.right = zero_weights(relations, width, rank)
 
     def probes(self, heads: Array, relations: Array, tails: Array) -> jax.Array:
         """Vectors p such that <g, p> = <R_r g, t_head> + <R_r^T g, t_tail>, the score of Eq. 16.

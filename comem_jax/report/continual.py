@@ -1,6 +1,6 @@
 """The summary metrics of a stream, from its score matrix."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
 Score = float | None
@@ -18,12 +18,12 @@ def continual_metrics(
         bwt         mean over j < T of R[T][j] - R[j][j]
         fwt         mean over j > 1 of R[j - 1][j] - zero_shot[j]
 
-    A metric is None where it is undefined, as most are for a single row, and leaves out the
-    scores that are None.
+    A metric is None where it is undefined, as most are for a single row, and where a score that
+    it needs is None: a mean over whichever tasks happen to be left would mislead.
     """
     final, old, new = (scores[-1] if scores else []), range(len(scores) - 1), range(1, len(scores))
     columns = list(zip(*scores, strict=True))
-    best = [max((s for s in columns[j][j:-1] if s is not None), default=None) for j in old]
+    best = [_reduced(max, columns[j][j:-1]) for j in old]
     return {
         "last": _mean(final),
         "average": _mean(score for row in scores for score in row),
@@ -35,8 +35,13 @@ def continual_metrics(
 
 
 def _mean(values: Iterable[Score]) -> Score:
+    return _reduced(fmean, values)
+
+
+def _reduced(reduce: Callable[[list[float]], float], values: Iterable[Score]) -> Score:
+    values = list(values)
     known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    return reduce(known) if known and len(known) == len(values) else None
 
 
 def _minus(first: Score, second: Score) -> Score:

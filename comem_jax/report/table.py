@@ -1,6 +1,6 @@
 """The score matrix as text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from comem_jax.report.continual import Score, continual_metrics
@@ -10,11 +10,14 @@ _SUMMARY = ("last", "average", "transfer", "forgetting", "bwt", "fwt")
 
 def score_table(results: Mapping[str, Any]) -> str:
     """A zero-shot row, a row after each stage, and the continual metrics."""
-    labels = ["zero-shot", *(f"after {_printable(stage)}" for stage in results["stages"])]
-    rows = [[results["metrics"][0], *map(_printable, results["tasks"]), "mean"]]
-    for label, scores in zip(labels, [results["zero_shot"], *results["scores"]], strict=True):
+    labels = ["zero-shot", *(f"after {name}" for name in _numbered(results["stages"]))]
+    watched = results["watched"]
+    extra = [f"{printable(column['name'])} (watched)" for column in watched]
+    rows = [[next(iter(results["metrics"]), ""), *_numbered(results["tasks"]), "mean", *extra]]
+    for model, scores in enumerate([results["zero_shot"], *results["scores"]]):
         mean = continual_metrics([scores], scores)["last"]
-        rows.append([label, *map(_number, [*scores, mean])])
+        others = [[column["zero_shot"], *column["scores"]][model] for column in watched]
+        rows.append([labels[model], *map(_number, [*scores, mean, *others])])
 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
@@ -34,6 +37,12 @@ def _number(score: Score) -> str:
     return "n/a" if score is None else f"{score:.2f}"
 
 
-def _printable(name: str) -> str:
-    """A name cannot break a row or send codes to the terminal."""
-    return name if name.isprintable() else ascii(name)
+def _numbered(names: Sequence[str]) -> list[str]:
+    """A name that comes again is told apart by its turn: "shop", "shop #2"."""
+    turns = [names[: index + 1].count(name) for index, name in enumerate(names)]
+    return [printable(n) + (f" #{t}" if t > 1 else "") for n, t in zip(names, turns, strict=True)]
+
+
+def printable(text: str) -> str:
+    """Users' text cannot break a row or send codes to the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

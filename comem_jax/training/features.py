@@ -35,7 +35,7 @@ class FeatureExtractor:
         return features
 
     def regions(self, sources: Sequence[ImageSource]) -> np.ndarray:
-        """Region features [N, P, Di] in 16 bits. Ask for these first: pooled ones then come free."""
+        """[N, P, Di] in 16 bits. Ask for these first: the pooled features then come free."""
         shape = self.backbone.shape
         regions = np.empty((len(sources), shape.regions, shape.image.width), np.float16)
         self._fill_images(regions, sources, "regions")
@@ -87,7 +87,7 @@ class FeatureExtractor:
 
     def _key(self, kind: str, digest: str) -> str:
         # "cut" names the boundary between the frozen and the trained layers.
-        return f"{self.backbone.trunk_fingerprint}/cut/{kind}/{digest[:2]}/{digest[2:]}"
+        return f"{self.backbone.feature_fingerprint}/cut/{kind}/{digest[:2]}/{digest[2:]}"
 
 
 def _digest(content: bytes) -> str:

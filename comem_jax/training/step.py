@@ -18,7 +18,7 @@ from comem_jax.types import PairBatch
 
 class TrainState(NamedTuple):
     params: Params
-    optimizer: optax.OptState
+    optimizer: dict[str, optax.OptState]
     teacher: Heads
 
 
@@ -34,31 +34,36 @@ class Batch(NamedTuple):
 Step = Callable[[TrainState, Batch], tuple[TrainState, Scalars]]
 
 
-def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
+def make_optimizers(config: ConfigDict) -> dict[str, optax.GradientTransformation]:
     """AdamW in three groups. Each is clipped on its own, so none can slow another down."""
     rates = {
         "student": config.train.learning_rate,
         "aggregator": config.replay.aggregator_rate,
         "generator": config.replay.generator_rate,
     }
-    groups = {
+    return {
         group: optax.chain(
             optax.clip_by_global_norm(config.train.clip_norm),
             optax.adamw(rate, weight_decay=config.train.weight_decay),
         )
         for group, rate in rates.items()
     }
-    return optax.partition(groups, lambda params: {group: group for group in params})
+
+
+def initial_state(config: ConfigDict, params: Params, teacher: Heads) -> TrainState:
+    """The state at the start of a task, on the host. Adam starts over, as the schedule does."""
+    optimizers = make_optimizers(config)
+    shapes = {group: jax.eval_shape(optimizers[group].init, params[group]) for group in params}
+    return TrainState(params, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), teacher)
 
 
 def cosine_rate(step: int, steps: int) -> np.float32:
     return np.float32((1 + np.cos(np.pi * step / steps)) / 2)
 
 
-def make_step(
-    config: ConfigDict, method: Method, optimizer: optax.GradientTransformation, mesh: Mesh
-) -> Step:
+def make_step(config: ConfigDict, method: Method, mesh: Mesh) -> Step:
     """The step takes over its state's buffers. It logs terms as `loss/`, norms as `gradient/`."""
+    optimizers = make_optimizers(config)
 
     def objective(params: Params, teacher: Heads, batch: Batch) -> tuple[jax.Array, Scalars]:
         task = retrieval.loss(params["student"], batch.pairs, config.train.logit_scale)
@@ -69,12 +74,16 @@ def make_step(
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
         gradients, metrics = jax.grad(objective, has_aux=True)(state.params, state.teacher, batch)
-        updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, optax.tree.scale(batch.rate, updates))
+        params, moments = {}, {}
+        for group, weights in state.params.items():
+            updates, moments[group] = optimizers[group].update(
+                gradients[group], state.optimizer[group], weights
+            )
+            params[group] = optax.apply_updates(weights, optax.tree.scale(batch.rate, updates))
         teacher = state.teacher
         if config.teacher.kind == "ema":
             teacher = optax.incremental_update(params["student"], teacher, 1 - config.teacher.decay)
         norms = {f"gradient/{group}": optax.tree.norm(tree) for group, tree in gradients.items()}
-        return TrainState(params, optimizer_state, teacher), metrics | norms
+        return TrainState(params, moments, teacher), metrics | norms
 
     return jax.jit(step, out_shardings=replicated(mesh), donate_argnums=0)

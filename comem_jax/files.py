@@ -1,0 +1,38 @@
+"""Output that appears whole or not at all, and never replaces a user's folder."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from etils import epath
+from safetensors import SafetensorError
+
+from comem_jax.types import UserError
+
+
+@contextmanager
+def new_folder(path: str | os.PathLike) -> Iterator[Path]:
+    """Yields an empty local folder, whose files become `path`'s if the block succeeds."""
+    remote = "://" in str(path)
+    target = epath.Path(path) if remote else Path(path).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder. Choose a new one.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            dir=None if remote else target.parent, prefix="."
+        ) as scratch:
+            (staging := Path(scratch) / "new").mkdir()
+            yield staging
+            if remote:
+                target.mkdir(exist_ok=True)
+                for file in staging.iterdir():
+                    epath.Path(file).copy(target / file.name)
+            else:
+                staging.replace(target)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write {target} ({error}). Free some space, or fix the path."
+        ) from error

@@ -1,0 +1,117 @@
+"""Embeddings with names, tied to the model that made them."""
+
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+from PIL import Image
+
+from comem_jax.data.stream import READERS, read_task
+from comem_jax.learner import Learner
+from comem_jax.types import UserError
+
+Kind = Literal["images", "texts"]
+
+
+class Index(NamedTuple):
+    """What `comem embed` writes: an `.npz` file with these four arrays, and no pickle."""
+
+    kind: Kind
+    names: Sequence[str]  # image paths, or the texts themselves
+    embeddings: np.ndarray  # [N, J] unit vectors
+    fingerprint: str
+
+    @classmethod
+    def of_images(cls, learner: Learner, folder: Path) -> Self:
+        paths = find_images(folder)
+        return cls(
+            "images", [str(p) for p in paths], learner.embed_images(paths), learner.fingerprint
+        )
+
+    @classmethod
+    def of_texts(cls, learner: Learner, path: Path) -> Self:
+        texts = find_texts(path)
+        return cls("texts", texts, learner.embed_texts(texts), learner.fingerprint)
+
+    @classmethod
+    def read(cls, path: Path, learner: Learner) -> Self:
+        """Opens an index, and refuses one that another model made."""
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                index = cls(
+                    file["kind"].item(),
+                    file["names"].tolist(),
+                    file["embeddings"],
+                    file["fingerprint"].item(),
+                )
+        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise UserError(
+                f"{path} is not a readable index. Make one with `comem embed`."
+            ) from error
+        if index.fingerprint != learner.fingerprint:
+            raise UserError(
+                f"{path} is stale: model {index.fingerprint} made it, and this is "
+                f"{learner.fingerprint}. Run `comem embed` again, or pick that model with --after."
+            )
+        return index
+
+    def write(self, path: Path) -> None:
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                np.savez_compressed(file, allow_pickle=False, **self._asdict())
+            partial.replace(path)
+        except OSError as error:
+            with suppress(OSError):
+                partial.unlink()
+            raise UserError(
+                f"Cannot write {path} ({error.strerror}). Choose another --out."
+            ) from error
+
+    def nearest(self, query: np.ndarray, count: int) -> list[tuple[float, str]]:
+        """The `count` best (cosine, name) for a unit vector [J]."""
+        cosines = self.embeddings @ query
+        return [
+            (float(cosines[i]), self.names[i]) for i in np.argsort(-cosines, kind="stable")[:count]
+        ]
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every picture in `folder` and below it, hidden files aside."""
+    formats = {"JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"}
+    suffixes = {suffix for suffix, name in Image.registered_extensions().items() if name in formats}
+    paths = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in suffixes
+        and path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    if not paths:
+        raise UserError(
+            f"Found no images under {folder}. Give a folder of JPEG, PNG or WebP files."
+        )
+    return paths
+
+
+def find_texts(path: Path) -> list[str]:
+    """The distinct lines of a text file, or the captions of a task's folder or manifest."""
+    if path.is_dir() or path.suffix in READERS:
+        task = read_task(path, lone_file="test")
+        texts = [
+            text for example in (*task.train, *task.val, *task.test) for text in example.captions
+        ]
+    else:
+        try:
+            texts = [line.strip() for line in path.read_text("utf-8-sig").split("\n")]
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path} is not UTF-8. Save it as UTF-8, one text a line.") from error
+    if not any(texts):
+        raise UserError(f"Found no texts in {path}. Give a file with one text a line.")
+    return [text for text in dict.fromkeys(texts) if text]

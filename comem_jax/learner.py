@@ -1,0 +1,241 @@
+"""The Python API: a model that keeps learning, and the run that records it."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from comem_jax import backbones
+from comem_jax import config as configs
+from comem_jax.data import sources
+from comem_jax.data.in_memory import Captioned, ImageLike, as_examples, as_image_source
+from comem_jax.data.pairs import Pairs
+from comem_jax.data.stream import read_task
+from comem_jax.files import new_folder
+from comem_jax.report.table import score_table
+from comem_jax.tasks import retrieval
+from comem_jax.tasks.probabilities import fit_scale_and_bias
+from comem_jax.training.checkpoints import Mark
+from comem_jax.training.run import Run
+from comem_jax.training.workdir import Workdir
+from comem_jax.trees import named_arrays
+from comem_jax.types import Snapshot, Task, UserError
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike
+
+
+class Learner:
+    """A CLIP or SigLIP model that learns one task after another.
+
+    Args:
+        config: from `load_config`; by default, CoMem on SigLIP B/16.
+        workdir: where the run is saved as it goes. If a run is there, it is continued, and the
+            config must be that run's. Without one, a temporary folder serves until `save`.
+    """
+
+    def __init__(self, config: ConfigDict | None = None, workdir: PathLike | None = None) -> None:
+        self._temporary = tempfile.TemporaryDirectory(prefix="comem-")
+        folder = Workdir(self._temporary.name if workdir is None else workdir)
+        marks = folder.checkpoints.marks()
+        newest = folder.checkpoints.load_newest(marks)
+        if newest is None:
+            config = configs.load_config() if config is None else config
+        elif config is None:
+            config = configs.stored_config(newest[1].facts["run"]["config"])
+        configs.check_config(config)
+        if newest and (
+            changes := configs.changed_settings(newest[1].facts["run"]["config"], config)
+        ):
+            raise _other_settings(folder, changes)
+        self._open(config, folder, marks, newest[1] if newest else None)
+
+    @classmethod
+    def load(
+        cls,
+        workdir: PathLike,
+        *,
+        after: int | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Opens a saved run, to use its model or to go on learning.
+
+        Args:
+            after: the model after this many tasks, in place of the newest. Such a learner goes on
+                learning only once it is saved elsewhere, so the later tasks are never lost.
+            overrides: settings to change, by dotted key. The same holds for those that affect
+                training. `backbone` points to weights that have moved.
+        """
+        folder = Workdir(workdir)
+        marks = folder.checkpoints.marks()
+        if not marks:
+            raise UserError(f"{folder.path} holds no saved run. Give the workdir of one that does.")
+        finished = [mark.tasks for mark in marks if not mark.steps]
+        if after is not None and after not in finished:
+            raise UserError(f"{folder.path} has no model after task {after}. It has: {finished}.")
+        newest = folder.checkpoints.load_newest(marks if after is None else [Mark(after)])
+        assert newest is not None
+        mark, snapshot = newest
+        stored = snapshot.facts["run"]["config"]
+        config = configs.stored_config(stored, overrides)
+
+        learner = cls.__new__(cls)
+        learner._open(config, folder, marks, snapshot)
+        if changes := configs.changed_settings(stored, config):
+            learner._refusal = _other_settings(folder, changes)
+        elif after is not None and mark != marks[-1]:
+            learner._refusal = UserError(
+                f"{folder.path} has gone on past task {after}. Save this model to a new workdir, "
+                "and learn there."
+            )
+        return learner
+
+    def learn(
+        self,
+        data: PathLike | Captioned,
+        *,
+        name: str | None = None,
+        test: Captioned = (),
+        watch: Sequence[PathLike] = (),
+    ) -> dict[str, Any]:
+        """Learns one more task, scores every task whose data is still there, and saves.
+
+        A task that was interrupted is resumed. One that has just been learned is not repeated.
+
+        Args:
+            data: a task's folder or training file, or rows of (image, caption or captions).
+            name: by default the folder's. A name that comes again is a new step of that domain.
+            test: held-out rows to score the task on, in place of the folder's.
+            watch: evaluation-only sets, to be scored from now on beside `evaluate.watch`.
+
+        Returns:
+            `results`.
+        """
+        if isinstance(data, str | os.PathLike):
+            task = read_task(Path(data), lone_file="train")
+        else:
+            task = Task(f"task {len(self._run.stages) + 1}", as_examples(data), [], [])
+        if held_out := as_examples(test):
+            task = replace(task, val=held_out, test=held_out, source={})
+        task = replace(task, name=name or task.name)
+        if not task.train:
+            raise UserError(f"{task.name} has no training examples. A folder needs a train.jsonl.")
+        repeated = self._run.has_just_learned(task)
+        if repeated:
+            logger.info(
+                "%r is the task that was learned last. There is nothing to train.", task.name
+            )
+        return self._learn([] if repeated else [task], watch)
+
+    def learn_stream(self) -> dict[str, Any]:
+        """Learns the tasks that the config's `data` names, less those that are finished."""
+        run, data = self._run, self._run.config.data
+        tasks = sources.stream_tasks(data.root, data.tasks, data.scenes.to_dict())
+        return self._learn(run.remaining(tasks), ())
+
+    def evaluate(self, data: PathLike | Captioned, *, split: str = "test") -> dict[str, float]:
+        """mR, mAP and each recall, on a task's folder, one file, or rows as in `learn`."""
+        if split not in ("train", "val", "test"):
+            raise UserError(f"There is no split {split!r}. Choose from: train, val, test.")
+        if isinstance(data, str | os.PathLike):
+            examples = getattr(read_task(Path(data), splits=(split,), lone_file=split), split)
+        else:
+            examples = as_examples(data)
+        if not examples:
+            raise UserError(
+                f"There are no {split} examples to score. Choose another split, or a file."
+            )
+        return retrieval.evaluate(self._heads, Pairs.encode(examples, self._run.encoder))
+
+    def embed_images(self, images: Iterable[ImageLike]) -> np.ndarray:
+        """Unit vectors [N, width] for paths, Pillow images or uint8 arrays."""
+        if isinstance(images, str | os.PathLike):
+            raise UserError("embed_images takes a list of images. For one, pass [image].")
+        features = self._run.encoder.images([as_image_source(image) for image in images])
+        return backbones.image_embeddings(self._heads, features)
+
+    def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
+        """Unit vectors [N, width]. The dot product with an image's is their cosine."""
+        if isinstance(texts, str):
+            raise UserError("embed_texts takes a list of texts. For one, pass [text].")
+        return backbones.text_embeddings(self._heads, self._run.encoder.texts(list(texts)))
+
+    def save(self, workdir: PathLike) -> None:
+        """Copies the run, up to its last finished task, to a new workdir, and continues there."""
+        run, target = self._run, Workdir(workdir)
+        if target.path == run.workdir.path and not self._refusal:
+            return
+        with target.writing():
+            if target.checkpoints.marks():
+                raise UserError(f"{target.path} already holds a run. Save to a new folder.")
+            run.move_to(target)
+        self._marks, self._refusal = target.checkpoints.marks(), None
+
+    def export(self, folder: PathLike) -> None:
+        """Writes a folder that `transformers.AutoModel` and `AutoProcessor` load."""
+        run = self._run
+        fit = fit_scale_and_bias(list(run.board.histograms.values()))
+        scale, bias = fit or (run.backbone.logit_scale, run.backbone.logit_bias)
+        with new_folder(folder) as staging:
+            backbones.export_model(run.backbone, self._heads, scale, bias, staging)
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """The scores and statistics so far, as in `results.json`."""
+        return self._run.results()
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the model's weights. Embeddings are comparable only under the same fingerprint."""
+        digest = hashlib.sha256(self._run.backbone.fingerprints["trunks"].encode())
+        for _, weights in sorted(named_arrays(self._heads).items()):
+            digest.update(weights.tobytes())
+        return digest.hexdigest()[:24]
+
+    def __str__(self) -> str:
+        return score_table(self.results)
+
+    @property
+    def _heads(self) -> backbones.Heads:
+        return self._run.trainer.student
+
+    def _open(
+        self, config: ConfigDict, workdir: Workdir, marks: list[Mark], snapshot: Snapshot | None
+    ) -> None:
+        config = configs.with_absolute_paths(config)
+        self._run = Run(config, backbones.load_backbone(config.backbone), workdir)
+        self._marks = marks
+        self._refusal: UserError | None = None  # why it may not learn in this workdir
+        if snapshot:
+            self._run.restore(snapshot)
+
+    def _learn(self, tasks: Sequence[Task], watch: Sequence[PathLike]) -> dict[str, Any]:
+        run, checkpoints = self._run, self._run.workdir.checkpoints
+        if self._refusal:
+            raise self._refusal
+        with run.workdir.writing():
+            if checkpoints.marks() != self._marks:
+                raise UserError(f"Another run has written to {run.workdir.path}. Open it again.")
+            try:
+                for mark in self._marks:
+                    if mark > run.mark:
+                        checkpoints.set_aside(mark)
+                run.learn(tasks, run.sets_to_watch(watch))
+            finally:
+                self._marks = checkpoints.marks()
+        return self.results
+
+
+def _other_settings(workdir: Workdir, changes: Mapping[str, str]) -> UserError:
+    return UserError(
+        f"{workdir.path} holds a run with other settings: {', '.join(changes.values())}. Use its "
+        "settings, or a new workdir; `comem learn NEW --start-from OLD` takes its model along."
+    )

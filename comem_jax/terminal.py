@@ -1,0 +1,52 @@
+"""What both entry points share: `--config` flags, logging, and errors without a traceback."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Sequence
+
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from comem_jax.types import UserError
+
+CONFIG_HELP = "Any setting can be changed with --config.KEY=VALUE; see docs/configuration.md."
+
+
+def parse_with_overrides(
+    parser: argparse.ArgumentParser, arguments: Sequence[str] | None
+) -> argparse.Namespace:
+    """Parses `arguments`, and gathers each `--config.KEY=VALUE` in the result's `overrides`."""
+    overrides, others = {}, []
+    remaining = iter(sys.argv[1:] if arguments is None else arguments)
+    for argument in remaining:
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        key, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            parser.error(f"{argument} needs a value, as in {argument}=VALUE")
+        overrides[key] = value
+    return parser.parse_args(others, argparse.Namespace(overrides=overrides))
+
+
+def run_command(command: Callable[[], None]) -> int:
+    """Runs `command` with messages on standard error, and returns the exit code."""
+    logger, handler = logging.getLogger("comem_jax"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False
+    # Orbax logs a traceback for each failure that it also raises, and we report those ourselves.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    try:
+        with logging_redirect_tqdm([logger]):
+            command()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Stopped.", file=sys.stderr)
+        return getattr(stop, "exit_code", 130)
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 0

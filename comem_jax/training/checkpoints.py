@@ -1,0 +1,153 @@
+"""Snapshots on disk, through Orbax: written in the background, and whole or not at all."""
+
+import json
+import logging
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from comem_jax.types import Snapshot, UserError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# Entry n turns a snapshot of format n into one of format n + 1.
+_MIGRATIONS: dict[int, Callable[[Snapshot], Snapshot]] = {}
+
+
+class Mark(NamedTuple):
+    """A point in a run: how many tasks are finished, and how many steps of the next."""
+
+    tasks: int
+    steps: int = 0
+
+    def __str__(self) -> str:
+        return f"task-{self.tasks:04d}" + (f"-step-{self.steps:08d}" if self.steps else "")
+
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint that cannot be read, or whose content is not what was written."""
+
+
+class Checkpoints:
+    """A folder of checkpoints. Those at a task's end are small, and are all kept."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self.folder = folder
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def marks(self) -> list[Mark]:
+        """The complete checkpoints, oldest first."""
+        found = []
+        for path in self.folder.iterdir() if self.folder.exists() else ():
+            match = re.fullmatch(r"task-(\d+)(?:-step-(\d+))?", path.name)
+            if match and ocp.path.step.is_path_finalized(path):
+                found.append(Mark(int(match[1]), int(match[2] or 0)))
+        return sorted(found)
+
+    def save(self, mark: Mark, snapshot: Snapshot) -> None:
+        """Starts a save, once the one before it is done. The arrays must not change meanwhile."""
+        self.wait()
+        arrays = snapshot.arrays
+        manifest = {name: [a.dtype.name, a.shape, _checksum(a)] for name, a in arrays.items()}
+        content = json.dumps({"arrays": manifest, "facts": snapshot.facts})
+        header = {
+            "format": FORMAT_VERSION,
+            "crc32": zlib.crc32(content.encode()),
+            **json.loads(content),
+        }
+        items = ocp.args.Composite(
+            header=ocp.args.JsonSave(header),
+            # Orbax refuses an empty array; the manifest says all that there is to say of one.
+            arrays=ocp.args.PyTreeSave({name: a for name, a in arrays.items() if a.size}),
+        )
+        self._guarded(lambda: self._checkpointer.save(self.folder / str(mark), items, force=True))
+
+    def wait(self) -> None:
+        """Blocks until the last save is on disk."""
+        self._guarded(self._checkpointer.wait_until_finished)
+
+    def load(self, mark: Mark) -> Snapshot:
+        """Reads and verifies one checkpoint, as NumPy arrays, which suit any mesh."""
+        path = self.folder / str(mark)
+        try:
+            header = self._restore(path, header=ocp.args.JsonRestore())
+            if header["format"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{path} is in format {header['format']}, and this version of comem-jax reads "
+                    f"up to format {FORMAT_VERSION}. Upgrade comem-jax; nothing was changed."
+                )
+            snapshot = _verified(header, self._restore(path, arrays=ocp.args.PyTreeRestore()))
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # damage shows as almost any error, from several libraries
+            raise DamagedCheckpoint(
+                f"The checkpoint {path} is damaged ({_brief(error)})."
+            ) from error
+        for version in range(header["format"], FORMAT_VERSION):
+            snapshot = _MIGRATIONS[version](snapshot)
+        return snapshot
+
+    def load_newest(self, marks: list[Mark]) -> tuple[Mark, Snapshot] | None:
+        """The last of `marks` that is whole; None if there are no marks."""
+        for mark in reversed(marks):
+            try:
+                return mark, self.load(mark)
+            except DamagedCheckpoint as error:
+                if mark == marks[0]:
+                    raise DamagedCheckpoint(
+                        f"{error} There is no earlier one. Restore it, or use a new workdir."
+                    ) from error
+                logger.warning("%s Falling back to the one before it.", error)
+        return None
+
+    def set_aside(self, mark: Mark) -> None:
+        """Renames a checkpoint that could not be read. It may yet be of use to someone."""
+        copies = len(list(self.folder.glob(f"damaged-{mark}-*")))
+        (self.folder / str(mark)).rename(self.folder / f"damaged-{mark}-{copies + 1}")
+
+    def prune(self, keep: int) -> None:
+        """Removes what a killed save left, and the mid-task checkpoints not among the last `keep`."""
+        self.wait()
+        old = [self.folder / str(mark) for mark in self.marks()[:-keep] if mark.steps]
+        for path in [*old, *self.folder.glob("*.orbax-checkpoint-tmp*")]:
+            path.rmtree()
+
+    def _restore(self, path: epath.Path, **item: Any) -> Any:
+        [name] = item
+        return self._checkpointer.restore(path, ocp.args.Composite(**item))[name]
+
+    def _guarded(self, write: Callable[[], Any]) -> None:
+        try:
+            write()
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            raise UserError(
+                f"Cannot write a checkpoint in {self.folder} ({_brief(error)}). The earlier ones "
+                "are whole: free some space, and run the same command to go on."
+            ) from error
+
+
+def _verified(header: dict[str, Any], stored: dict[str, Any]) -> Snapshot:
+    content = json.dumps({"arrays": header["arrays"], "facts": header["facts"]})
+    if zlib.crc32(content.encode()) != header["crc32"]:
+        raise ValueError("its header fails its checksum")
+    arrays = {}
+    for name, (dtype, shape, checksum) in header["arrays"].items():
+        arrays[name] = np.asarray(stored[name] if all(shape) else np.empty(shape), dtype)
+        if _checksum(arrays[name]) != checksum:
+            raise ValueError(f"{name} fails its checksum")
+    return Snapshot(arrays, header["facts"])
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.tobytes())
+
+
+def _brief(error: BaseException) -> str:
+    full = re.search("No space left on device|Disk quota exceeded|File too large", str(error))
+    return full[0] if full else f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"

@@ -1,0 +1,258 @@
+"""The loop over a stream: learn a task, score every task, save. It resumes wherever it stopped."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from clu import parameter_overview
+from ml_collections import ConfigDict
+
+from comem_jax.backbones import Backbone, Heads
+from comem_jax.concepts import warn_of_idle_gates
+from comem_jax.data import sources
+from comem_jax.data.stream import read_task
+from comem_jax.progress import progress_bar
+from comem_jax.report.logs import MetricLog
+from comem_jax.training.cache import ArrayCache, cache_root
+from comem_jax.training.checkpoints import DamagedCheckpoint, Mark
+from comem_jax.training.features import FeatureExtractor
+from comem_jax.training.interrupts import deferred_signals
+from comem_jax.training.mesh import data_mesh
+from comem_jax.training.scoreboard import Scoreboard
+from comem_jax.training.trainer import Stage, Trainer
+from comem_jax.training.workdir import Workdir
+from comem_jax.trees import filled_like, named_arrays
+from comem_jax.types import Snapshot, Task, UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Run:
+    """A trainer, its scores, and the workdir that keeps both.
+
+    Attributes:
+        stages: the name, data fingerprint and statistics of each finished stage.
+        unfinished: the saved progress of the stage after those, if it was begun.
+    """
+
+    def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
+        self.config, self.backbone, self.workdir = config, backbone, workdir
+        cache = ArrayCache(cache_root() / "features", int(config.cache_gb * 1e9))
+        self.encoder = FeatureExtractor(backbone, cache)
+        self.trainer = Trainer(config, backbone, self.encoder, data_mesh())
+        self.board = Scoreboard(config.evaluate.split, self.encoder)
+        self.stages: list[dict[str, Any]] = []
+        self.unfinished: Snapshot | None = None
+        self.logged_lines = 0
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(len(self.stages), self.unfinished.facts["done"] if self.unfinished else 0)
+
+    def learn(self, tasks: Sequence[Task], watched: Sequence[Task] = ()) -> None:
+        """Learns `tasks` after the finished ones. The caller holds the workdir's lock."""
+        trainer, workdir = self.trainer, self.workdir
+        if tasks and trainer.method.all_at_once and self.stages:
+            raise UserError("method=joint needs all its data at once, so it cannot add a task.")
+        stages = [tasks] if tasks and trainer.method.all_at_once else [[task] for task in tasks]
+        if stages:
+            self._check_resumable(_identity(stages[0]) if self.unfinished else {})
+            self.board.plan(len(self.stages), tasks)
+        for task in watched:
+            self.board.watch(task)
+        self.board.measure(len(self.stages) + 1, self.heads_after)
+        self.write_reports()
+
+        step = trainer.steps + self.mark.steps
+        with closing(MetricLog(workdir.path, workdir.remote, self.logged_lines, step)) as log:
+            for stage in stages:
+                before = self.snapshot()
+                try:
+                    self._learn_stage(stage, before, log)
+                except BaseException:
+                    self._fall_back(before)
+                    raise
+
+    def heads_after(self, stages: int) -> Heads | None:
+        """The model as it was after that many stages; None if its checkpoint is lost."""
+        if stages in (0, len(self.stages)):
+            return self.trainer.student if stages else self.trainer.pretrained
+        try:
+            saved = self.workdir.checkpoints.load(Mark(stages)).part("trainer").part("params")
+        except DamagedCheckpoint as error:
+            logger.warning("%s That model's missing scores stay n/a.", error)
+            return None
+        return filled_like({"student": self.trainer.student}, saved.arrays)["student"]
+
+    def results(self) -> dict[str, Any]:
+        """The content of `results.json`."""
+        params, memory = self.trainer.params, self.trainer.method.memory_summary()
+        sizes = {
+            g: int(parameter_overview.count_parameters(named_arrays(params[g]))) for g in params
+        }
+        return {
+            "method": self.config.method,
+            "stages": [stage["name"] for stage in self.stages],
+            **self.board.results(len(self.stages)),
+            "memory_bytes": memory.pop("bytes"),
+            "memory": memory,
+            "trainable_parameters": sizes.pop("student"),
+            "other_parameters": sizes,
+            "statistics": [stage["statistics"] for stage in self.stages],
+        }
+
+    def write_reports(self) -> None:
+        self.workdir.write_json("config.json", self.config.to_dict())
+        self.workdir.write_json("results.json", self.results())
+
+    def snapshot(self) -> Snapshot:
+        """The state between two stages. The frozen trunks are named by their hash, not copied."""
+        facts = {
+            "config": self.config.to_dict(),
+            "backbone": self.backbone.fingerprints,
+            "stages": list(self.stages),
+            "logged_lines": self.logged_lines,
+        }
+        parts = {"trainer": self.trainer.snapshot(), "scores": self.board.snapshot()}
+        return Snapshot.of(run=Snapshot({}, facts), **parts)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        facts = snapshot.facts["run"]
+        if facts["backbone"] != self.backbone.fingerprints:
+            raise UserError(
+                f"The weights of backbone={self.backbone.name} are not those that this run was made "
+                f"with, which came from {facts['config']['backbone']}. Point to the original ones."
+            )
+        self.trainer.restore(snapshot.part("trainer"))
+        self.board.restore(snapshot.part("scores"))
+        self.stages = list(facts["stages"])
+        self.unfinished = snapshot.part("stage") if "stage" in snapshot.facts else None
+        self.logged_lines = (self.unfinished.facts if self.unfinished else facts)["logged_lines"]
+
+    def move_to(self, target: Workdir) -> None:
+        """Copies the finished stages to `target`, which is this run's workdir from then on."""
+        source, self.unfinished = self.workdir, None
+        learned = len(self.board.tasks) if self.trainer.method.all_at_once else len(self.stages)
+        del self.board.tasks[learned:]
+        # The newest goes first: a copy that is cut short then lacks history, not the model.
+        target.checkpoints.save(self.mark, self.snapshot())
+        for mark in source.checkpoints.marks():
+            if not mark.steps and mark < self.mark:
+                with suppress(DamagedCheckpoint):
+                    target.checkpoints.save(mark, source.checkpoints.load(mark))
+        target.checkpoints.wait()
+        if (metrics := source.path / "metrics.jsonl").exists():
+            lines = metrics.read_bytes().splitlines(keepends=True)[: self.logged_lines]
+            (target.path / metrics.name).write_bytes(b"".join(lines))
+        self.workdir = target
+        self.write_reports()
+
+    def remaining(self, stream: Sequence[Task]) -> Sequence[Task]:
+        """The tasks of `stream` that are still to learn. The finished ones must be this run's."""
+        split, board = self.config.evaluate.split, self.board
+        if empty := [task.name for task in stream if not getattr(task, split)]:
+            raise UserError(
+                f"No {split} split in {', '.join(empty)}. Add one, or change evaluate.split."
+            )
+        together = self.trainer.method.all_at_once and self.stages
+        finished = board.tasks if together else board.tasks[: len(self.stages)]
+        for column, task in zip(finished, stream, strict=False):
+            found = board.column(task)
+            if (found.name, found.fingerprint) != (column.name, column.fingerprint):
+                raise UserError(
+                    f"{self.workdir.path} has learned {[c.name for c in finished]}, and {task.name!r} "
+                    "is not the task that it had in that place. Check data.root and data.tasks, "
+                    "add a task with `comem learn`, or use a new workdir."
+                )
+            column.source = found.source
+        return stream[len(finished) :]
+
+    def sets_to_watch(self, extra: Sequence[str | os.PathLike]) -> list[Task]:
+        """`extra` and the config's. One that is already watched and has since gone is left out."""
+        known = {column.source.get("path") for column in self.board.watched}
+        listed = [path for path in sources.listed(self.config.evaluate.watch) if path not in known]
+        return [read_task(Path(path), splits=("val", "test")) for path in (*listed, *extra)]
+
+    def has_just_learned(self, task: Task) -> bool:
+        return bool(self.stages) and _identity([task]).items() <= self.stages[-1].items()
+
+    def _learn_stage(self, tasks: Sequence[Task], before: Snapshot, log: MetricLog) -> None:
+        trainer, identity = self.trainer, _identity(tasks)
+        stage = Stage(trainer, tasks, identity["name"])
+        if self.unfinished:
+            stage.restore(self.unfinished)
+            logger.info("Resuming %r at step %d of %d.", stage.name, stage.done, stage.total)
+
+        with (
+            deferred_signals() as signals,
+            progress_bar(f"learning {stage.name}", stage.total, stage.done) as bar,
+        ):
+            for metrics in stage.train():
+                log.write(trainer.steps + stage.done, stage.name, metrics)
+                bar.set_postfix(loss=f"{metrics['loss/total']:.3f}", refresh=False)
+                bar.update()
+                stop = bool(signals)
+                if stop or stage.done % self.config.checkpoint.every_steps == 0:
+                    progress = stage.snapshot()
+                    progress.facts.update(identity, logged_lines=log.lines)
+                    self._save(
+                        Mark(len(self.stages), stage.done), before.with_part("stage", progress), log
+                    )
+                if stop:
+                    self.workdir.checkpoints.wait()
+                    return
+            self._finish(stage, identity, log)
+
+    def _finish(self, stage: Stage, identity: dict[str, str], log: MetricLog) -> None:
+        trainer, first, statistics = self.trainer, len(self.stages), stage.finish()
+        warn_of_idle_gates(statistics, stage.name)
+        self.stages.append({**identity, "statistics": statistics})
+        self.board.measure(len(self.stages) + 1, self.heads_after)
+        self.board.note_cosines(trainer.student, first, stage.splits)
+
+        columns = [*self.board.tasks, *self.board.watched]
+        scores = {f"score/{i + 1}-{c.name}": c.headline(first + 1) for i, c in enumerate(columns)}
+        memory = {f"memory/{name}": size for name, size in trainer.method.memory_summary().items()}
+        summary = {f"task/{name}": value for name, value in statistics.items()}
+        known = {name: score for name, score in scores.items() if score is not None}
+        log.write(trainer.steps, stage.name, known | memory | summary)
+
+        self.unfinished, self.logged_lines = None, log.lines
+        self._save(self.mark, self.snapshot(), log)
+        self.workdir.checkpoints.prune(self.config.checkpoint.keep)
+        self.write_reports()
+        own = self.board.tasks[first]
+        if None not in (old_and_new := (own.headline(0), own.headline(first + 1))):
+            logger.info("Learned %r: %.2f zero-shot, %.2f now.", own.name, *old_and_new)
+
+    def _save(self, mark: Mark, snapshot: Snapshot, log: MetricLog) -> None:
+        log.publish()
+        self.workdir.checkpoints.prune(self.config.checkpoint.keep)
+        self.workdir.checkpoints.save(mark, snapshot)
+
+    def _fall_back(self, before: Snapshot) -> None:
+        """After a failure, this object is made to agree with the disk again, ready for a retry."""
+        checkpoints = self.workdir.checkpoints
+        with suppress(UserError):  # the failure on its way up is the one to report
+            checkpoints.wait()
+        newest = checkpoints.load_newest(checkpoints.marks())
+        self.restore(newest[1] if newest else before)
+
+    def _check_resumable(self, identity: dict[str, str]) -> None:
+        if self.unfinished and not identity.items() <= self.unfinished.facts.items():
+            raise UserError(
+                f"{self.workdir.path} stopped in the middle of {self.unfinished.facts['name']!r}, and "
+                "this is other data. Finish that task first, or leave it behind with "
+                f"`comem learn NEW_WORKDIR --start-from {self.workdir.path} --data ...`."
+            )
+
+
+def _identity(tasks: Sequence[Task]) -> dict[str, str]:
+    examples = [example for task in tasks for example in task.train]
+    return {
+        "name": tasks[0].name if len(tasks) == 1 else "all",
+        "data": sources.fingerprint(examples),
+    }

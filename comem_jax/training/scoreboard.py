@@ -1,0 +1,150 @@
+"""Every score of a run: each model that it has made, on each task that it has met."""
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from comem_jax.backbones import Heads
+from comem_jax.data import sources
+from comem_jax.data.pairs import Pairs
+from comem_jax.report.continual import continual_metrics
+from comem_jax.tasks import retrieval
+from comem_jax.tasks.probabilities import cosine_histograms
+from comem_jax.types import Encoder, Snapshot, Task, UserError
+
+logger = logging.getLogger(__name__)
+
+Scores = dict[str, float]
+
+
+@dataclass
+class Column:
+    """A set of held-out examples, known by a hash and never stored.
+
+    Attributes:
+        source: where to look for it again.
+        scores: the pretrained model's, then those after each stage; None if not measured.
+    """
+
+    name: str
+    source: dict[str, Any]
+    fingerprint: str
+    scores: list[Scores | None] = field(default_factory=list)
+
+    def headline(self, model: int) -> float | None:
+        scores = self.scores[model] if model < len(self.scores) else None
+        return scores[retrieval.METRIC] if scores else None
+
+
+class Scoreboard:
+    """The score matrix, and the held-out features behind it for as long as the process lives.
+
+    Attributes:
+        tasks: a column for each task of the stream, those still to come included.
+        watched: a column for each evaluation-only set.
+        histograms: for each learned task, its cosines when it was last seen, to refit the logits.
+    """
+
+    def __init__(self, split: str, encoder: Encoder) -> None:
+        self.split, self.encoder = split, encoder
+        self.tasks: list[Column] = []
+        self.watched: list[Column] = []
+        self.histograms: dict[str, np.ndarray] = {}
+        self._features: dict[str, Pairs | None] = {}  # by fingerprint; None once known to be gone
+
+    def column(self, task: Task) -> Column:
+        """Encodes the task's held-out split now, so that a bad file shows before any training."""
+        examples = getattr(task, self.split)
+        column = Column(task.name, dict(task.source), sources.fingerprint(examples))
+        if self._features.get(column.fingerprint) is None:
+            self._features[column.fingerprint] = (
+                Pairs.encode(examples, self.encoder) if examples else None
+            )
+        return column
+
+    def plan(self, position: int, tasks: Sequence[Task]) -> None:
+        """Sets the tasks from `position` on. Those that were already expected keep their scores."""
+        planned = [self.column(task) for task in tasks]
+        known = {column.fingerprint: column.scores for column in self.tasks[position:]}
+        for column in planned:
+            column.scores = list(known.get(column.fingerprint, ()))
+        self.tasks[position:] = planned
+
+    def watch(self, task: Task) -> None:
+        """Adds an evaluation-only set, unless it is there already."""
+        if not getattr(task, self.split) and not task.test:
+            raise UserError(f"{task.name} has no test examples, so there is nothing to watch.")
+        column = self.column(task if getattr(task, self.split) else replace(task, val=task.test))
+        same = [old for old in self.watched if old.fingerprint == column.fingerprint]
+        if same:
+            same[0].source = column.source
+        else:
+            self.watched.append(column)
+
+    def measure(self, models: int, heads_of: Callable[[int], Heads | None]) -> None:
+        """Fills in what is missing of the first `models` models' scores, where the data is there."""
+        columns = [*self.tasks, *self.watched]
+        for model in range(models):
+            for column in columns:
+                column.scores += [None] * (model + 1 - len(column.scores))
+            missing = [(c, self._pairs(c)) for c in columns if c.scores[model] is None]
+            due = [(column, pairs) for column, pairs in missing if pairs is not None]
+            if due and (heads := heads_of(model)) is not None:
+                for column, pairs in due:
+                    column.scores[model] = retrieval.evaluate(heads, pairs)
+
+    def note_cosines(self, heads: Heads, first: int, trained: Sequence[Pairs]) -> None:
+        """Updates `histograms`. The tasks from `first` on were just learned, from `trained`."""
+        for index, column in enumerate(self.tasks[: first + len(trained)]):
+            pairs = self._pairs(column) or (trained[index - first] if index >= first else None)
+            if pairs is not None:
+                self.histograms[f"task{index}"] = cosine_histograms(heads, pairs)
+
+    def results(self, stages: int) -> dict[str, Any]:
+        """The part of `results.json` that is about scores."""
+        zero_shot, *rows = [[c.headline(m) for c in self.tasks] for m in range(stages + 1)]
+        return {
+            "split": self.split,
+            "tasks": [column.name for column in self.tasks],
+            "metrics": [retrieval.METRIC for _ in self.tasks],
+            "zero_shot": zero_shot,
+            "scores": rows,
+            **continual_metrics(rows, zero_shot),
+            "watched": [
+                {
+                    "name": column.name,
+                    "zero_shot": column.headline(0),
+                    "scores": [column.headline(model + 1) for model in range(stages)],
+                }
+                for column in self.watched
+            ],
+            "details": [list(column.scores) for column in self.tasks],
+        }
+
+    def snapshot(self) -> Snapshot:
+        facts = {name: [asdict(c) for c in getattr(self, name)] for name in ("tasks", "watched")}
+        return Snapshot(dict(self.histograms), facts)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        facts = copy.deepcopy(snapshot.facts)
+        self.histograms = dict(snapshot.arrays)
+        self.tasks = [Column(**column) for column in facts["tasks"]]
+        self.watched = [Column(**column) for column in facts["watched"]]
+
+    def _pairs(self, column: Column) -> Pairs | None:
+        if column.fingerprint not in self._features:
+            task = sources.reopen(column.source)
+            found = [split for split in (task.val, task.test) if split] if task else []
+            same = [split for split in found if sources.fingerprint(split) == column.fingerprint]
+            self._features[column.fingerprint] = (
+                Pairs.encode(same[0], self.encoder) if same else None
+            )
+            if not same:
+                logger.info(
+                    "No held-out data for %r any more: its new scores are n/a.", column.name
+                )
+        return self._features[column.fingerprint]

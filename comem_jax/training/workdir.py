@@ -1,0 +1,55 @@
+"""A run's folder, which may be local or in a bucket."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import filelock
+from etils import epath
+
+from comem_jax.training.checkpoints import Checkpoints
+from comem_jax.types import UserError
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.remote = "://" in str(path)
+        # Orbax takes absolute paths only.
+        self.path = epath.Path(path) if self.remote else epath.Path(path).expanduser().resolve()
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keeps other runs out, and turns a failed write into advice. A bucket has no locks."""
+        try:
+            self._claim()
+            if self.remote:
+                yield
+            else:
+                # The system drops this lock when its holder dies, so it is never left stale.
+                with filelock.FileLock(self.path / ".lock", blocking=False):
+                    yield
+        except filelock.Timeout as error:
+            raise UserError(
+                f"Another run is using {self.path}. Wait for it to end, or use another workdir."
+            ) from error
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path} ({error.strerror or error}). What was saved is whole: "
+                "free some space or fix the path, and run the same command to go on."
+            ) from error
+
+    def _claim(self) -> None:
+        names = ("config.json", "results.json", "metrics.jsonl")
+        taken = [name for name in names if (self.path / name).exists()]
+        if taken and not self.checkpoints.folder.exists():
+            raise UserError(f"{self.path} holds no run, but has a {taken[0]}. Use a new workdir.")
+        self.checkpoints.folder.mkdir(parents=True, exist_ok=True)
+
+    def write_json(self, name: str, content: Any) -> None:
+        """Replaces the file in one move, so that a reader never sees half of it."""
+        partial = self.path / f"{name}.partial"
+        partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+        partial.replace(self.path / name)

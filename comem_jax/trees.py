@@ -1,0 +1,37 @@
+"""Pytrees to named arrays and back. The names are part of the checkpoint format."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from comem_jax.types import UserError
+
+Tree = TypeVar("Tree")
+
+
+def named_arrays(tree: Any) -> dict[str, np.ndarray]:
+    """Copies of the leaves, on the host, under names such as `student.text.kernel`."""
+    return {_name(path): np.array(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def filled_like(tree: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
+    """`tree` with each leaf replaced by the array of its name."""
+
+    def fetch(path: jax.tree_util.KeyPath, leaf: Any) -> np.ndarray:
+        name = _name(path)
+        if name not in arrays or arrays[name].shape != leaf.shape:
+            raise UserError(
+                f"The checkpoint has no {name} of shape {leaf.shape}. "
+                "Open it with the settings that it was made with."
+            )
+        return arrays[name]
+
+    return jax.tree.map_with_path(fetch, tree)
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    # Positions in optax's tuples and NNX's `value` belong to those libraries, and may change.
+    words = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+    return ".".join(word for word in words if word != "value" and not word.isdigit())
