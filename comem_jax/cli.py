@@ -11,6 +11,7 @@ from comem_jax.index import Index
 from comem_jax.learner import Learner
 from comem_jax.report.table import printable
 from comem_jax.terminal import CONFIG_HELP, parse_with_overrides, run_command
+from comem_jax.training.checkpoints import Mark
 from comem_jax.training.workdir import Workdir
 from comem_jax.types import UserError
 
@@ -25,9 +26,12 @@ def learn(options: Namespace) -> None:
     if not options.data.exists():
         raise UserError(f"--data {options.data} does not exist. Give a task's folder or file.")
 
-    if options.start_from and not exists:
+    if options.start_from:
         learner = Learner.load(options.start_from, after=options.after, overrides=options.overrides)
-        learner.save(workdir)
+        if exists and _starts_from(workdir, learner):  # the same command, run again
+            learner = Learner.load(workdir, overrides=options.overrides)
+        else:
+            learner.save(workdir)
     elif exists and not options.config:
         learner = Learner.load(workdir, overrides=options.overrides)
     else:
@@ -75,6 +79,13 @@ def export(options: Namespace) -> None:
 
 def _load(options: Namespace) -> Learner:
     return Learner.load(options.workdir, after=options.after, overrides=options.overrides)
+
+
+def _starts_from(workdir: str, origin: Learner) -> bool:
+    tasks = len(origin.results["stages"])
+    if Mark(tasks) not in Workdir(workdir).checkpoints.marks():
+        return False
+    return Learner.load(workdir, after=tasks).fingerprint == origin.fingerprint
 
 
 def _collection(learner: Learner, options: Namespace) -> Index:

@@ -71,8 +71,7 @@ def _load_config(folder: Path, name: str) -> Any:
             f"{name} is a model of type {model_type!r}, which is not supported. "
             f"Use a checkpoint of type {' or '.join(FAMILIES)}, with both towers."
         )
-    with quiet_transformers() as transformers:
-        return transformers.AutoConfig.from_pretrained(folder)
+    return _from_pretrained("AutoConfig", folder, f"{name}: config.json")
 
 
 def _locate(name: str, patterns: list[str]) -> Path:
@@ -95,8 +94,8 @@ def _locate(name: str, patterns: list[str]) -> Path:
 
 def _read_json(path: Path, name: str) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError) as error:
         raise UserError(
             f"{name} has no readable {path.name}. Give a folder that transformers wrote, by "
             "save_pretrained on both the model and its processor."
@@ -116,8 +115,18 @@ def _load_tokenizer(folder: Path, name: str) -> Any:
     files = ("tokenizer.json", "spiece.model", "vocab.json", "tokenizer.model")
     if not any((folder / file).exists() for file in files):
         raise UserError(f"{name} has no tokenizer. Save it there with save_pretrained.")
+    return _from_pretrained("AutoTokenizer", folder, f"The tokenizer of {name}")
+
+
+def _from_pretrained(loader: str, folder: Path, subject: str) -> Any:
     with quiet_transformers() as transformers:
-        return transformers.AutoTokenizer.from_pretrained(folder)
+        try:
+            return getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each file format fails in its own way
+            cause = " ".join(str(error).split())[:200]
+            raise UserError(
+                f"{subject} cannot be read ({cause}). Fetch the model again."
+            ) from error
 
 
 def _model_shape(config: Any, family: Family, name: str) -> ModelShape:

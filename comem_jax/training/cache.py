@@ -39,7 +39,8 @@ class ArrayCache:
             stored = path.read_bytes()
         except OSError:
             return None
-        if _checksum(stored[:-4]) != stored[-4:]:
+        if len(stored) <= 4 or _checksum(stored[:-4]) != stored[-4:]:
+            logger.warning("The cache entry %s is damaged, and will be encoded again.", path)
             return None
         with contextlib.suppress(OSError):
             path.touch()

@@ -1,0 +1,188 @@
+import json
+import shutil
+from functools import partial
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.numpy
+import transformers
+from flax import serialization, traverse_util
+from PIL import Image
+
+from comem_jax import UserError
+from comem_jax.backbones import export_model, image_embeddings, load_backbone, text_embeddings
+from comem_jax.data.images import decode_image
+from comem_jax.data.scenes import scene_task
+from tests.backbones.checkpoints import pytorch_outputs, write_clip, write_siglip
+
+TEXTS = ["A Red circle.", "it's 2 stars, ABOVE a heart!", "x", "a very long caption " * 30]
+WRITERS = {
+    "siglip": write_siglip,
+    "clip": partial(write_clip, activation="gelu"),
+    "openai clip": partial(write_clip, legacy_end_token=True),
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, sizes = tmp_path_factory.mktemp("images"), [(301, 120), (97, 230), (224, 224), (20, 21)]
+    for (image, _), size in zip(
+        scene_task("mosaic", train=4, val=0, test=0).train, sizes, strict=True
+    ):
+        decode_image(image).resize(size).save(folder / f"{size[0]}.jpg")
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture
+def folder(clip, tmp_path):
+    return shutil.copytree(clip, tmp_path / "model")
+
+
+def assert_matches_pytorch(backbone, name, files):
+    expected = pytorch_outputs(name, [Image.open(path) for path in files], TEXTS)
+    pooled, regions = backbone.image_features([decode_image(path) for path in files])
+    images = image_embeddings(backbone.model.heads, np.asarray(pooled))
+    texts = text_embeddings(backbone.model.heads, np.asarray(backbone.text_features(TEXTS)))
+    np.testing.assert_allclose(images, expected["image_embeds"], atol=1e-4)
+    np.testing.assert_allclose(texts, expected["text_embeds"], atol=1e-4)
+    assert regions.shape == (len(files), backbone.shape.regions, backbone.shape.image.width)
+    return images @ texts.T, expected["logits_per_image"]
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_small_models_match_pytorch_when_loaded_and_when_exported(kind, files, tmp_path):
+    (tmp_path / "out").mkdir()
+    backbone = load_backbone(str(WRITERS[kind](tmp_path)))
+    cosines, logits = assert_matches_pytorch(backbone, tmp_path, files)
+    np.testing.assert_allclose(
+        backbone.logit_scale * cosines + backbone.logit_bias, logits, atol=1e-3
+    )
+
+    export_model(backbone, backbone.model.heads, 7.0, -2.0, tmp_path / "out")
+    cosines, logits = assert_matches_pytorch(backbone, tmp_path / "out", files)
+    np.testing.assert_allclose(7 * cosines - 2 * (kind == "siglip"), logits, atol=1e-3)
+    assert load_backbone(str(tmp_path / "out")).fingerprints == backbone.fingerprints
+
+
+@pytest.mark.slow
+def test_real_siglip_matches_pytorch(files):
+    backbone = load_backbone("google/siglip-base-patch16-224")
+    assert_matches_pytorch(backbone, backbone.name, files)
+    assert backbone.logit_scale == pytest.approx(117.3, abs=0.1)
+
+
+def test_a_region_is_what_the_pool_would_give_for_its_patches_alone(tiny):
+    pool = tiny.model.image_trunk.pool
+    token = np.random.default_rng(0).normal(size=(1, 1, 64)).astype("f")
+    pooled, tokens = pool(np.repeat(token, 3, axis=1))
+    np.testing.assert_allclose(tokens[:, 0], pooled, atol=1e-5)
+
+
+def test_a_special_token_in_a_caption_is_only_text(clip):
+    first, second = load_backbone(str(clip)).text_features(["a<|endoftext|>b", "a<|endoftext|>c"])
+    assert not np.allclose(first, second)
+
+
+def test_shards_and_flax_files_hold_the_same_model(clip, folder):
+    expected = load_backbone(str(clip)).fingerprints
+    (folder / "model.safetensors").unlink()
+    model = transformers.AutoModel.from_pretrained(clip)
+    model.save_pretrained(folder, max_shard_size="50KB")
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    assert load_backbone(str(folder)).fingerprints == expected
+
+    tree = {}
+    for name, value in model.state_dict().items():
+        *path, leaf = name.split(".")
+        value = value.numpy()
+        if leaf == "weight" and path[-1] in ("token_embedding", "position_embedding"):
+            leaf = "embedding"
+        elif leaf == "weight":
+            leaf = "scale" if value.ndim == 1 else "kernel"
+            value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
+        tree[(*path, leaf)] = value
+    (folder / "model.safetensors.index.json").unlink()
+    (folder / "flax_model.msgpack").write_bytes(
+        serialization.msgpack_serialize(traverse_util.unflatten_dict(tree))
+    )
+    assert load_backbone(str(folder)).fingerprints == expected
+
+
+def test_half_precision_weights_load(clip, folder):
+    transformers.AutoModel.from_pretrained(clip, dtype="bfloat16").save_pretrained(folder)
+    full, half = (load_backbone(str(path)).text_features(["a cat"]) for path in (clip, folder))
+    assert half.dtype == np.float32 and 0 < np.abs(full - half).max() < 0.1
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def edit_tensors(folder, change):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    change(tensors)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+
+def test_cached_features_survive_a_new_head_but_not_a_new_trunk_or_crop(folder):
+    def fingerprint_after(tensor):
+        edit_tensors(folder, lambda tensors: tensors.update({tensor: tensors[tensor] + 1}))
+        return load_backbone(str(folder)).feature_fingerprint
+
+    before = load_backbone(str(folder)).feature_fingerprint
+    assert fingerprint_after("visual_projection.weight") == before
+    assert (changed := fingerprint_after("vision_model.post_layernorm.bias")) != before
+    edit_json(folder / "processor_config.json", lambda c: c["image_processor"].update(size=40))
+    assert load_backbone(str(folder)).feature_fingerprint != changed
+
+
+DAMAGE = {
+    "type 'blip'": lambda f: edit_json(f / "config.json", lambda c: c.update(model_type="blip")),
+    "activation 'relu'": lambda f: edit_json(
+        f / "config.json", lambda c: c["text_config"].update(hidden_act="relu")
+    ),
+    "different models": lambda f: edit_json(
+        f / "config.json", lambda c: c.update(projection_dim=9)
+    ),
+    "lacks the tensor text_projection": lambda f: edit_tensors(
+        f, lambda t: t.pop("text_projection.weight")
+    ),
+    "is a pickle": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
+    "damaged": lambda f: (f / "model.safetensors").write_bytes(b"\0" * 99),
+    "no tokenizer": lambda f: (f / "tokenizer.json").unlink(),
+    "tokenizer .* cannot be read": lambda f: (f / "tokenizer.json").write_text("{"),
+    "no readable config.json": lambda f: (f / "config.json").write_text("[]"),
+    "config.json cannot be read": lambda f: edit_json(
+        f / "config.json", lambda c: c.update(text_config=3)
+    ),
+    "no readable preprocessor_config.json": lambda f: (f / "processor_config.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_an_unusable_checkpoint_is_refused_by_name(folder, message):
+    DAMAGE[message](folder)
+    with pytest.raises(UserError, match=message) as refusal:
+        load_backbone(str(folder))
+    assert str(folder) in str(refusal.value)
+
+
+def test_a_model_that_cannot_be_downloaded_says_so(monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    with pytest.raises(
+        UserError, match=r"'someone/model' .* could not be downloaded .* local folder"
+    ):
+        load_backbone("someone/model")
+    with pytest.raises(UserError, match="neither a folder nor a hub name"):
+        load_backbone("./no/such/folder")

@@ -1,0 +1,215 @@
+from dataclasses import fields
+from itertools import combinations
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from comem_jax.memory import ConceptMemory
+from comem_jax.memory.anchors import Supports, choose_anchors, decayed_gaps
+from comem_jax.memory.graph import npmi
+from comem_jax.memory.writing import prototypes
+from comem_jax.types import Concept
+from tests.support import memory_settings, random_evidence, unrelated_prompts
+
+RNG = np.random.default_rng
+
+
+def written(*tasks, domains=None, embed=unrelated_prompts, **settings):
+    memory = ConceptMemory(memory_settings(**settings))
+    for position, evidence in enumerate(tasks):
+        memory.write(
+            position, domains[position] if domains else f"d{position}", evidence, embed, RNG(0)
+        )
+    return memory
+
+
+def one_hot_images(evidence):
+    """Evidence in which a stored vector shows exactly which images went into it."""
+    features = np.eye(len(evidence.image_features), dtype=np.float32)
+    grounded = features[evidence.mentions[:, 0]]
+    return evidence._replace(image_features=features, text_features=features, grounded=grounded)
+
+
+@given(
+    seed=st.integers(0, 999),
+    budget=st.integers(0, 6000),
+    sizes=st.lists(st.tuples(st.integers(1, 90), st.integers(0, 14)), min_size=1, max_size=5),
+    paired=st.booleans(),
+    pool_size=st.integers(1, 6),
+)
+def test_the_budget_holds_after_every_write(seed, budget, sizes, paired, pool_size):
+    rng = RNG(seed)
+    settings = memory_settings(budget_mb=budget / 1e6, paired=paired, pool_size=pool_size)
+    memory = ConceptMemory(settings)
+    for task, (images, concepts) in enumerate(sizes):
+        for _ in range(2):  # a task is written when it starts and again when it ends
+            evidence = random_evidence(rng, images, concepts, first_word=2 * task)
+            memory.write(task, f"d{rng.integers(3)}", evidence, unrelated_prompts, rng)
+            arrays = [getattr(e, f.name) for e in memory.episodes for f in fields(e)]
+            vectors = [a for a in arrays if isinstance(a, np.ndarray) and a.dtype.kind == "f"]
+            assert sum(a.nbytes for a in vectors) == memory.vector_bytes <= budget
+            assert [episode.task for episode in memory.episodes] == list(range(task + 1))
+        for episode in memory.episodes:
+            nodes = len(episode.concepts)
+            assert len(episode.prototypes) == len(episode.counts) == nodes
+            assert (episode.edges[:, [0, 2]] < nodes).all()
+            assert (episode.cooccurrences[:, :2] < nodes).all()
+            assert (episode.reservoirs < (len(episode.anchors), nodes)).all()
+            assert (episode.anchor_images >= pool_size).all() and (
+                episode.counts >= pool_size
+            ).all()
+
+
+def test_tasks_share_a_full_budget_equally_and_anchors_get_most():
+    memory = written(*(random_evidence(RNG(t), 400, 40) for t in range(4)), budget_mb=0.004)
+    assert all(1000 - 32 < episode.vector_bytes <= 1000 for episode in memory.episodes)
+    assert all(episode.anchors.nbytes > 750 for episode in memory.episodes)
+
+
+def test_what_a_small_task_leaves_goes_to_the_others():
+    memory = written(random_evidence(RNG(0), 10, 0), random_evidence(RNG(1), 900), budget_mb=0.004)
+    assert memory.episodes[1].vector_bytes > 3800
+
+
+def test_a_recurring_domain_does_not_crowd_out_the_others():
+    tasks = [random_evidence(RNG(t), 400) for t in range(5)]
+    memory = written(*tasks, domains=["archive", *["weekly"] * 4], budget_mb=0.004)
+    assert memory.episodes[0].vector_bytes > 1900
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_no_vector_stands_for_fewer_than_five_images_and_pools_do_not_overlap(paired):
+    [episode] = written(one_hot_images(random_evidence(RNG(0))), paired=paired).episodes
+    for vectors in (episode.anchors, episode.prototypes, episode.edge_embeddings):
+        assert len(vectors) and ((vectors[:, :80] > 0).sum(axis=1) >= 5).all()
+    assert (episode.anchors[:, :80] > 0).sum(axis=0).max() == 1
+    assert episode.anchors.shape[1] == (160 if paired else 80)
+
+
+def test_the_halves_of_a_paired_anchor_come_from_the_same_images():
+    [episode] = written(one_hot_images(random_evidence(RNG(0)))).episodes
+    np.testing.assert_array_equal(episode.anchors[:, :80], episode.anchors[:, 80:])
+
+
+def test_eviction_keeps_each_embedding_with_its_edge():
+    evidence = one_hot_images(random_evidence(RNG(0), 80, 12, density=0.4))
+    [episode] = written(evidence, budget_mb=0.005, prototype_share=0.2, edge_share=0.3).episodes
+    assert len(episode.concepts) < 12 and len(episode.edge_embeddings) > 1
+    for (head, relation, tail, count), vector in zip(
+        episode.edges, episode.edge_embeddings, strict=False
+    ):
+        ends = [evidence.concepts.index(episode.concepts[end]) for end in (head, tail)]
+        rows = (evidence.triplets[:, 1:] == (ends[0], relation, ends[1])).all(axis=1)
+        assert np.flatnonzero(vector[:80]).tolist() == evidence.triplets[rows, 0].tolist()
+        assert count == rows.sum()
+
+
+def test_images_without_concepts_are_remembered_unless_switched_off():
+    evidence = random_evidence(RNG(0), images=50, concepts=0)
+    assert written(evidence).summary()["anchors"] == 10
+    assert written(evidence, keep_unnamed=False).vector_bytes == 0
+
+
+def test_noise_has_the_stated_size():
+    evidence = random_evidence(RNG(0), images=600)
+    clean, noisy = (written(evidence, noise=noise).episodes[0].anchors for noise in (0, 0.5))
+    assert (noisy.astype(float) - clean).std() == pytest.approx(0.5, rel=0.1)
+
+
+def test_prototypes_follow_equation_4():
+    evidence = random_evidence(RNG(0), images=40, concepts=1, density=1)
+    means = evidence.grounded.reshape(8, 5, -1).mean(axis=1)
+    expected = means[:4].mean(axis=0)  # a plain mean until 1 / n falls to the rate
+    for mean in means[4:]:
+        expected = 0.75 * expected + 0.25 * mean
+    found = prototypes(evidence, memory_settings(prototype_rate=0.25))
+    np.testing.assert_allclose(found[0], expected, atol=1e-6)
+
+
+def supports(points, first_image=0, weights=None, gaps=None, limit=99):
+    count = len(points)
+    weights = np.ones(count) if weights is None else weights
+    gaps = np.full(count, np.inf) if gaps is None else gaps
+    return Supports(first_image + np.arange(count), points, weights, gaps, limit)
+
+
+@given(st.integers(0, 999))
+def test_anchors_cover_within_twice_the_best_radius(seed):
+    points = RNG(seed).normal(size=(10, 2))
+    distances = np.linalg.norm(points[:, None] - points, axis=-1)
+    chosen = [
+        a.images[0] for a in choose_anchors([supports(points, limit=3)], np.ones(10, bool), 1)
+    ]
+    best = min(distances[list(centres)].min(0).max() for centres in combinations(range(10), 3))
+    assert len(chosen) == 3 and distances[chosen].min(0).max() <= 2 * best
+
+
+def test_budgets_follow_variance():
+    points = RNG(0).normal(size=(60, 4))
+    both = [supports(points), supports(points * 3**0.5, first_image=60)]
+    owners = [anchor.owner for anchor in choose_anchors(both, np.ones(120, bool), 1)]
+    assert np.bincount(owners[:20]).tolist() == [5, 15]
+
+
+def test_a_doubtful_outlier_loses_to_a_sure_one():
+    points, weights = np.array([[0.0], [0.1], [-5], [4]]), np.array([1, 1, 0.6, 1])
+    anchors = list(choose_anchors([supports(points, weights=weights)], np.ones(4, bool), 1))
+    assert anchors[1].feature == 4
+
+
+def test_an_old_anchor_covers_less_than_a_fresh_one():
+    earlier = [(np.array([[0.0]]), 1), (np.array([[10.0]]), 3)]
+    gaps = decayed_gaps(np.array([[1.0], [9.0]]), earlier, decay=0.5)
+    assert gaps.tolist() == [2, 8]
+
+
+def test_counts_halve_with_age_and_add_up_across_tasks():
+    first, other = random_evidence(RNG(0)), random_evidence(RNG(1), first_word=100)
+    counts = np.bincount(first.mentions[:, 1])
+    graph = written(first, other, first, count_half_life=2).graph
+    vertex = graph.vs.find(concept_eq=first.concepts[3])
+    assert vertex["count"] == pytest.approx(1.5 * counts[3])
+    assert sum(graph.es["typed"]) == pytest.approx(
+        1.5 * sum(written(first).graph.es["typed"])
+        + 0.5**0.5 * sum(written(other).graph.es["typed"])
+    )
+
+
+def test_npmi_is_one_for_inseparable_and_zero_for_independent_or_opposed():
+    counts = np.full(4, 100_000.0)
+    found = npmi(np.array([100_000, 10_000, 0, 50_000]), counts, counts, images=1_000_000)
+    np.testing.assert_allclose(found, [1, 0, 0, np.log(5) / -np.log(0.05)], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("reads_alike", "looks_alike", "kind", "merged"),
+    [
+        (True, True, "entity", True),
+        (True, False, "entity", False),
+        (False, True, "entity", False),
+        (True, True, "attribute", False),
+    ],
+)
+def test_synonyms_must_read_alike_look_alike_and_be_of_one_kind(
+    reads_alike, looks_alike, kind, merged
+):
+    evidence = random_evidence(RNG(0), concepts=2, density=0.5)
+    sofa, couch = Concept("sofa", "entity"), Concept("couch", kind)
+    look = np.where(looks_alike | (evidence.mentions[:, 1:] == 0), 5, -5)
+    evidence = evidence._replace(concepts=(couch, sofa), grounded=evidence.grounded + look)
+    embed = (lambda words: np.ones((len(words), 3))) if reads_alike else unrelated_prompts
+    [episode] = written(evidence, embed=embed).episodes
+    assert len(episode.concepts) == (1 if merged else 2)
+    if merged:
+        assert episode.counts[0] == len(set(evidence.mentions[:, 0]))
+        assert not len(episode.edges)
+
+
+def test_a_new_word_takes_the_name_of_a_remembered_synonym():
+    evidence = random_evidence(RNG(0), concepts=1)
+    evidence = evidence._replace(grounded=evidence.grounded + 5)
+    tasks = [evidence._replace(concepts=(Concept(name, "entity"),)) for name in ("sofa", "couch")]
+    memory = written(*tasks, embed=lambda words: np.ones((len(words), 3)))
+    assert memory.concepts == [Concept("sofa", "entity")]

@@ -1,0 +1,74 @@
+import json
+
+import pytest
+from etils import epath
+
+from comem_jax.report.continual import continual_metrics
+from comem_jax.report.logs import MetricLog
+from comem_jax.report.table import score_table
+
+SCORES = [[50, 22, 34], [56, 60, 30], [44, 57, 70]]
+ZERO_SHOT = [10, 20, 31]
+
+
+def test_continual_metrics_worked_by_hand():
+    assert continual_metrics(SCORES, ZERO_SHOT) == pytest.approx(
+        {
+            "last": (44 + 57 + 70) / 3,
+            "average": 423 / 9,
+            "transfer": (22 + (34 + 30) / 2) / 2,
+            "forgetting": ((56 - 44) + (60 - 57)) / 2,
+            "bwt": ((44 - 50) + (57 - 60)) / 2,
+            "fwt": ((22 - 20) + (30 - 31)) / 2,
+        }
+    )
+
+
+def test_forgetting_is_negative_when_an_old_task_improves():
+    assert continual_metrics([[50, 0], [53, 60]], [0, 0])["forgetting"] == -3
+
+
+def test_one_row_has_no_transfer_or_forgetting():
+    metrics = continual_metrics([[50, 60]], [1, 2])
+    assert {name for name, value in metrics.items() if value is not None} == {"last", "average"}
+
+
+def test_a_missing_score_voids_only_the_metrics_that_need_it():
+    metrics = continual_metrics([[50, 22], [None, 60]], [10, 20])
+    assert {name: value for name, value in metrics.items() if value} == {"transfer": 22, "fwt": 2}
+
+
+def test_the_table_has_a_zero_shot_row_and_keeps_names_harmless():
+    names, scores = ["shop", "a\n\x1b[31m", "shop"], [*SCORES[:2], [None, 57, 70]]
+    results = {
+        "tasks": names,
+        "stages": names,
+        "metrics": ["mR"] * 3,
+        "zero_shot": ZERO_SHOT,
+        "scores": scores,
+        "watched": [{"name": "general", "zero_shot": 90, "scores": [89, 88, 87]}],
+        "memory_bytes": 1_500_000,
+        "trainable_parameters": 5000,
+        **continual_metrics(scores, ZERO_SHOT),
+    }
+    header, _, zero_shot, _, _, final, *_ = (
+        line.split() for line in score_table(results).split("\n")
+    )
+    assert header == ["mR", "shop", r"a\n\x1b[31m", "shop", "#2", "mean", "general", "(watched)"]
+    assert zero_shot == ["zero-shot", "10.00", "20.00", "31.00", "20.33", "90.00"]
+    assert final == ["after", "shop", "#2", "n/a", "57.00", "70.00", "n/a", "87.00"]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_resumed_log_drops_the_steps_that_will_be_taken_again(tmp_path, remote):
+    for kept, steps in ((0, [1, 2, 3]), (2, [3, 4])):
+        log = MetricLog(epath.Path(tmp_path), remote, lines=kept, step=kept)
+        for step in steps:
+            log.write(step, "a", {"loss/total": 1 / step})
+        log.close()
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert lines == [{"step": s, "task": "a", "loss/total": 1 / s} for s in (1, 2, 3, 4)]
+    events = [
+        path.read_bytes().count(b"loss/total") for path in sorted(tmp_path.glob("tensorboard/*"))
+    ]
+    assert events == [3, 2]

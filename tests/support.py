@@ -1,0 +1,110 @@
+"""What several test modules share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from comem_jax import load_config
+from comem_jax.data.scenes import scene_task
+from comem_jax.memory import MemorySettings, SamplerSettings
+from comem_jax.training.workdir import Workdir
+from comem_jax.types import Concept, Evidence
+
+REPOSITORY = Path(__file__).parents[1]
+TASKS = {"a": "studio", "b": "neon", "c": "sketch"}
+# Six steps a task. Tests that keep to these shapes share one compiled step.
+QUICK = {"train.epochs": 2, "train.batch_size": 16, "verifier.fit_steps": 5}
+
+
+def quick_config(root="", /, **overrides):
+    """The smoke config, shortened. Write `loss__poe=1` for `loss.poe`."""
+    dotted = {key.replace("__", "."): value for key, value in overrides.items()}
+    return load_config("retrieval:smoke", QUICK | {"data.root": str(root)} | dotted)
+
+
+def quick_flags(root, workdir, **overrides):
+    settings = QUICK | {"data.root": root} | {k.replace("__", "."): v for k, v in overrides.items()}
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    return ["--config=configs/retrieval.py:smoke", f"--workdir={workdir}", *flags]
+
+
+def write_split(folder, split, examples):
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    lines = []
+    for index, (image, captions) in enumerate(examples):
+        name = f"images/{split}-{index}.png"
+        (folder / name).write_bytes(image.read_bytes())
+        lines.append(json.dumps({"image": name, "captions": captions}) + "\n")
+    (folder / f"{split}.jsonl").write_text("".join(lines))
+
+
+def write_stream(root):
+    for name, domain in TASKS.items():
+        task = scene_task(domain, train=48, val=12, test=16)
+        for split in ("train", "val", "test"):
+            write_split(root / name, split, getattr(task, split))
+    return root
+
+
+def python(*arguments, **options):
+    """Runs Python in a process of its own, from the repository's root."""
+    options = {"cwd": REPOSITORY, "capture_output": True, "text": True, "timeout": 900} | options
+    return subprocess.run([sys.executable, *map(str, arguments)], **options)
+
+
+def last_checkpoint(workdir):
+    checkpoints = Workdir(workdir).checkpoints
+    return checkpoints.load(checkpoints.marks()[-1])
+
+
+def assert_same_state(first, second):
+    """Two checkpoints have the same weights, memory and verifier, bit for bit."""
+    first, second = first.part("trainer"), second.part("trainer")
+    assert first.facts == second.facts
+    assert first.arrays.keys() == second.arrays.keys()
+    for name, array in first.arrays.items():
+        assert array.tobytes() == second.arrays[name].tobytes(), name
+
+
+def unit_vectors(rng, *shape):
+    vectors = rng.normal(size=shape).astype(np.float32)
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def memory_settings(**changes):
+    return MemorySettings(**load_config().memory.to_dict() | changes)
+
+
+def sampler_settings(**changes):
+    return SamplerSettings(**load_config().sampler.to_dict() | changes)
+
+
+def random_evidence(rng, images=80, concepts=12, width=8, density=0.25, first_word=0):
+    """Even concepts are attributes and odd ones entities; triplets join some that share an image."""
+    kinds = ("attribute", "entity")
+    words = [Concept(f"word{first_word + c}", kinds[c % 2]) for c in range(concepts)]
+    shown = rng.random((images, concepts)) < density
+    mentions = np.argwhere(shown)
+    triplets = [
+        (image, head, 5 * (head % 2), tail)
+        for image, head in mentions
+        for tail in np.flatnonzero(shown[image])
+        if tail % 2 and tail != head and (head + tail) % 3
+    ]
+    return Evidence(
+        concepts=tuple(words),
+        image_features=rng.normal(size=(images, width)).astype(np.float32),
+        text_features=rng.normal(size=(images, width)).astype(np.float32),
+        mentions=mentions,
+        confidence=rng.uniform(0.6, 1, len(mentions)),
+        grounded=rng.normal(size=(len(mentions), width)).astype(np.float32),
+        triplets=np.array(triplets, dtype=int).reshape(-1, 4),
+    )
+
+
+def unrelated_prompts(concepts):
+    """Text embeddings under which no two concepts are synonyms."""
+    return np.eye(len(concepts))

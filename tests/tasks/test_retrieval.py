@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from comem_jax.tasks.probabilities import MATCH_PRIOR, fit_scale_and_bias
+from comem_jax.tasks.retrieval import retrieval_scores
+from tests.support import unit_vectors
+
+
+def naive(similarities, relevant):
+    """Sorts each row in full, with the wrong items first among equals."""
+    hits = [rel[np.lexsort((rel, -row))] for row, rel in zip(similarities, relevant, strict=True)]
+    recalls = {f"R@{k}": 100 * np.mean([hit[:k].any() for hit in hits]) for k in (1, 5, 10)}
+    precisions = [np.mean([hit[: r + 1].mean() for r in np.flatnonzero(hit)]) for hit in hits]
+    return recalls | {"mAP": 100 * np.mean(precisions)}
+
+
+@given(seed=st.integers(0, 999), count=st.sampled_from([1, 7, 30, 300]), repeats=st.booleans())
+def test_scores_agree_with_a_full_sort(seed, count, repeats):
+    rng = np.random.default_rng(seed)
+    owners = np.repeat(np.arange(count), rng.integers(1, 4, count))
+    images, texts = (rng.integers(-9, 9, (n, 4)).astype("f") for n in (count, len(owners)))
+    texts += images[owners]
+    if repeats:
+        texts = texts[rng.integers(len(texts), size=len(texts)) // 2]
+    similarities, relevant = images @ texts.T, np.arange(count)[:, None] == owners
+    both = {
+        "image_to_text": naive(similarities, relevant),
+        "text_to_image": naive(similarities.T, relevant.T),
+    }
+    expected = {f"{way}/{name}": value for way in both for name, value in both[way].items()}
+    expected["mR"] = np.mean([way[f"R@{k}"] for way in both.values() for k in (1, 5, 10)])
+    expected["mAP"] = np.mean([way["mAP"] for way in both.values()])
+    assert retrieval_scores(images, texts, owners) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("value", [0.0, 0.5, np.nan])
+def test_constant_embeddings_score_nothing(value):
+    embeddings = np.full((20, 4), value, np.float32)
+    assert retrieval_scores(embeddings, embeddings, np.arange(20))["mR"] == 0
+
+
+def test_perfect_embeddings_score_100_with_several_captions_an_image():
+    images, owners = unit_vectors(np.random.default_rng(0), 20, 16), np.repeat(np.arange(20), 3)
+    assert set(retrieval_scores(images, images[owners], owners).values()) == {100}
+
+
+def test_the_refit_finds_the_true_log_odds_of_two_gaussians():
+    rng, edges = np.random.default_rng(0), np.linspace(-1, 1, 401)
+    counts = [np.histogram(rng.normal(mean, 0.05, 10**6), edges)[0] for mean in (0.0, 0.15)]
+    scale, bias = fit_scale_and_bias([np.stack(counts)])
+    assert scale == pytest.approx(0.15 / 0.05**2, rel=0.02)
+    assert bias == pytest.approx(-scale * 0.075 + np.log(MATCH_PRIOR / (1 - MATCH_PRIOR)), abs=0.1)
+    assert fit_scale_and_bias([np.stack([0 * counts[0], counts[1]])]) is None

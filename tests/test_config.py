@@ -1,0 +1,85 @@
+import pytest
+
+from comem_jax import UserError, load_config
+from comem_jax.config import settings_of
+from tests.support import REPOSITORY
+
+
+def test_text_is_converted_to_each_settings_type():
+    overrides = {
+        "memory.budget_mb": "0.25",
+        "train.epochs": "3",
+        "sampler.dpp": "False",
+        "data.tasks": "a,b",
+        "cache_gb": 2,
+    }
+    settings = settings_of(load_config("retrieval", overrides))
+    assert [repr(settings[key]) for key in overrides] == ["0.25", "3", "False", "'a,b'", "2.0"]
+
+
+@pytest.mark.parametrize("preset", ["", ":smoke", ":paper"])
+def test_presets_work_with_and_without_the_file(preset, tmp_path, monkeypatch):
+    from_file = load_config(f"{REPOSITORY}/configs/retrieval.py{preset}")
+    monkeypatch.chdir(tmp_path)
+    assert load_config(f"configs/retrieval.py{preset}") == from_file
+
+
+def test_the_additions_are_on_by_default_and_off_in_the_paper_preset():
+    def additions(config):
+        return config.memory.paired, config.memory.pool_size >= 5, config.replay.span_noise
+
+    assert all(additions(load_config())) and not any(additions(load_config("retrieval:paper")))
+
+
+def test_loading_twice_shares_nothing():
+    load_config().train.epochs = 999
+    assert load_config().train.epochs != 999
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("train.epoch", "3", "no setting train.epoch. Did you mean train.epochs"),
+        ("train", "3", "no setting train"),
+        ("train.epochs", "2.5", "a whole number, not '2.5'"),
+        ("train.epochs", True, "a whole number"),
+        ("train.epochs", "0", "above 0"),
+        ("train.learning_rate", "nan", "finite"),
+        ("seed", "-1", "0 or more"),
+        ("sampler.dpp", "maybe", "true or false"),
+        ("method", "ewc", "Choose from: comem, finetune, joint"),
+        ("gate.confidence", "60", "at most 1"),
+        ("replay.samples", "1", "at least 2"),
+        ("memory.edge_share", "0.9", "sum to less than 1"),
+        ("sampler.max_anchors", "3", "at least sampler.max_nodes"),
+    ],
+)
+def test_a_bad_setting_is_named(key, value, message):
+    with pytest.raises(UserError, match=message):
+        load_config("retrieval", {key: value})
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("retrieval:fast", "Choose from: smoke, paper"),
+        ("mine/retrieval.py", "no config file"),
+        ("README.md", "Python file"),
+    ],
+)
+def test_a_bad_config_name_is_named(spec, message, monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    with pytest.raises(UserError, match=message):
+        load_config(spec)
+
+
+def test_a_users_file_is_checked_too(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from comem_jax import load_config\n"
+        "def get_config():\n"
+        "    config = load_config().unlock()\n"
+        "    config.train.epocs = 3\n"
+        "    return config\n"
+    )
+    with pytest.raises(UserError, match=r"no setting train\.epocs"):
+        load_config(str(tmp_path / "mine.py"))

@@ -1,0 +1,244 @@
+"""The main job, the Python API and the `comem` command, as a user meets them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from comem_jax import Learner, UserError, cli
+from comem_jax.data.jsonl import read_jsonl
+from comem_jax.main import main
+from comem_jax.tasks.probabilities import MATCH_PRIOR
+from comem_jax.tasks.retrieval import retrieval_scores
+from tests.backbones.checkpoints import pytorch_outputs, write_clip
+from tests.support import assert_same_state, last_checkpoint, python, quick_config, quick_flags
+
+WITHOUT_OTHER_FRAMEWORKS = """
+import runpy, sys
+sys.modules.update(torch=None, tensorflow=None)
+runpy.run_module("comem_jax.main", run_name="__main__")
+"""
+
+
+def test_the_smoke_preset_learns_with_no_pytorch_or_tensorflow(tmp_path):
+    process = python(
+        "-c", WITHOUT_OTHER_FRAMEWORKS, "--config=configs/retrieval.py:smoke", "--workdir", tmp_path
+    )
+    assert process.returncode == 0, process.stderr
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["tasks"] == ["studio", "sketch", "neon", "mosaic"]
+    assert results["metrics"] == ["mR"] * 4 and np.shape(results["scores"]) == (4, 4)
+    assert results["last"] > np.mean(results["zero_shot"]) + 5
+    assert all(
+        isinstance(results[name], float)
+        for name in ("average", "transfer", "forgetting", "bwt", "fwt")
+    )
+    assert 19_000 < results["memory_bytes"] <= 20_000 and results["trainable_parameters"] == 20_864
+    assert "zero-shot" in process.stdout and "learning mosaic" in process.stderr
+    assert json.loads((tmp_path / "config.json").read_text())["backbone"] == "tiny"
+    first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
+    assert {
+        "loss/task",
+        "loss/distillation",
+        "gradient/student",
+        "pairs_per_second",
+    } <= first.keys()
+    assert b"score/4-mosaic" in next(tmp_path.glob("tensorboard/events.*")).read_bytes()
+
+
+@pytest.fixture(scope="module")
+def saved(stream, tmp_path_factory):
+    """Tasks a and b, with c watched."""
+    workdir = tmp_path_factory.mktemp("saved")
+    assert (
+        main(
+            quick_flags(
+                stream, workdir, data__tasks="a,b", evaluate__watch=stream / "c", train__epochs=8
+            )
+        )
+        == 0
+    )
+    return workdir
+
+
+@pytest.fixture(scope="module")
+def learner(saved):
+    return Learner.load(saved)
+
+
+@pytest.fixture
+def comem(capsys):
+    def run(*arguments, code=0):
+        assert cli.main([*map(str, arguments)]) == code
+        captured = capsys.readouterr()
+        return captured.err if code else captured.out
+
+    return run
+
+
+def rows_of(path):
+    return [(Image.open(image), list(captions)) for image, captions in read_jsonl(path)]
+
+
+def test_joint_has_one_row_and_cannot_go_on(stream):
+    learner = Learner(quick_config(stream, method="joint"))
+    results = learner.learn_stream()
+    assert np.shape(results["scores"]) == (1, 3) and results["forgetting"] is None
+    assert results["memory_bytes"] == 0 and learner.learn_stream() == results
+    with pytest.raises(UserError, match="cannot add a task"):
+        learner.learn(stream / "a")
+
+
+def test_the_seed_changes_the_result(stream):
+    learners = [Learner(quick_config(method="finetune", seed=seed)) for seed in (1, 1, 2)]
+    for learner in learners:
+        learner.learn(stream / "a")
+    assert learners[0].fingerprint == learners[1].fingerprint != learners[2].fingerprint
+
+
+def test_the_papers_settings_train_a_clip_model(stream, tmp_path):
+    flags = quick_flags(
+        stream,
+        tmp_path / "run",
+        data__tasks="a,b",
+        backbone=write_clip(tmp_path),
+        gate__entropy_nats=2.1,
+    )
+    assert (
+        main(["--config=configs/retrieval.py:paper", *flags[1:], "--config.gate.confidence", "0.4"])
+        == 0
+    )
+    statistics = json.loads((tmp_path / "run/results.json").read_text())["statistics"][1]
+    assert all(
+        statistics[f"loss/{name}"] > 0
+        for name in ("distillation", "replay_contrast", "poe", "relation")
+    )
+
+
+def test_rows_in_memory_teach_what_their_files_do(stream, tmp_path):
+    from_files, from_rows = Learner(quick_config()), Learner(quick_config())
+    expected = from_files.learn(stream / "a")
+    found = from_rows.learn(
+        rows_of(stream / "a/train.jsonl"), name="a", test=rows_of(stream / "a/test.jsonl")
+    )
+    assert found == expected and from_rows.fingerprint == from_files.fingerprint
+
+    from_rows.save(tmp_path)
+    assert Learner.load(tmp_path).results == expected
+    assert from_rows.learn(stream / "b/train.jsonl")["scores"][1][1] is None
+    assert Learner.load(tmp_path).fingerprint == from_rows.fingerprint != from_files.fingerprint
+
+
+def test_a_watched_set_is_scored_by_every_model_and_never_trained_on(stream, learner, saved):
+    [watched] = learner.results["watched"]
+    models = [Learner.load(saved, after=1), learner]
+    assert watched["scores"] == [model.evaluate(stream / "c")["mR"] for model in models]
+    plain = Learner(quick_config(stream, data__tasks="a,b", train__epochs=8))
+    assert watched["zero_shot"] == plain.evaluate(stream / "c/test.jsonl")["mR"]
+    plain.learn_stream()
+    assert plain.fingerprint == learner.fingerprint
+
+
+def test_a_name_that_comes_again_is_a_new_step_but_the_same_command_is_not(stream, tmp_path, comem):
+    shop, flags = tmp_path / "shop", [f for f in quick_flags("", "") if f.startswith("--config")]
+    for week in "aab":
+        shutil.copytree(stream / week, shop, dirs_exist_ok=True)
+        table = comem("learn", tmp_path / "run", "--data", shop, *flags)
+    results = Learner.load(tmp_path / "run").results
+    assert results["tasks"] == ["shop", "shop"] and "shop #2" in table
+    assert results["scores"][1][0] is None  # last week's files were overwritten
+
+
+def test_going_back_starts_a_new_run_and_leaves_the_old_one(stream, saved, tmp_path, comem):
+    with pytest.raises(UserError, match="has gone on past task 1"):
+        Learner.load(saved, after=1).learn(stream / "c")
+    comem("learn", tmp_path / "same", "--start-from", saved, "--after", 1, "--data", stream / "b")
+    assert_same_state(last_checkpoint(tmp_path / "same"), last_checkpoint(saved))
+
+    branch = ["--start-from", saved, "--data", stream / "c", "--config.train.epochs=1"]
+    for _ in range(2):
+        assert "after c" in comem("learn", tmp_path / "short", *branch)
+    assert (
+        Learner.load(tmp_path / "short", after=1).fingerprint
+        == Learner.load(saved, after=1).fingerprint
+    )
+    Learner(quick_config(), tmp_path / "other").learn(stream / "b")
+    assert "already holds a run" in comem("learn", tmp_path / "other", *branch, code=1)
+
+
+def test_evaluate_prints_the_runs_own_score(stream, saved, learner, comem):
+    scores = json.loads(comem("evaluate", saved, "--data", stream / "a", "--after", 1, "--json"))
+    assert scores == learner.results["details"][0][1]
+    assert "image_to_text/R@10" in comem("evaluate", saved, "--data", stream / "a/val.jsonl")
+
+
+def test_search_finds_the_nearest_both_ways_and_notices_a_stale_index(
+    stream, saved, learner, tmp_path, comem
+):
+    folder, index = stream / "a/images", tmp_path / "index.npz"
+    paths, texts = sorted(folder.iterdir()), ["a red circle", "=1+1", "a blue star"]
+    cosines = learner.embed_images(paths) @ learner.embed_texts(texts).T
+
+    found = comem("search", saved, "--images", folder, "--text", texts[0], "--top", 3)
+    assert [line.split("\t")[1] for line in found.splitlines()] == [
+        str(paths[i]) for i in np.argsort(-cosines[:, 0])[:3]
+    ]
+    (tmp_path / "texts.txt").write_text("\r\n".join(texts), "utf-8-sig")
+    best = comem(
+        "search", saved, "--texts", tmp_path / "texts.txt", "--image", paths[0], "--top", 1
+    )
+    assert best == f"{cosines[0].max():.4f}\t{texts[cosines[0].argmax()]}\n"
+
+    comem("embed", saved, "--images", folder, "--out", index)
+    assert np.load(index)["fingerprint"] == learner.fingerprint
+    assert comem("search", saved, "--index", index, "--text", texts[0], "--top", 3) == found
+    assert "is stale" in comem(
+        "search", saved, "--index", index, "--text", "x", "--after", 1, code=1
+    )
+
+
+def test_the_export_gives_the_same_embeddings_and_recall_in_pytorch(
+    stream, saved, learner, tmp_path, comem
+):
+    comem("export", saved, tmp_path / "out")
+    images, captions = zip(*rows_of(stream / "a/test.jsonl"), strict=True)
+    texts, owners = [text for pair in captions for text in pair], np.repeat(np.arange(16), 2)
+    outputs = pytorch_outputs(tmp_path / "out", list(images), texts)
+    np.testing.assert_allclose(outputs["image_embeds"], learner.embed_images(images), atol=1e-4)
+    np.testing.assert_allclose(outputs["text_embeds"], learner.embed_texts(texts), atol=1e-4)
+    recall = retrieval_scores(outputs["image_embeds"], outputs["text_embeds"], owners)
+    assert recall == pytest.approx(learner.evaluate(stream / "a"))
+    # This model is barely better than chance, and a calibrated one says so.
+    probabilities = 1 / (1 + np.exp(-outputs["logits_per_image"]))
+    assert probabilities.mean() == pytest.approx(MATCH_PRIOR, rel=0.5)
+
+
+def test_mistakes_are_one_message(stream, saved, tmp_path, comem):
+    (tmp_path / "note.txt").write_text("mine")
+    for arguments, message in [
+        (("evaluate", tmp_path, "--data", stream / "a"), "holds no saved run"),
+        (("evaluate", saved, "--data", stream / "a", "--after", 5), "It has: [1, 2]"),
+        (("evaluate", saved, "--data", tmp_path), "has no train.jsonl, val.jsonl or test.jsonl"),
+        (("export", saved, tmp_path), "not an empty folder"),
+        (("embed", saved, "--images", tmp_path, "--out", tmp_path / "x.npz"), "Found no images"),
+        (
+            ("search", saved, "--index", tmp_path / "note.txt", "--text", "x"),
+            "not a readable index",
+        ),
+        (
+            ("search", saved, "--texts", stream / "a", "--image", tmp_path / "note.txt"),
+            "not an image",
+        ),
+        (("learn", saved, "--data", tmp_path / "gone"), "does not exist"),
+        (("learn", saved, "--data", stream / "c", "--after", 1), "--after needs --start-from"),
+        (("learn", saved, "--data", stream / "c", "--config.seed=1"), "seed (42 there, 1 here)"),
+        (("learn", saved, "--data", stream / "c", "--config.method=joint"), "method cannot change"),
+        (
+            ("learn", tmp_path / "new", "--data", stream / "c", "--config.tune=adapter"),
+            "Choose from: head",
+        ),
+    ]:
+        assert message in comem(*arguments, code=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["note.txt"]

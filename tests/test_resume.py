@@ -1,0 +1,324 @@
+"""Nothing is lost: to a kill, a signal, a full disk, a damaged file or a mistake."""
+
+import json
+import os
+import random
+import shutil
+import signal
+
+import filelock
+import pytest
+
+from comem_jax import Learner, UserError
+from comem_jax.main import main
+from comem_jax.report.logs import MetricLog
+from comem_jax.training import checkpoints
+from comem_jax.training.checkpoints import Mark
+from comem_jax.training.workdir import Workdir
+from tests.support import (
+    REPOSITORY,
+    assert_same_state,
+    last_checkpoint,
+    python,
+    quick_config,
+    quick_flags,
+)
+
+OFTEN = {"checkpoint__every_steps": 2}
+
+
+@pytest.fixture(scope="module")
+def unbroken(stream, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    assert main(quick_flags(stream, workdir, **OFTEN)) == 0
+    return workdir
+
+
+@pytest.fixture
+def workdir(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
+
+
+def assert_same_run(first, second):
+    assert_same_state(last_checkpoint(first), last_checkpoint(second))
+    assert (first / "results.json").read_text() == (second / "results.json").read_text()
+    logs = [
+        [
+            json.loads(line) | {"pairs_per_second": 0}
+            for line in (w / "metrics.jsonl").read_text().splitlines()
+        ]
+        for w in (first, second)
+    ]
+    assert logs[0] == logs[1]
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+# Runs the main job, and signals itself `delay` seconds into the n-th call of one function.
+VICTIM = """
+import os, pkgutil, signal, sys, threading
+from comem_jax.main import main
+
+place, count, delay, number, *flags = sys.argv[1:]
+holder, name = place.rsplit(".", 1)
+holder = pkgutil.resolve_name(holder)
+original, calls = getattr(holder, name), []
+
+def fatal(*arguments, **options):
+    calls.append(name)
+    if len(calls) == int(count):
+        timer = threading.Timer(float(delay), os.kill, (os.getpid(), int(number)))
+        timer.start() if float(delay) else timer.run()
+    return original(*arguments, **options)
+
+setattr(holder, name, fatal)
+sys.exit(main(flags))
+"""
+IN_A_SAVE = "comem_jax.training.checkpoints.Checkpoints.save"
+AT_A_BOUNDARY = "comem_jax.training.trainer.Stage.finish"
+IN_EVALUATION = "comem_jax.tasks.retrieval.evaluate"
+IN_A_STEP = "comem_jax.report.logs.MetricLog.write"
+ELSEWHERE = [
+    "comem_jax.training.cache.ArrayCache.put",
+    "comem_jax.training.checkpoints.Checkpoints.prune",
+    "comem_jax.training.workdir.Workdir.write_json",
+    "comem_jax.memory.ConceptMemory.write",
+]
+
+
+def run_victim(flags, place, count, delay=0.0, number=signal.SIGKILL, **options):
+    return python("-c", VICTIM, place, count, delay, int(number), *flags, **options)
+
+
+def test_killed_in_a_save_in_evaluation_and_at_a_boundary_it_ends_the_same(
+    stream, unbroken, tmp_path
+):
+    flags = quick_flags(stream, tmp_path, **OFTEN)
+    for moment in ((IN_A_SAVE, 2, 0.02), (IN_EVALUATION, 2), (AT_A_BOUNDARY, 2)):
+        process = run_victim(flags, *moment)
+        assert process.returncode == -signal.SIGKILL, process.stderr
+    assert "Resuming 'a'" in process.stderr
+    assert main(flags) == 0
+    assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.slow
+def test_killed_at_twenty_random_moments_it_ends_the_same(stream, tmp_path):
+    rng, settings = random.Random(0), {"train__epochs": 10, "teacher__kind": "ema", **OFTEN}
+    settings["data__tasks"] = "a,b,c,a,b,c"
+    assert main(quick_flags(stream, tmp_path / "unbroken", **settings)) == 0
+
+    flags, marks = quick_flags(stream, tmp_path / "broken", **settings), set()
+    cold = os.environ | {"COMEM_CACHE": str(tmp_path / "cache")}
+    places = (
+        [IN_A_SAVE] * 5
+        + [IN_A_STEP] * 6
+        + [AT_A_BOUNDARY] * 2
+        + [IN_EVALUATION] * 3
+        + ELSEWHERE[1:]
+    )
+    for place in [ELSEWHERE[0], *rng.sample(places, len(places))]:
+        count = rng.randint(1, {IN_A_SAVE: 4, IN_A_STEP: 8, IN_EVALUATION: 4}.get(place, 1))
+        process = run_victim(flags, place, count, rng.uniform(0, 0.08), env=cold)
+        assert process.returncode == -signal.SIGKILL, (place, process.stderr)
+        marks.update(Workdir(tmp_path / "broken").checkpoints.marks()[-1:])
+    assert len(marks) >= 10 and max(marks).tasks >= 2
+    assert python("-m", "comem_jax.main", *flags, env=cold).returncode == 0
+    assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def interrupt_at(monkeypatch, step, action):
+    write = MetricLog.write
+
+    def interrupting(log, now, *arguments):
+        write(log, now, *arguments)
+        if now == step:
+            monkeypatch.setattr(MetricLog, "write", write)
+            action()
+
+    monkeypatch.setattr(MetricLog, "write", interrupting)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_that_very_step(stream, unbroken, tmp_path, monkeypatch, capsys, number):
+    interrupt_at(monkeypatch, 9, lambda: signal.raise_signal(number))
+    assert main(quick_flags(stream, tmp_path)) == 128 + number
+    assert number.name in capsys.readouterr().err
+    assert Workdir(tmp_path).checkpoints.marks() == [Mark(1), Mark(1, 3)]
+
+    with pytest.raises(UserError, match="in the middle of 'b', and this is other data"):
+        Learner.load(tmp_path).learn(stream / "c")
+    assert main(quick_flags(stream, tmp_path)) == 0
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_learner_that_failed_in_mid_task_can_try_again(stream, unbroken, monkeypatch, tmp_path):
+    learner = Learner(quick_config(stream), tmp_path)
+    interrupt_at(monkeypatch, 3, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        learner.learn_stream()
+    learner.learn_stream()
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_task_added_after_the_data_is_gone_gives_the_same_model(stream, unbroken, tmp_path):
+    data = shutil.copytree(stream, tmp_path / "data")
+    assert main(quick_flags(data, tmp_path / "run", data__tasks="a,b")) == 0
+    shutil.rmtree(data / "a")
+    shutil.rmtree(data / "b")
+    empty_cache = os.environ | {
+        "COMEM_CACHE": str(tmp_path / "cache"),
+        "PYTHONPATH": str(REPOSITORY),
+    }
+    process = python(
+        "-m", "comem_jax", "learn", "run", "--data", "data/c", cwd=tmp_path, env=empty_cache
+    )
+    assert process.returncode == 0, process.stderr
+    assert_same_state(last_checkpoint(tmp_path / "run"), last_checkpoint(unbroken))
+
+    expected, found = (
+        json.loads((w / "results.json").read_text()) for w in (unbroken, tmp_path / "run")
+    )
+    assert found["scores"] == [*expected["scores"][:2], [None, None, expected["scores"][2][2]]]
+    assert found["zero_shot"] == expected["zero_shot"] and found["last"] is None
+    assert process.stdout.splitlines()[5].split()[:4] == ["after", "c", "n/a", "n/a"]
+
+
+def test_old_checkpoints_are_pruned_and_the_trunk_is_not_copied(unbroken):
+    assert Workdir(unbroken).checkpoints.marks() == [Mark(1), Mark(2), Mark(2, 6), Mark(3)]
+    names = last_checkpoint(unbroken).arrays
+    assert not any("trunk" in name or "optimizer" in name for name in names)
+
+
+def test_running_a_finished_run_again_changes_nothing(stream, workdir, unbroken):
+    before = files_of(workdir / "checkpoints")
+    assert main(quick_flags(stream, workdir)) == 0
+    assert files_of(workdir / "checkpoints") == before
+    assert_same_run(workdir, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 7, "loss__hull": 0}, "seed (42 there, 7 here)"),
+        ({"seed": 7, "loss__hull": 0}, "loss.hull (0.1 there, 0.0 here)"),
+        ({"data__tasks": "b,a"}, "has learned ['a', 'b', 'c'], and 'b' is not"),
+    ],
+)
+def test_other_settings_are_refused_by_name(stream, workdir, capsys, change, message):
+    before = files_of(workdir)
+    assert main(quick_flags(stream, workdir, **change)) == 1
+    assert message in capsys.readouterr().err and files_of(workdir) == before
+
+
+def test_other_backbone_weights_are_refused(workdir, tmp_path):
+    Learner.load(workdir).export(tmp_path / "tuned")
+    with pytest.raises(UserError, match="not those that this run was made with"):
+        Learner.load(workdir, overrides={"backbone": tmp_path / "tuned"})
+
+
+def test_a_folder_of_other_files_is_not_taken_for_a_workdir(stream, tmp_path, capsys):
+    (tmp_path / "config.json").write_text("mine")
+    assert main(quick_flags(stream, tmp_path)) == 1
+    assert (
+        "holds no run" in capsys.readouterr().err
+        and (tmp_path / "config.json").read_text() == "mine"
+    )
+
+
+def test_two_runs_cannot_share_a_workdir(stream, workdir):
+    first, second = Learner.load(workdir), Learner.load(workdir)
+    with (
+        filelock.FileLock(workdir / ".lock"),
+        pytest.raises(UserError, match="Another run is using"),
+    ):
+        first.learn(stream / "a")
+    first.learn(stream / "a")
+    with pytest.raises(UserError, match="Another run has written"):
+        second.learn(stream / "b")
+
+
+def test_a_full_disk_is_one_message_and_the_run_goes_on_later(stream, unbroken, tmp_path):
+    assert main(quick_flags(stream, tmp_path, data__tasks="a")) == 0
+    limited = (
+        "import resource, sys; from comem_jax.main import main; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000)); sys.exit(main(sys.argv[1:]))"
+    )
+    reading_only = os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "999"}
+    process = python("-c", limited, *quick_flags(stream, tmp_path, **OFTEN), env=reading_only)
+    assert process.returncode == 1 and "Traceback" not in process.stderr, process.stderr
+    assert "Cannot write a checkpoint" in process.stderr and "free some space" in process.stderr
+    assert main(quick_flags(stream, tmp_path)) == 0
+    assert_same_state(last_checkpoint(tmp_path), last_checkpoint(unbroken))
+
+
+def largest_file(folder):
+    return max((p for p in folder.rglob("*") if p.is_file()), key=lambda path: path.stat().st_size)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 4
+    path.write_bytes(content)
+
+
+def edit_header(folder, old, new):
+    header = folder / "header/metadata"
+    assert old in header.read_text()
+    header.write_text(header.read_text().replace(old, new))
+
+
+DAMAGE = {
+    "one bit": lambda folder: flip_a_bit(largest_file(folder)),
+    "cut short": lambda folder: os.truncate(largest_file(folder), 1000),
+    "no arrays": lambda folder: shutil.rmtree(folder / "arrays"),
+    "empty header": lambda folder: os.truncate(folder / "header/metadata", 0),
+    "wrong header": lambda folder: edit_header(folder, '"position": 3', '"position": 2'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(
+    stream, workdir, unbroken, capsys, damage
+):
+    DAMAGE[damage](workdir / "checkpoints/task-0003")
+    assert main(quick_flags(stream, workdir)) == 0
+    assert "task-0003 is damaged" in capsys.readouterr().err
+    assert (workdir / "checkpoints/damaged-task-0003-1").is_dir()
+    assert_same_run(workdir, unbroken)
+
+
+def test_a_newer_format_is_refused_and_left_alone(stream, workdir, capsys):
+    edit_header(workdir / "checkpoints/task-0003", '"format": 1', '"format": 2')
+    before = files_of(workdir)
+    assert main(quick_flags(stream, workdir)) == 1
+    assert "in format 2" in capsys.readouterr().err and files_of(workdir) == before
+
+
+def test_an_older_format_goes_through_its_migrations(workdir, monkeypatch):
+    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 2)
+    monkeypatch.setitem(checkpoints._MIGRATIONS, 1, lambda old: old._replace(facts={"new": True}))
+    assert last_checkpoint(workdir).facts == {"new": True}
+
+
+STOP_IN_MID_TASK = (IN_A_STEP, 9, 0, signal.SIGTERM)
+
+
+@pytest.mark.parametrize("counts", [(1,), pytest.param((1, 2), marks=pytest.mark.slow)], ids=str)
+def test_a_checkpoint_from_four_devices_restores_on_fewer(stream, unbroken, tmp_path, counts):
+    def devices(count):
+        return os.environ | {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"}
+
+    process = run_victim(quick_flags(stream, tmp_path / "4"), *STOP_IN_MID_TASK, env=devices(4))
+    assert process.returncode == 128 + signal.SIGTERM, process.stderr
+    expected = last_checkpoint(unbroken).arrays["trainer.params.student.text.kernel"]
+    for count in counts:
+        workdir = shutil.copytree(tmp_path / "4", tmp_path / str(count))
+        process = python("-m", "comem_jax.main", *quick_flags(stream, workdir), env=devices(count))
+        assert process.returncode == 0 and "Resuming 'b' at step 2" in process.stderr, (
+            process.stderr
+        )
+        found = last_checkpoint(workdir).arrays["trainer.params.student.text.kernel"]
+        assert found == pytest.approx(expected, abs=1e-3)

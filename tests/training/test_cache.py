@@ -1,0 +1,79 @@
+import logging
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from comem_jax.data.stream import read_stream
+from comem_jax.training.cache import ArrayCache
+from comem_jax.training.features import FeatureExtractor
+
+
+@pytest.fixture
+def images(stream):
+    return [example.image for example in read_stream(stream)[0].test[:11]]
+
+
+def extractor(tiny, folder, limit=10**9):
+    return FeatureExtractor(tiny, ArrayCache(folder, limit))
+
+
+def test_a_second_run_encodes_nothing_even_if_the_files_have_moved(tiny, images, tmp_path):
+    cold, warm = extractor(tiny, tmp_path / "cache"), extractor(tiny, tmp_path / "cache")
+    first = cold.regions(images), cold.images(images), cold.texts(["a", "b", "a"])
+    moved = [tmp_path / f"{index}.png" for index in range(len(images))]
+    for source, target in zip(images, moved, strict=True):
+        shutil.copy(source, target)
+    np.testing.assert_equal(
+        (warm.regions(moved), warm.images(moved), warm.texts(["a", "b", "a"])), first
+    )
+    assert (cold.encoded, warm.encoded) == (11 + 2, 0)
+
+    shutil.copy(images[1], moved[0])
+    np.testing.assert_array_equal(warm.images(moved[:1])[0], first[1][1])
+
+
+def test_features_do_not_depend_on_what_shares_their_batch(tiny, images, tmp_path):
+    uncached, texts = extractor(tiny, tmp_path, limit=0), [f"caption {i}" for i in range(19)]
+    np.testing.assert_array_equal(uncached.images(images)[3:], uncached.images(images[3:]))
+    np.testing.assert_array_equal(uncached.texts(texts)[5:], uncached.texts(texts[5:]))
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b"",
+        lambda b: b[:-9],
+        lambda b: b[:150] + bytes([b[150] ^ 1]) + b[151:],
+        lambda b: bytes(len(b)),
+        lambda b: bytes(4),
+    ],
+    ids=["empty", "cut", "one bit", "zeroed", "four zeros"],
+)
+def test_a_damaged_entry_is_encoded_again(tiny, tmp_path, damage, caplog):
+    encoder = extractor(tiny, tmp_path)
+    expected = encoder.texts(["a cat"])
+    [entry] = tmp_path.rglob("*.npy")
+    entry.write_bytes(damage(entry.read_bytes()))
+    for _ in range(2):
+        np.testing.assert_array_equal(encoder.texts(["a cat"]), expected)
+    assert encoder.encoded == 2 and "is damaged" in caplog.text
+
+
+def test_the_least_recently_used_go_first(tmp_path):
+    cache = ArrayCache(tmp_path, limit_bytes=5000)
+    for index in range(4):
+        cache.put(f"k/{index}", np.zeros(250, np.float32))
+        os.utime(tmp_path / f"k/{index}.npy", (index, index))
+    cache.get("k/0")
+    cache.put("k/4", np.zeros(250, np.float32))
+    assert sorted(path.stem for path in tmp_path.rglob("*.npy")) == ["0", "3", "4"]
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(tiny, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    with caplog.at_level(logging.WARNING):
+        assert extractor(tiny, tmp_path / "file").texts(["a", "b"]).shape == (2, 64)
+    assert len(caplog.records) == 1 and "COMEM_CACHE" in caplog.text

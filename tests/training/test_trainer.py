@@ -1,0 +1,176 @@
+import gc
+import os
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from comem_jax import Learner, UserError
+from comem_jax.data.stream import read_stream
+from comem_jax.training import cache, features
+from comem_jax.training.trainer import Stage
+from comem_jax.trees import named_arrays
+from comem_jax.types import Example
+from tests.support import python, quick_config
+from tests.training.trainers import ALL_TERMS, make_trainer, train
+
+
+def test_the_step_compiles_once_as_the_graph_grows(tiny, stream):
+    trainer, concepts = make_trainer(tiny, quick_config(memory__budget_mb=1)), []
+    for count, task in zip((3, 48, 31), read_stream(stream), strict=True):
+        train(trainer, [replace(task, train=task.train[:count])])
+        concepts.append(len(trainer.method.memory.concepts))
+    assert concepts[0] == 0 < concepts[1] < concepts[2]
+    assert trainer.step._cache_size() == 1
+
+
+def recaptioned(task, caption):
+    return replace(task, train=[Example(e.image, (caption(i),)) for i, e in enumerate(task.train)])
+
+
+AWKWARD = {
+    "an empty graph": ({"memory__budget_mb": 0}, lambda task: task),
+    "no concepts": ({}, lambda task: recaptioned(task, lambda i: f"{i} {i * i} !!")),
+    "one concept": ({}, lambda task: recaptioned(task, lambda i: f"{i} cats")),
+    "less than a batch": ({}, lambda task: replace(task, train=task.train[:7])),
+    "a gate that passes nothing": ({"gate__confidence": 1.0}, lambda task: task),
+}
+
+
+@pytest.fixture(scope="module")
+def full_step(tiny):
+    return make_trainer(tiny, quick_config(**ALL_TERMS)).step
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+def test_awkward_tasks_train(tiny, stream, full_step, case):
+    overrides, change = AWKWARD[case]
+    trainer = make_trainer(tiny, quick_config(**ALL_TERMS, **overrides, train__epochs=6))
+    trainer.step = full_step
+    train(trainer, [change(task) for task in read_stream(stream)[:2]])
+    assert trainer.history[-1]["loss/task"] < trainer.history[0]["loss/task"]
+    assert all(np.isfinite(weights).all() for weights in named_arrays(trainer.params).values())
+    assert (trainer.history[-1]["loss/distillation"] > 0) == (case != "an empty graph")
+
+
+def test_a_task_of_one_image_trains(tiny, stream, full_step):
+    trainer = make_trainer(tiny, quick_config(**ALL_TERMS))
+    trainer.step = full_step
+    train(trainer, [replace(task, train=task.train[:1]) for task in read_stream(stream)[:2]])
+    assert trainer.steps == 4 and trainer.history[-1]["loss/total"] == 0
+
+
+@pytest.mark.parametrize("culprit", ["loss/task", "loss/edge"])
+def test_a_non_finite_loss_stops_the_run_and_names_the_term(tiny, stream, full_step, culprit):
+    trainer = make_trainer(tiny, quick_config(**ALL_TERMS, memory__budget_mb=1))
+    trainer.step = full_step
+    stage = Stage(trainer, read_stream(stream)[:1], "a")
+    if culprit == "loss/task":
+        stage.splits[0].images[:] = np.nan
+    else:
+        trainer.method.memory.episodes[0].edge_embeddings[:] = np.inf
+    with pytest.raises(UserError, match=f"Not finite at step . of 'a': {culprit}\\. Lower"):
+        list(stage.train())
+
+
+@pytest.mark.parametrize("kind", ["previous", "initial", "ema"])
+def test_each_kind_of_teacher(tiny, stream, kind):
+    config = quick_config(method="finetune", teacher__kind=kind, teacher__decay=0.75)
+    first, second, _ = read_stream(stream)
+    trainer = train(make_trainer(tiny, config), [first])
+    stage = Stage(trainer, [second], "b")
+    expected = (trainer.pretrained if kind == "initial" else trainer.student).text.kernel[...]
+    for _ in stage.train():
+        if kind == "ema":
+            expected = 0.75 * expected + 0.25 * np.array(
+                stage.state.params["student"].text.kernel[...]
+            )
+    np.testing.assert_allclose(stage.state.teacher.text.kernel[...], expected, atol=1e-6)
+
+
+def test_joint_draws_each_batch_from_one_task_and_mixes_the_tasks(tiny, stream):
+    stage = Stage(make_trainer(tiny, quick_config(method="joint")), read_stream(stream), "all")
+    task_of = {row.tobytes(): t for t, split in enumerate(stage.splits) for row in split.images}
+    tasks = [
+        {task_of[row.tobytes()] for row in batch.pairs.images} for batch, _ in stage._batches()
+    ]
+    order = [task for [task] in tasks]
+    assert np.bincount(order).tolist() == [6, 6, 6] and order[:9] != sorted(order[:9])
+
+
+def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monkeypatch):
+    """Neither its file nor its cached features, and nothing per image stays in memory."""
+    tasks, owner = read_stream(stream), {}
+    for position, task in enumerate(tasks):
+        for image, captions in task.train:
+            owner[str(image)] = position
+            for content in (image.read_bytes(), *map(str.encode, captions)):
+                owner[features._digest(content)[2:]] = position
+    learner, reads, held = Learner(quick_config(stream), tmp_path), set(), []
+
+    def spy(holder, name, identify):
+        original = getattr(holder, name)
+
+        def watched(*arguments):
+            reads.add((owner.get(identify(*arguments)), learner._run.trainer.position))
+            return original(*arguments)
+
+        monkeypatch.setattr(holder, name, watched)
+
+    spy(type(stream), "read_bytes", str)
+    spy(cache.ArrayCache, "get", lambda _, key: key.rpartition("/")[2])
+    finish = Stage.finish
+
+    def finish_and_check(stage):
+        gc.collect()
+        assert not any(array() is not None for array in held)
+        sample = stage.trainer.method._sample
+        held.extend(
+            map(weakref.ref, (stage.splits[0].images, sample.image_features, sample.regions))
+        )
+        return finish(stage)
+
+    monkeypatch.setattr(Stage, "finish", finish_and_check)
+    learner.learn_stream()
+    assert {read for read in reads if read[0] is not None} == {(0, 0), (1, 1), (2, 2)}
+
+
+ON_FOUR_DEVICES = """
+import sys
+import jax, numpy as np
+from comem_jax.backbones import load_backbone
+from comem_jax.data.stream import read_stream
+from comem_jax.training.mesh import shard
+from comem_jax.training.trainer import Stage
+from comem_jax.trees import named_arrays
+from tests.support import quick_config
+from tests.training.trainers import ALL_TERMS, make_trainer, train
+
+tiny, (first, second, _) = load_backbone("tiny"), read_stream(sys.argv[1])
+# 14 pairs do not divide by four, so the larger mesh pads them.
+config = quick_config(**ALL_TERMS, loss__warmup_epochs=0, train__batch_size=14, memory__budget_mb=1)
+one, four = train(make_trainer(tiny, config), [first]), make_trainer(tiny, config, devices=4)
+four.restore(one.snapshot())
+results = []
+for trainer in (one, four):
+    stage = Stage(trainer, [second], "b")
+    steps = stage.train()
+    metrics = [next(steps), next(steps)][1]
+    del metrics["pairs_per_second"]
+    results.append((metrics, named_arrays(stage.state.optimizer)))
+
+batch = shard(next(stage._batches())[0], four.mesh)
+assert batch.pairs.images.addressable_shards[3].data.shape == (4, 64)
+assert batch.drawn.subgraphs.anchors.addressable_shards[3].data.shape[0] == 2
+assert results[0][0]["loss/distillation"] > 0
+for expected, found in zip(*results):
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], rtol=2e-3, atol=1e-6, err_msg=name)
+"""
+
+
+def test_one_and_four_devices_take_the_same_step(stream):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    process = python("-c", ON_FOUR_DEVICES, stream, env=environment)
+    assert process.returncode == 0, process.stderr[-2000:]
