@@ -64,7 +64,7 @@ def test_a_bad_setting_is_named(key, value, message):
     [
         ("retrieval:fast", "Choose from: smoke, paper"),
         ("mine/retrieval.py", "no config file"),
-        ("README.md", "Python file"),
+        ("Makefile", "Python file"),
     ],
 )
 def test_a_bad_config_name_is_named(spec, message, monkeypatch):

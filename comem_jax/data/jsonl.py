@@ -1,5 +1,6 @@
 """JSON Lines manifests: `{"image": "images/x.jpg", "captions": ["...", "..."]}` on each line."""
 
+import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ _EXAMPLE_LINE = '{"image": "images/x.jpg", "captions": ["a caption"]}'
 def read_jsonl(path: Path) -> list[Example]:
     """Reads one split. Image paths are relative to the file, and rows that share one are merged."""
     try:
-        content = path.read_bytes()
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     captions: dict[Path, list[str]] = {}
@@ -21,7 +22,7 @@ def read_jsonl(path: Path) -> list[Example]:
         if not line.strip():
             continue
         try:
-            name, texts = _parse_row(json.loads(line.decode("utf-8-sig")))
+            name, texts = _parse_row(json.loads(line.decode("utf-8")))
             image = path.parent / name.replace("\\", "/")
             if not image.is_file():
                 raise ValueError(f"the image {image} does not exist")

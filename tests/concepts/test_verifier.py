@@ -124,7 +124,7 @@ def test_a_recheck_adds_to_the_accepted_and_takes_nothing_back():
 def test_fitting_learns_what_the_backbone_does_not_know_and_only_the_shared_one_freezes(projection):
     sample, judge = (
         planted(turned=True),
-        verifier(projection=projection, fit_rate=0.02, fit_steps=60),
+        verifier(projection=projection, temperature=0.3, fit_rate=0.02, fit_steps=60),
     )
     assert judge.verify(sample, HEADS).statistics["verifier/auroc"] < 0.7
     judge.fit(sample, HEADS, Seeds(0, 0))
