@@ -12,10 +12,18 @@ from safetensors import SafetensorError
 from comem_jax.types import UserError
 
 
+def is_remote(path: str | os.PathLike) -> bool:
+    """Whether `path` is in a bucket. An address of any other kind is refused."""
+    scheme, is_address, _ = str(path).partition("://")
+    if is_address and scheme not in ("gs", "s3", "az"):
+        raise UserError(f"Cannot keep files at {path}. Give a folder, or gs://, s3:// or az://.")
+    return bool(is_address)
+
+
 @contextmanager
 def new_folder(path: str | os.PathLike) -> Iterator[Path]:
     """Yields an empty local folder, whose files become `path`'s if the block succeeds."""
-    remote = "://" in str(path)
+    remote = is_remote(path)
     target = epath.Path(path) if remote else Path(path).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an empty folder. Choose a new one.")

@@ -10,6 +10,7 @@ import numpy as np
 from comem_jax import load_config
 from comem_jax.data.scenes import scene_task
 from comem_jax.memory import MemorySettings, SamplerSettings
+from comem_jax.report.logs import MetricLog
 from comem_jax.training.workdir import Workdir
 from comem_jax.types import Concept, Evidence
 
@@ -53,6 +54,18 @@ def python(*arguments, **options):
     """Runs Python in a process of its own, from the repository's root."""
     options = {"cwd": REPOSITORY, "capture_output": True, "text": True, "timeout": 900} | options
     return subprocess.run([sys.executable, *map(str, arguments)], **options)
+
+
+def interrupt_at(monkeypatch, step, action):
+    write = MetricLog.write
+
+    def interrupting(log, now, *arguments):
+        write(log, now, *arguments)
+        if now == step:
+            monkeypatch.setattr(MetricLog, "write", write)
+            action()
+
+    monkeypatch.setattr(MetricLog, "write", interrupting)
 
 
 def last_checkpoint(workdir):

@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "tasks": {"data", "backbones", "losses"},
     "methods": LOWER,
     "report": {"memory"},
-    "training": LOWER | {"methods", "report", "progress"},
+    "training": LOWER | {"methods", "report", "progress", "files"},
 }
 
 

@@ -11,13 +11,13 @@ import pytest
 
 from comem_jax import Learner, UserError
 from comem_jax.main import main
-from comem_jax.report.logs import MetricLog
 from comem_jax.training import checkpoints
 from comem_jax.training.checkpoints import Mark
 from comem_jax.training.workdir import Workdir
 from tests.support import (
     REPOSITORY,
     assert_same_state,
+    interrupt_at,
     last_checkpoint,
     python,
     quick_config,
@@ -127,18 +127,6 @@ def test_killed_at_twenty_random_moments_it_ends_the_same(stream, tmp_path):
     assert len(marks) >= 10 and max(marks).tasks >= 2
     assert python("-m", "comem_jax.main", *flags, env=cold).returncode == 0
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
-
-
-def interrupt_at(monkeypatch, step, action):
-    write = MetricLog.write
-
-    def interrupting(log, now, *arguments):
-        write(log, now, *arguments)
-        if now == step:
-            monkeypatch.setattr(MetricLog, "write", write)
-            action()
-
-    monkeypatch.setattr(MetricLog, "write", interrupting)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

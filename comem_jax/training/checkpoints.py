@@ -4,7 +4,8 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from etils import epath
 from comem_jax.types import Snapshot, UserError
 
 logger = logging.getLogger(__name__)
+
+_NAME = r"task-(\d+)(?:-step-(\d+))?"
 
 FORMAT_VERSION = 1
 # Entry n turns a snapshot of format n into one of format n + 1.
@@ -45,8 +48,8 @@ class Checkpoints:
         """The complete checkpoints, oldest first."""
         found = []
         for path in self.folder.iterdir() if self.folder.exists() else ():
-            match = re.fullmatch(r"task-(\d+)(?:-step-(\d+))?", path.name)
-            if match and ocp.path.step.is_path_finalized(path):
+            match = re.fullmatch(_NAME, path.name)
+            if match and self._is_complete(path):
                 found.append(Mark(int(match[1]), int(match[2] or 0)))
         return sorted(found)
 
@@ -66,7 +69,7 @@ class Checkpoints:
             # Orbax refuses an empty array; the manifest says all that there is to say of one.
             arrays=ocp.args.PyTreeSave({name: a for name, a in arrays.items() if a.size}),
         )
-        self._guarded(lambda: self._checkpointer.save(self.folder / str(mark), items, force=True))
+        self._guarded(lambda: self._write(self.folder / str(mark), items))
 
     def wait(self) -> None:
         """Blocks until the last save is on disk."""
@@ -76,13 +79,14 @@ class Checkpoints:
         """Reads and verifies one checkpoint, as NumPy arrays, which suit any mesh."""
         path = self.folder / str(mark)
         try:
-            header = self._restore(path, header=ocp.args.JsonRestore())
-            if header["format"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} is in format {header['format']}, and this version of comem-jax reads "
-                    f"up to format {FORMAT_VERSION}. Upgrade comem-jax; nothing was changed."
-                )
-            snapshot = _verified(header, self._restore(path, arrays=ocp.args.PyTreeRestore()))
+            with self._readable(path) as local:
+                header = self._restore(local, header=ocp.args.JsonRestore())
+                if header["format"] > FORMAT_VERSION:
+                    raise UserError(
+                        f"{path} is in format {header['format']}, and this version of comem-jax "
+                        f"reads up to {FORMAT_VERSION}. Upgrade comem-jax; nothing was changed."
+                    )
+                snapshot = _verified(header, self._restore(local, arrays=ocp.args.PyTreeRestore()))
         except (UserError, MemoryError):
             raise
         except Exception as error:  # damage shows as almost any error, from several libraries
@@ -112,11 +116,27 @@ class Checkpoints:
         (self.folder / str(mark)).rename(self.folder / f"damaged-{mark}-{copies + 1}")
 
     def prune(self, keep: int) -> None:
-        """Removes what a killed save left, and the mid-task checkpoints not among the last `keep`."""
+        """Removes what a killed save left, and mid-task checkpoints not among the last `keep`."""
         self.wait()
-        old = [self.folder / str(mark) for mark in self.marks()[:-keep] if mark.steps]
-        for path in [*old, *self.folder.glob("*.orbax-checkpoint-tmp*")]:
-            path.rmtree()
+        kept = {str(mark) for mark in self.marks()[-keep:]}
+        for path in list(self.folder.glob("task-*")):
+            disposable = re.fullmatch(rf"task-\d+-step-\d+|{_NAME}\.orbax-.*", path.name)
+            if disposable and path.name not in kept:
+                self._remove(path)
+
+    def _is_complete(self, path: epath.Path) -> bool:
+        """Orbax renames a checkpoint into place. One with its own name is whole, or damaged."""
+        return path.is_dir()
+
+    def _write(self, path: epath.Path, items: ocp.args.Composite) -> None:
+        self._checkpointer.save(path, items, force=True)
+
+    @contextmanager
+    def _readable(self, path: epath.Path) -> Iterator[epath.Path]:
+        yield path
+
+    def _remove(self, path: epath.Path) -> None:
+        path.rmtree()
 
     def _restore(self, path: epath.Path, **item: Any) -> Any:
         [name] = item

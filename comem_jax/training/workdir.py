@@ -9,25 +9,30 @@ from typing import Any
 import filelock
 from etils import epath
 
+from comem_jax.files import is_remote
+from comem_jax.training.buckets import BucketCheckpoints, reaching
 from comem_jax.training.checkpoints import Checkpoints
 from comem_jax.types import UserError
 
 
 class Workdir:
     def __init__(self, path: str | os.PathLike) -> None:
-        self.remote = "://" in str(path)
+        self.remote = is_remote(path)
         # Orbax takes absolute paths only.
         self.path = epath.Path(path) if self.remote else epath.Path(path).expanduser().resolve()
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        kind = BucketCheckpoints if self.remote else Checkpoints
+        self.checkpoints = kind(self.path / "checkpoints")
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Keeps other runs out, and turns a failed write into advice. A bucket has no locks."""
         try:
-            self._claim()
             if self.remote:
+                with reaching(self.path):
+                    self._claim()
                 yield
             else:
+                self._claim()
                 # The system drops this lock when its holder dies, so it is never left stale.
                 with filelock.FileLock(self.path / ".lock", blocking=False):
                     yield
@@ -37,8 +42,8 @@ class Workdir:
             ) from error
         except OSError as error:
             raise UserError(
-                f"Cannot write to {self.path} ({error.strerror or error}). What was saved is whole: "
-                "free some space or fix the path, and run the same command to go on."
+                f"Cannot write to {self.path} ({error.strerror or error}). What was saved is "
+                "whole: free some space or fix the path, and run the same command to go on."
             ) from error
 
     def _claim(self) -> None:
@@ -47,6 +52,8 @@ class Workdir:
         if taken and not self.checkpoints.folder.exists():
             raise UserError(f"{self.path} holds no run, but has a {taken[0]}. Use a new workdir.")
         self.checkpoints.folder.mkdir(parents=True, exist_ok=True)
+        if self.remote:  # where an empty folder does not exist
+            (self.checkpoints.folder / ".keep").write_text("")
 
     def write_json(self, name: str, content: Any) -> None:
         """Replaces the file in one move, so that a reader never sees half of it."""
