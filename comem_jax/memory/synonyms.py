@@ -46,6 +46,7 @@ def rename(evidence: Evidence, names: Mapping[Concept, Concept]) -> Evidence:
 
 
 def _cosines(vectors: np.ndarray) -> np.ndarray:
-    vectors = vectors.astype(np.float32)
+    # What all share is taken out first. It differs by model, and can make every cosine near 1.
+    vectors = vectors - vectors.mean(axis=0, dtype=np.float32)
     unit = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return unit @ unit.T

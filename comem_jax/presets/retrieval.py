@@ -84,8 +84,8 @@ DEFAULTS = {
         "prototype_rate": 0.1,  # alpha of Eq. 4
         "anchor_decay": 0.95,  # lambda of Eq. 5, for each task of age
         "count_half_life": 3.0,  # in tasks
-        "merge_text_cosine": 0.96,  # synonyms are at least this close in both
-        "merge_prototype_cosine": 0.9,
+        "merge_text_cosine": 0.8,  # synonyms are at least this close in both, once centred
+        "merge_prototype_cosine": 0.7,
     },
     "sampler": {
         "subgraphs": 32,  # in a step

@@ -183,6 +183,10 @@ def test_npmi_is_one_for_inseparable_and_zero_for_independent_or_opposed():
     np.testing.assert_allclose(found, [1, 0, 0, np.log(5) / -np.log(0.05)], atol=1e-4)
 
 
+def cats_apart(words):
+    return np.array([[1.0, word.name == "cat"] for word in words])
+
+
 @pytest.mark.parametrize(
     ("reads_alike", "looks_alike", "kind", "merged"),
     [
@@ -195,21 +199,31 @@ def test_npmi_is_one_for_inseparable_and_zero_for_independent_or_opposed():
 def test_synonyms_must_read_alike_look_alike_and_be_of_one_kind(
     reads_alike, looks_alike, kind, merged
 ):
-    evidence = random_evidence(RNG(0), concepts=2, density=0.5)
-    sofa, couch = Concept("sofa", "entity"), Concept("couch", kind)
-    look = np.where(looks_alike | (evidence.mentions[:, 1:] == 0), 5, -5)
-    evidence = evidence._replace(concepts=(couch, sofa), grounded=evidence.grounded + look)
-    embed = (lambda words: np.ones((len(words), 3))) if reads_alike else unrelated_prompts
-    [episode] = written(evidence, embed=embed).episodes
-    assert len(episode.concepts) == (1 if merged else 2)
+    evidence = random_evidence(RNG(0), concepts=3, density=0.5)
+    words = (Concept("couch", kind), Concept("sofa", "entity"), Concept("cat", "entity"))
+    looks = 9 * np.eye(8)[[0, 0 if looks_alike else 1, 2]]
+    evidence = evidence._replace(
+        concepts=words,
+        grounded=evidence.grounded + looks[evidence.mentions[:, 1]],
+        triplets=evidence.triplets[evidence.triplets[:, 1] == 0],
+    )
+    [episode] = written(evidence, embed=cats_apart if reads_alike else unrelated_prompts).episodes
+    assert len(episode.concepts) == (2 if merged else 3)
     if merged:
-        assert episode.counts[0] == len(set(evidence.mentions[:, 0]))
+        assert episode.counts[0] == len({image for image, c in evidence.mentions if c < 2})
         assert not len(episode.edges)
 
 
 def test_a_new_word_takes_the_name_of_a_remembered_synonym():
-    evidence = random_evidence(RNG(0), concepts=1)
-    evidence = evidence._replace(grounded=evidence.grounded + 5)
-    tasks = [evidence._replace(concepts=(Concept(name, "entity"),)) for name in ("sofa", "couch")]
-    memory = written(*tasks, embed=lambda words: np.ones((len(words), 3)))
-    assert memory.concepts == [Concept("sofa", "entity")]
+    evidence = random_evidence(RNG(0), concepts=2)
+    evidence = evidence._replace(grounded=evidence.grounded + 9 * evidence.mentions[:, 1:])
+    cat = Concept("cat", "entity")
+    tasks = [evidence._replace(concepts=(Concept(n, "entity"), cat)) for n in ("sofa", "couch")]
+    assert set(written(*tasks, embed=cats_apart).concepts) == {Concept("sofa", "entity"), cat}
+
+
+def test_what_all_embeddings_share_makes_no_synonyms():
+    evidence = random_evidence(RNG(0))
+    evidence = evidence._replace(grounded=evidence.grounded + 100)
+    memory = written(evidence, embed=lambda words: unrelated_prompts(words) + 100)
+    assert len(memory.concepts) == len(evidence.concepts)
