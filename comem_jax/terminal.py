@@ -37,6 +37,7 @@ def run_command(command: Callable[[], None]) -> int:
     logger.propagate = False
     # Orbax logs a traceback for each failure that it also raises, and we report those ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _unless_abandoned_write
     try:
         with logging_redirect_tqdm([logger]):
             command()
@@ -50,3 +51,9 @@ def run_command(command: Callable[[], None]) -> int:
         logger.removeHandler(handler)
         logger.propagate = True
     return 0
+
+
+def _unless_abandoned_write(unraisable: "sys.UnraisableHookArgs") -> None:
+    """When one array of a checkpoint fails, the others finish late and find Orbax's loop gone."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)

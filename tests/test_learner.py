@@ -17,7 +17,14 @@ from tests.support import assert_same_state, last_checkpoint, python, quick_conf
 
 WITHOUT_OTHER_FRAMEWORKS = """
 import runpy, sys
-sys.modules.update(torch=None, tensorflow=None)
+from importlib.machinery import PathFinder
+
+class Without(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *rest):
+        return None if name in ("torch", "tensorflow") else super().find_spec(name, *rest)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Without
 runpy.run_module("comem_jax.main", run_name="__main__")
 """
 

@@ -25,13 +25,16 @@ def observe(
     examples: Sequence[Example],
     encoder: Encoder,
     parser: Parser,
+    rng: np.random.Generator,
     *,
+    max_images: int,
     held_out_share: float,
     min_images: int,
     max_concepts: int,
 ) -> Sample:
-    """Parses and encodes `examples`, which must be in random order: the first are held out."""
-    images, captions = zip(*examples, strict=True)
+    """Parses and encodes a random sample of `examples`, in order, since files read best so."""
+    chosen = np.sort(rng.permutation(len(examples))[:max_images])
+    images, captions = zip(*(examples[index] for index in chosen), strict=True)
     regions = encoder.regions(images)
     claims = read_claims(captions, parser, min_images, max_concepts)
     texts = encoder.texts([caption for group in captions for caption in group])
@@ -42,7 +45,7 @@ def observe(
         text_features=np.stack([group.mean(axis=0) for group in groups]),
         regions=regions,
         prompt_features=encoder.texts(claims.prompts),
-        held_out=np.arange(len(examples)) < held_out_share * len(examples),
+        held_out=rng.permutation(len(chosen)) < held_out_share * len(chosen),
     )
 
 

@@ -39,12 +39,13 @@ class CoMem(Method):
     def start_task(self, task: Task, teacher: Heads, seeds: Seeds) -> Statistics:
         """Induction. The teacher is frozen, so once a task gives what every epoch would."""
         settings = self.verifier.settings
-        chosen = seeds.rng("induction").permutation(len(task.train))[: settings.images]
         self._domain = task.name
         self._sample = concepts.observe(
-            [task.train[index] for index in chosen],
+            task.train,
             self.encoder,
             concepts.RuleParser(),
+            seeds.rng("induction"),
+            max_images=settings.images,
             held_out_share=settings.held_out_share,
             min_images=self.config.memory.pool_size,
             max_concepts=settings.max_concepts,

@@ -1,6 +1,7 @@
 """CoMem's objective on a real batch: which term trains what, and that every switch does something."""
 
 import copy
+from functools import partial
 
 import jax
 import numpy as np
@@ -127,7 +128,7 @@ def test_no_term_sees_what_is_in_the_padding(setting):
             edge_embeddings=rubbish(batch.edge_embeddings, batch.embedded, 9.0),
         ),
     )
-    terms = jax.jit(lambda replay: replay_terms(params, teacher, replay, config, 64)[0])
+    terms = partial(jax.jit(lambda *inputs: replay_terms(*inputs, config, 64)[0]), params, teacher)
     clean = jax.device_get(terms(replay))
     assert all(clean.values()) and jax.device_get(terms(dirty)) == pytest.approx(clean, rel=1e-5)
 

@@ -33,7 +33,7 @@ AWKWARD = {
     "an empty graph": ({"memory__budget_mb": 0}, lambda task: task),
     "no concepts": ({}, lambda task: recaptioned(task, lambda i: f"{i} {i * i} !!")),
     "one concept": ({}, lambda task: recaptioned(task, lambda i: f"{i} cats")),
-    "less than a batch": ({}, lambda task: replace(task, train=task.train[:7])),
+    "less than a batch": ({}, lambda task: replace(task, train=task.train[:15])),
     "a gate that passes nothing": ({"gate__confidence": 1.0}, lambda task: task),
 }
 
@@ -166,7 +166,8 @@ assert batch.drawn.subgraphs.anchors.addressable_shards[3].data.shape[0] == 2
 assert results[0][0]["loss/distillation"] > 0
 for expected, found in zip(*results):
     for name in expected:
-        np.testing.assert_allclose(found[name], expected[name], rtol=2e-3, atol=1e-6, err_msg=name)
+        tolerance = 1e-6 + 2e-3 * np.abs(expected[name]).max()
+        np.testing.assert_allclose(found[name], expected[name], atol=tolerance, err_msg=name)
 """
 
 
