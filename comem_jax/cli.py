@@ -6,10 +6,12 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from comem_jax.checking import check_data, report_text
 from comem_jax.config import load_config
+from comem_jax.data.sources import read_options
+from comem_jax.display import printable
 from comem_jax.index import Index
 from comem_jax.learner import Learner
-from comem_jax.report.table import printable
 from comem_jax.terminal import CONFIG_HELP, parse_with_overrides, run_command
 from comem_jax.training.checkpoints import Mark
 from comem_jax.training.workdir import Workdir
@@ -77,6 +79,14 @@ def export(options: Namespace) -> None:
     print(f"Exported to {options.out}.")
 
 
+def check(options: Namespace) -> None:
+    """Read a task, or a folder of them, and report what a run would find."""
+    reports = check_data(options.data, load_config(options.config, options.overrides))
+    print(json.dumps(reports) if options.json else "\n\n".join(map(report_text, reports)))
+    if stopping := [report["name"] for report in reports if report["error"]]:
+        raise UserError(f"A run would stop at: {', '.join(stopping)}. Each report says why.")
+
+
 def _load(options: Namespace) -> Learner:
     return Learner.load(options.workdir, after=options.after, overrides=options.overrides)
 
@@ -89,9 +99,10 @@ def _starts_from(workdir: str, origin: Learner) -> bool:
 
 
 def _collection(learner: Learner, options: Namespace) -> Index:
+    reading = read_options(load_config(overrides=options.overrides).data)
     if options.images:
-        return Index.of_images(learner, options.images)
-    return Index.of_texts(learner, options.texts)
+        return Index.of_images(learner, options.images, reading)
+    return Index.of_texts(learner, options.texts, reading)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -100,16 +111,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Callable[[Namespace], None]) -> argparse.ArgumentParser:
+    def command(run: Callable[[Namespace], None], on_a_run: bool = True) -> argparse.ArgumentParser:
         text = run.__doc__
         sub = commands.add_parser(
             run.__name__, help=text, description=text, epilog=CONFIG_HELP, allow_abbrev=False
         )
         sub.set_defaults(run=run)
-        sub.add_argument("workdir", help="the run's folder")
-        sub.add_argument(
-            "--after", type=int, metavar="N", help="take the model after task N, not the newest"
-        )
+        if on_a_run:
+            sub.add_argument("workdir", help="the run's folder")
+            sub.add_argument(
+                "--after", type=int, metavar="N", help="take the model after task N, not the newest"
+            )
         return sub
 
     def collection(sub: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:
@@ -120,8 +132,13 @@ def _parser() -> argparse.ArgumentParser:
         )
         return group
 
+    sub = command(check, on_a_run=False)
+    sub.add_argument("data", help="a task's folder or file, or a folder of tasks")
+    sub.add_argument("--config", default="retrieval", metavar="FILE[:PRESET]")
+    sub.add_argument("--json", action="store_true", help="print JSON")
+
     sub = command(learn)
-    sub.add_argument("--data", type=Path, required=True, help="the task's folder or training file")
+    sub.add_argument("--data", type=Path, required=True, help="the task's folder or file")
     sub.add_argument("--name", help="the task's domain (default: the folder's name)")
     sub.add_argument(
         "--watch", action="append", default=[], metavar="DATA", help="also score this set"

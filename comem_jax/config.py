@@ -7,6 +7,7 @@ import math
 import pkgutil
 import runpy
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from comem_jax import presets
+from comem_jax.data.formats import FORMATS
+from comem_jax.data.reading import ReadOptions
 from comem_jax.data.sources import listed
 from comem_jax.methods import METHODS
 from comem_jax.presets.retrieval import DEFAULTS
@@ -27,6 +30,8 @@ _CHOICES = {
     "method": tuple(METHODS),
     "tune": ("head",),
     "evaluate.split": ("test", "val"),
+    "data.format": ("", *FORMATS),
+    "concepts.parser": ("rules", "prompted"),
     "teacher.kind": ("previous", "initial", "ema"),
     "verifier.model": ("teacher", "student"),
     "verifier.projection": ("low_rank", "dense"),
@@ -35,8 +40,18 @@ _CHOICES = {
 # These may differ each time a run is opened. Weights and data are checked by content instead.
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep"}
+_FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These may differ in a run that starts from another's state.
-_TUNABLE = ("seed", "train.", "loss.", "teacher.", "gate.", "sampler.", "memory.budget_mb")
+_TUNABLE: tuple[str, ...] = (
+    "seed",
+    "train.",
+    "loss.",
+    "teacher.",
+    "gate.",
+    "sampler.",
+    "memory.budget_mb",
+)
+_TUNABLE += ("concepts.parser", "concepts.model", "concepts.vocabulary")
 # No number may be negative. These have a narrower range.
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "above 0": (
@@ -49,10 +64,11 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         replay.relation_rank replay.aggregator_hidden replay.edge_hidden replay.generator_hidden""",
     ),
     "at least 2": (lambda value: value >= 2, "sampler.max_nodes replay.samples"),
+    "below 0.5": (lambda value: value < 0.5, "data.held_out_share"),
     "at most 1": (
         lambda value: value <= 1,
         """teacher.decay verifier.held_out_share gate.confidence gate.entropy_quantile
-        memory.prototype_rate memory.anchor_decay sampler.current_share""",
+        memory.prototype_rate memory.anchor_decay sampler.current_share data.max_skipped_share""",
     ),
 }
 
@@ -82,9 +98,8 @@ def check_config(config: ConfigDict) -> None:
     for key, value in settings.items():
         _converted(key, value)
         if key in _CHOICES and value not in _CHOICES[key]:
-            raise UserError(
-                f"{key}={value} is not available. Choose from: {', '.join(_CHOICES[key])}."
-            )
+            choices = ", ".join(filter(None, _CHOICES[key]))
+            raise UserError(f"{key}={value} is not available. Choose from: {choices}.")
         if not isinstance(value, str) and not 0 <= value < math.inf:
             raise UserError(f"{key}={value} must be a finite number, 0 or more.")
     if missing := sorted(_DEFAULTS.keys() - settings.keys()):
@@ -95,6 +110,12 @@ def check_config(config: ConfigDict) -> None:
                 raise UserError(f"{key}={settings[key]} must be {wanted}.")
     if config.memory.prototype_share + config.memory.edge_share >= 1:
         raise UserError("memory.prototype_share and memory.edge_share must sum to less than 1.")
+    try:
+        "".encode(config.data.encoding or "utf-8")
+    except LookupError as error:
+        raise UserError(
+            f"data.encoding={config.data.encoding} is unknown. Give one such as gb18030 or cp1251."
+        ) from error
     if config.sampler.max_anchors < config.sampler.max_nodes:
         raise UserError(
             "sampler.max_anchors must be at least sampler.max_nodes: one for each node."
@@ -128,8 +149,9 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     config = copy.deepcopy(config)
     if (folder := Path(config.backbone).expanduser()).is_dir() and config.backbone != "tiny":
         config.backbone = str(folder.absolute())
-    if config.data.root:
-        config.data.root = str(Path(config.data.root).expanduser().absolute())
+    for section, key in (("data", "root"), ("data", "images"), ("concepts", "vocabulary")):
+        if path := config[section][key]:
+            config[section][key] = str(Path(path).expanduser().absolute())
     watched = (Path(path).expanduser().absolute() for path in listed(config.evaluate.watch))
     config.evaluate.watch = ",".join(map(str, watched))
     return config

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from PIL import Image
 
-from comem_jax.data.stream import READERS, read_task
+from comem_jax.data.images import SUFFIXES
+from comem_jax.data.reading import ReadOptions
+from comem_jax.data.screening import admitted
+from comem_jax.data.task_reader import read_task
+from comem_jax.data.text_files import filled_lines
 from comem_jax.learner import Learner
-from comem_jax.types import UserError
+from comem_jax.types import Example, Task, UserError
 
 Kind = Literal["images", "texts"]
 
@@ -25,15 +28,16 @@ class Index(NamedTuple):
     fingerprint: str
 
     @classmethod
-    def of_images(cls, learner: Learner, folder: Path) -> Self:
-        paths = find_images(folder)
+    def of_images(cls, learner: Learner, folder: Path, options: ReadOptions) -> Self:
+        found = Task(folder.name, [], [], [Example(path, ()) for path in find_images(folder)])
+        paths = [Path(str(image)) for image, _ in admitted(found, options.max_skipped_share).test]
         return cls(
             "images", [str(p) for p in paths], learner.embed_images(paths), learner.fingerprint
         )
 
     @classmethod
-    def of_texts(cls, learner: Learner, path: Path) -> Self:
-        texts = find_texts(path)
+    def of_texts(cls, learner: Learner, path: Path, options: ReadOptions) -> Self:
+        texts = find_texts(path, options)
         return cls("texts", texts, learner.embed_texts(texts), learner.fingerprint)
 
     @classmethod
@@ -82,12 +86,10 @@ class Index(NamedTuple):
 
 def find_images(folder: Path) -> list[Path]:
     """Every picture in `folder` and below it, hidden files aside."""
-    formats = {"JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"}
-    suffixes = {suffix for suffix, name in Image.registered_extensions().items() if name in formats}
     paths = sorted(
         path
         for path in folder.rglob("*")
-        if path.suffix.lower() in suffixes
+        if path.suffix.lower() in SUFFIXES
         and path.is_file()
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
@@ -98,20 +100,15 @@ def find_images(folder: Path) -> list[Path]:
     return paths
 
 
-def find_texts(path: Path) -> list[str]:
-    """The distinct lines of a text file, or the captions of a task's folder or manifest."""
-    if path.is_dir() or path.suffix in READERS:
-        task = read_task(path, lone_file="test")
-        texts = [
-            text for example in (*task.train, *task.val, *task.test) for text in example.captions
-        ]
+def find_texts(path: Path, options: ReadOptions) -> list[str]:
+    """The distinct lines of a `.txt` file, or the captions of a task."""
+    if path.suffix.lower() in (".txt", "") and not path.is_dir():
+        texts = [line for _, line in filled_lines(path, options.encoding)]
     else:
-        try:
-            texts = [line.strip() for line in path.read_text("utf-8-sig").split("\n")]
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-        except UnicodeDecodeError as error:
-            raise UserError(f"{path} is not UTF-8. Save it as UTF-8, one text a line.") from error
-    if not any(texts):
+        task = read_task(path, options, whole=True)
+        texts = [
+            t for split in (task.train, task.val, task.test) for e in split for t in e.captions
+        ]
+    if not texts:
         raise UserError(f"Found no texts in {path}. Give a file with one text a line.")
-    return [text for text in dict.fromkeys(texts) if text]
+    return list(dict.fromkeys(texts))

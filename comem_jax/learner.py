@@ -5,8 +5,6 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,14 +12,13 @@ from ml_collections import ConfigDict
 
 from comem_jax import backbones
 from comem_jax import config as configs
-from comem_jax.data import sources
-from comem_jax.data.in_memory import Captioned, ImageLike, as_examples, as_image_source
+from comem_jax.data.in_memory import Captioned, ImageLike, as_image_source
 from comem_jax.data.pairs import Pairs
-from comem_jax.data.stream import read_task
 from comem_jax.files import new_folder
 from comem_jax.report.table import score_table
 from comem_jax.tasks import retrieval
 from comem_jax.tasks.probabilities import fit_scale_and_bias
+from comem_jax.training import intake
 from comem_jax.training.checkpoints import Mark
 from comem_jax.training.run import Run
 from comem_jax.training.workdir import Workdir
@@ -41,6 +38,8 @@ class Learner:
         workdir: where the run is saved as it goes. If a run is there, it is continued, and the
             config must be that run's. Without one, a temporary folder serves until `save`.
     """
+
+    _refusal: UserError | None  # why it may not learn in this workdir
 
     def __init__(self, config: ConfigDict | None = None, workdir: PathLike | None = None) -> None:
         self._temporary = tempfile.TemporaryDirectory(prefix="comem-")
@@ -111,7 +110,7 @@ class Learner:
         A task that was interrupted is resumed. One that has just been learned is not repeated.
 
         Args:
-            data: a task's folder or training file, or rows of (image, caption or captions).
+            data: a task's folder or file, or rows of (image, caption or captions).
             name: by default the folder's. A name that comes again is a new step of that domain.
             test: held-out rows to score the task on, in place of the folder's.
             watch: evaluation-only sets, to be scored from now on beside `evaluate.watch`.
@@ -119,15 +118,7 @@ class Learner:
         Returns:
             `results`.
         """
-        if isinstance(data, str | os.PathLike):
-            task = read_task(Path(data), lone_file="train")
-        else:
-            task = Task(f"task {len(self._run.stages) + 1}", as_examples(data), [], [])
-        if held_out := as_examples(test):
-            task = replace(task, val=held_out, test=held_out, source={})
-        task = replace(task, name=name or task.name)
-        if not task.train:
-            raise UserError(f"{task.name} has no training examples. A folder needs a train.jsonl.")
+        task = intake.task_to_learn(self._run, data, name, test)
         repeated = self._run.has_just_learned(task)
         if repeated:
             logger.info(
@@ -137,22 +128,14 @@ class Learner:
 
     def learn_stream(self) -> dict[str, Any]:
         """Learns the tasks that the config's `data` names, less those that are finished."""
-        run, data = self._run, self._run.config.data
-        tasks = sources.stream_tasks(data.root, data.tasks, data.scenes.to_dict())
-        return self._learn(run.remaining(tasks), ())
+        return self._learn(intake.rest_of_stream(self._run), ())
 
     def evaluate(self, data: PathLike | Captioned, *, split: str = "test") -> dict[str, float]:
-        """mR, mAP and each recall, on a task's folder, one file, or rows as in `learn`."""
-        if split not in ("train", "val", "test"):
-            raise UserError(f"There is no split {split!r}. Choose from: train, val, test.")
-        if isinstance(data, str | os.PathLike):
-            examples = getattr(read_task(Path(data), splits=(split,), lone_file=split), split)
-        else:
-            examples = as_examples(data)
-        if not examples:
-            raise UserError(
-                f"There are no {split} examples to score. Choose another split, or a file."
-            )
+        """mR, mAP and each recall, on a task's folder, one file, or rows as in `learn`.
+
+        Data without splits is scored whole, unless this run has learned from it.
+        """
+        examples = intake.examples_to_score(self._run, data, split)
         return retrieval.evaluate(self._heads, Pairs.encode(examples, self._run.encoder))
 
     def embed_images(self, images: Iterable[ImageLike]) -> np.ndarray:
@@ -213,7 +196,7 @@ class Learner:
         config = configs.with_absolute_paths(config)
         self._run = Run(config, backbones.load_backbone(config.backbone), workdir)
         self._marks = marks
-        self._refusal: UserError | None = None  # why it may not learn in this workdir
+        self._refusal = None
         if snapshot:
             self._run.restore(snapshot)
 
@@ -228,7 +211,7 @@ class Learner:
                 for mark in self._marks:
                     if mark > run.mark:
                         checkpoints.set_aside(mark)
-                run.learn(tasks, run.sets_to_watch(watch))
+                run.learn(tasks, intake.sets_to_watch(run, watch))
             finally:
                 self._marks = checkpoints.marks()
         return self.results

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from comem_jax.display import printable
 from comem_jax.types import UserError
 
 CONFIG_HELP = "Any setting can be changed with --config.KEY=VALUE; see docs/configuration.md."
@@ -42,7 +43,7 @@ def run_command(command: Callable[[], None]) -> int:
         with logging_redirect_tqdm([logger]):
             command()
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)

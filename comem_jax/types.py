@@ -28,7 +28,22 @@ class UserError(Exception):
 class ImageSource(Protocol):
     """Anything that yields an encoded image on demand. A `pathlib.Path` is one."""
 
+    @property
+    def name(self) -> str:
+        """The same wherever the data is moved. Splits are made by it."""
+
     def read_bytes(self) -> bytes: ...
+
+
+class AnnotatedCaption(str):
+    """A caption whose manifest also gives its triplets, as (head, relation, tail)."""
+
+    triplets: tuple[tuple[str, str, str], ...]
+
+    def __new__(cls, text: str, triplets: tuple[tuple[str, str, str], ...] = ()) -> Self:
+        caption = super().__new__(cls, text)
+        caption.triplets = triplets
+        return caption
 
 
 class Example(NamedTuple):
@@ -36,6 +51,21 @@ class Example(NamedTuple):
 
     image: ImageSource
     captions: tuple[str, ...]
+
+
+class Origin(NamedTuple):
+    """What reading a task's files found.
+
+    Attributes:
+        notes: the choices that were made on the user's behalf.
+        skipped: each image or row that cannot be used, with the cause.
+        usable: how many images were opened and found whole.
+    """
+
+    format: str = ""
+    notes: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    usable: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,10 +77,22 @@ class Task:
     val: Sequence[Example]
     test: Sequence[Example]
     source: Mapping[str, Any] = field(default_factory=dict)  # how to find it again, as JSON
+    origin: Origin = field(default_factory=Origin)
+
+
+class ArrayStore(Protocol):
+    """A cache, which may lose anything at any time."""
+
+    def get(self, key: str) -> np.ndarray | None: ...
+
+    def put(self, key: str, array: np.ndarray) -> None: ...
 
 
 class Encoder(Protocol):
     """The frozen trunks: from images and texts to features at the cut."""
+
+    @property
+    def cache(self) -> ArrayStore: ...
 
     def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
         """[N, Di]."""

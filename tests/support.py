@@ -9,6 +9,7 @@ import numpy as np
 
 from comem_jax import load_config
 from comem_jax.data.scenes import scene_task
+from comem_jax.data.sources import Stream
 from comem_jax.memory import MemorySettings, SamplerSettings
 from comem_jax.report.logs import MetricLog
 from comem_jax.training.workdir import Workdir
@@ -48,6 +49,11 @@ def write_stream(root):
         for split in ("train", "val", "test"):
             write_split(root / name, split, getattr(task, split))
     return root
+
+
+def read_stream(root):
+    stream = Stream(quick_config(root).data)
+    return [stream.read(name) for name in stream.names]
 
 
 def python(*arguments, **options):
@@ -96,7 +102,7 @@ def sampler_settings(**changes):
 
 
 def random_evidence(rng, images=80, concepts=12, width=8, density=0.25, first_word=0):
-    """Even concepts are attributes and odd ones entities; triplets join some that share an image."""
+    """Even concepts are attributes and odd ones entities; triplets join some in one image."""
     kinds = ("attribute", "entity")
     words = [Concept(f"word{first_word + c}", kinds[c % 2]) for c in range(concepts)]
     shown = rng.random((images, concepts)) < density

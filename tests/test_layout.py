@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import REPOSITORY
 
-LEAVES = {"types", "randomness", "trees"}
+LEAVES = {"types", "randomness", "trees", "display"}
 LOWER = {"data", "backbones", "memory", "losses", "concepts", "replay", "tasks"}
 MAY_IMPORT = {
     "data": set(),
@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "tasks": {"data", "backbones", "losses"},
     "methods": LOWER,
     "report": {"memory"},
-    "training": LOWER | {"methods", "report", "progress", "files"},
+    "training": LOWER | {"methods", "report", "files"},
 }
 
 

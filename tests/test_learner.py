@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from comem_jax import Learner, UserError, cli
-from comem_jax.data.jsonl import read_jsonl
+from comem_jax.data.task_reader import read_task
 from comem_jax.main import main
 from comem_jax.tasks.probabilities import MATCH_PRIOR
 from comem_jax.tasks.retrieval import retrieval_scores
@@ -86,7 +86,9 @@ def comem(capsys):
 
 
 def rows_of(path):
-    return [(Image.open(image), list(captions)) for image, captions in read_jsonl(path)]
+    return [
+        (Image.open(image), list(captions)) for image, captions in read_task(path, whole=True).test
+    ]
 
 
 def test_joint_has_one_row_and_cannot_go_on(stream):
@@ -134,7 +136,7 @@ def test_rows_in_memory_teach_what_their_files_do(stream, tmp_path):
 
     from_rows.save(tmp_path)
     assert Learner.load(tmp_path).results == expected
-    assert from_rows.learn(stream / "b/train.jsonl")["scores"][1][1] is None
+    assert from_rows.learn(rows_of(stream / "b/train.jsonl"))["scores"][1][1] is None
     assert Learner.load(tmp_path).fingerprint == from_rows.fingerprint != from_files.fingerprint
 
 
@@ -227,7 +229,7 @@ def test_mistakes_are_one_message(stream, saved, tmp_path, comem):
     for arguments, message in [
         (("evaluate", tmp_path, "--data", stream / "a"), "holds no saved run"),
         (("evaluate", saved, "--data", stream / "a", "--after", 5), "It has: [1, 2]"),
-        (("evaluate", saved, "--data", tmp_path), "has no train.jsonl, val.jsonl or test.jsonl"),
+        (("evaluate", saved, "--data", tmp_path), "has no captions in a known format"),
         (("export", saved, tmp_path), "not an empty folder"),
         (("embed", saved, "--images", tmp_path, "--out", tmp_path / "x.npz"), "Found no images"),
         (

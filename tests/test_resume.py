@@ -174,6 +174,19 @@ def test_a_task_added_after_the_data_is_gone_gives_the_same_model(stream, unbrok
     assert process.stdout.splitlines()[5].split()[:4] == ["after", "c", "n/a", "n/a"]
 
 
+@pytest.mark.parametrize("tasks", ["", "a,b,c"])
+def test_a_stream_goes_on_when_its_finished_tasks_are_deleted(stream, unbroken, tmp_path, tasks):
+    data = shutil.copytree(stream, tmp_path / "data")
+    assert main(quick_flags(data, tmp_path / "run", data__tasks="a,b")) == 0
+    shutil.rmtree(data / "a")
+    for path in (data / "b").rglob("train*"):
+        path.unlink()
+    assert main(quick_flags(data, tmp_path / "run", data__tasks=tasks)) == 0
+    assert_same_state(last_checkpoint(tmp_path / "run"), last_checkpoint(unbroken))
+    last_row = Learner.load(tmp_path / "run").results["scores"][2]
+    assert last_row == [None, *Learner.load(unbroken).results["scores"][2][1:]]
+
+
 def test_old_checkpoints_are_pruned_and_the_trunk_is_not_copied(unbroken):
     assert Workdir(unbroken).checkpoints.marks() == [Mark(1), Mark(2), Mark(2, 6), Mark(3)]
     names = last_checkpoint(unbroken).arrays

@@ -55,9 +55,8 @@ class Backbone:
     def feature_fingerprint(self) -> str:
         """A hash of all that decides the features at the cut, and of nothing above it."""
         inputs = (self.shape, self.image_rules, sorted(self.tokenizer.get_vocab().items()))
-        return hashlib.sha256(ascii((self.fingerprints["trunks"], inputs)).encode()).hexdigest()[
-            :24
-        ]
+        described = ascii((self.fingerprints["trunks"], inputs))
+        return hashlib.sha256(described.encode()).hexdigest()[:24]
 
 
 @partial(jax.jit, static_argnames=("rules", "shape"))

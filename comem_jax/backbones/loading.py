@@ -64,6 +64,17 @@ def load_backbone(name: str) -> Backbone:
     )
 
 
+def load_tokenizer(name: str) -> tuple[Any, int]:
+    """A checkpoint's tokenizer and the length of its context, without the weights."""
+    if name == tiny.NAME:
+        tokenizer = tiny.letter_pair_tokenizer()
+        config = tiny.config(tokenizer)
+    else:
+        folder = _locate(name, _SMALL_FILES)
+        config, tokenizer = _load_config(folder, name), _load_tokenizer(folder, name)
+    return tokenizer, config.text_config.max_position_embeddings
+
+
 def _load_config(folder: Path, name: str) -> Any:
     model_type = _read_json(folder / "config.json", name).get("model_type")
     if model_type not in FAMILIES:

@@ -59,7 +59,7 @@ def _read_flax(path: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _torch_name(keys: tuple[str, ...]) -> str:
+def _torch_name(keys: tuple[Any, ...]) -> str:
     return ".".join([*keys[:-1], _TORCH_LEAF.get(keys[-1], keys[-1])])
 
 

@@ -1,13 +1,15 @@
 """Concept induction: captions to typed triplets, and the visual verifier that checks them."""
 
-from comem_jax.concepts.claims import RELATION_PROMPTS, prompt
+from comem_jax.concepts.claims import prompt
 from comem_jax.concepts.evidence import Sample, Verdict, observe
+from comem_jax.concepts.extraction import ConceptSettings, Extractor, parser_warning, triplet_share
 from comem_jax.concepts.gates import GateSettings, entropy_threshold, warn_of_idle_gates
 from comem_jax.concepts.parser import Parser, RuleParser
 from comem_jax.concepts.verifier import Verifier, VerifierSettings
 
 __all__ = [
-    "RELATION_PROMPTS",
+    "ConceptSettings",
+    "Extractor",
     "GateSettings",
     "Parser",
     "RuleParser",
@@ -17,6 +19,8 @@ __all__ = [
     "VerifierSettings",
     "entropy_threshold",
     "observe",
+    "parser_warning",
     "prompt",
+    "triplet_share",
     "warn_of_idle_gates",
 ]

@@ -2,16 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from comem_jax.concepts.parser import Parser
-from comem_jax.concepts.schema import RELATION_INDEX, RELATIONS
-from comem_jax.types import Concept
-
-RELATION_PROMPTS = tuple(relation.prompt for relation in RELATIONS)
+from comem_jax.concepts.schema import RELATIONS, Relation
+from comem_jax.types import Concept, Parse
 
 
 def prompt(concept: Concept) -> str:
@@ -24,18 +20,19 @@ class Claims(NamedTuple):
 
     images: int
     concepts: tuple[Concept, ...]
+    relations: tuple[Relation, ...]
     mentions: np.ndarray  # [mentions, 2] image, concept
     triplets: np.ndarray  # [triplets, 4] image, head concept, relation, tail concept
 
     @property
     def prompts(self) -> list[str]:
         """One for each column."""
-        return [*map(prompt, self.concepts), *RELATION_PROMPTS]
+        return [*map(prompt, self.concepts), *(relation.prompt for relation in self.relations)]
 
     @property
     def types(self) -> np.ndarray:
         """Each column's type: "attribute", "entity" or "relation"."""
-        return np.array([*(c.kind for c in self.concepts), *["relation"] * len(RELATIONS)])
+        return np.array([*(c.kind for c in self.concepts), *["relation"] * len(self.relations)])
 
     @property
     def triplet_columns(self) -> np.ndarray:
@@ -45,18 +42,20 @@ class Claims(NamedTuple):
     @property
     def mentioned(self) -> np.ndarray:
         """[N, columns] whether any caption of the image has the concept or relation."""
-        table = np.zeros((self.images, len(self.concepts) + len(RELATIONS)), dtype=bool)
+        table = np.zeros((self.images, len(self.concepts) + len(self.relations)), dtype=bool)
         table[tuple(self.mentions.T)] = True
         table[self.triplets[:, :1], self.triplet_columns] = True
         return table
 
 
 def read_claims(
-    captions: Sequence[Sequence[str]], parser: Parser, min_images: int, max_concepts: int
+    per_image: Sequence[Sequence[Parse]],
+    min_images: int,
+    max_concepts: int,
+    relations: Sequence[Relation] = RELATIONS,
 ) -> Claims:
-    """Parses each image's captions, and keeps the claims about the most frequent concepts."""
-    parses = iter(parser.parse([caption for texts in captions for caption in texts]))
-    per_image = [list(islice(parses, len(texts))) for texts in captions]
+    """From the parses of each image's captions, the claims about the most frequent concepts."""
+    slots = {relation.name: slot for slot, relation in enumerate(relations)}
     mentioned = [sorted({c for parse in image for c in parse.concepts}) for image in per_image]
     counts = Counter(concept for concepts in mentioned for concept in concepts)
     frequent = [concept for concept, n in counts.most_common(max_concepts) if n >= min_images]
@@ -69,15 +68,16 @@ def read_claims(
         if concept in index
     ]
     triplets = {
-        (image, index[head], RELATION_INDEX[relation], index[tail])
+        (image, index[head], slots[relation], index[tail])
         for image, image_parses in enumerate(per_image)
         for parse in image_parses
         for head, relation, tail in parse.triplets
         if head in index and tail in index
     }
     return Claims(
-        len(captions),
+        len(per_image),
         tuple(frequent),
+        tuple(relations),
         np.array(mentions, dtype=int).reshape(-1, 2),
         np.array(sorted(triplets), dtype=int).reshape(-1, 4),
     )

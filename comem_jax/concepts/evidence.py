@@ -1,12 +1,13 @@
 """Per-image records of the current task. None is ever saved, and all go when the task ends."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from comem_jax.concepts.claims import Claims, read_claims
-from comem_jax.concepts.parser import Parser
+from comem_jax.concepts.extraction import Extractor, triplet_share
 from comem_jax.types import Encoder, Evidence, Example
 
 
@@ -19,12 +20,13 @@ class Sample(NamedTuple):
     regions: np.ndarray  # [N, P, Di]
     prompt_features: np.ndarray  # [columns, Dt]
     held_out: np.ndarray  # [N] for calibration and thresholds; the projection never sees these
+    triplet_share: float = 1.0  # of the captions
 
 
 def observe(
     examples: Sequence[Example],
     encoder: Encoder,
-    parser: Parser,
+    parser: Extractor,
     rng: np.random.Generator,
     *,
     max_images: int,
@@ -36,16 +38,18 @@ def observe(
     chosen = np.sort(rng.permutation(len(examples))[:max_images])
     images, captions = zip(*(examples[index] for index in chosen), strict=True)
     regions = encoder.regions(images)
-    claims = read_claims(captions, parser, min_images, max_concepts)
-    texts = encoder.texts([caption for group in captions for caption in group])
-    groups = np.split(texts, np.cumsum([len(group) for group in captions])[:-1])
+    flat = [caption for group in captions for caption in group]
+    spans = [slice(*ends) for ends in pairwise(accumulate(map(len, captions), initial=0))]
+    parses, texts = parser.parse(flat), encoder.texts(flat)
+    claims = read_claims([parses[s] for s in spans], min_images, max_concepts, parser.relations)
     return Sample(
         claims=claims,
         image_features=encoder.images(images),
-        text_features=np.stack([group.mean(axis=0) for group in groups]),
+        text_features=np.stack([texts[span].mean(axis=0) for span in spans]),
         regions=regions,
         prompt_features=encoder.texts(claims.prompts),
         held_out=rng.permutation(len(chosen)) < held_out_share * len(chosen),
+        triplet_share=triplet_share(parses),
     )
 
 

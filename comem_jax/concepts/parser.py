@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from comem_jax.concepts import lexicon
 from comem_jax.concepts.tagger import Tag, Token, tag, with_following
+from comem_jax.concepts.vocabulary import Vocabulary
 from comem_jax.concepts.words import singular, split_words
 from comem_jax.types import Concept, Parse, Triplet
 
@@ -37,12 +38,15 @@ class RuleParser:
     [('white', 'colour', 'horse'), ('girl', 'riding', 'horse')]
     """
 
+    def __init__(self, vocabulary: Vocabulary | None = None) -> None:
+        self.vocabulary = vocabulary or Vocabulary()
+
     def parse(self, captions: Sequence[str]) -> list[Parse]:
         split = [split_words(caption) for caption in captions]
-        vocabulary = {singular(word.text) for words in split for word in words}
-        tagged = [tag(words, vocabulary) for words in split]
+        seen = {singular(word.text) for words in split for word in words}
+        tagged = [tag(words, seen) for words in split]
         entities = _learn_entities(tagged)
-        return [_Linker().read(list(_chunk(tokens, entities))) for tokens in tagged]
+        return [_Linker(self.vocabulary).read(list(_chunk(tokens, entities))) for tokens in tagged]
 
 
 def _learn_entities(corpus: Iterable[Sequence[Token]]) -> set[str]:
@@ -117,14 +121,16 @@ class _Link(NamedTuple):
     """An edge that still lacks its object."""
 
     sources: tuple[Concept, ...]
-    relation: str
+    relation: str  # as the built-in schema has it
+    words: str = ""  # as the caption has it
     is_passive: bool = False
 
 
 class _Linker:
     """Reads the chunks of one caption from left to right, and collects what they say."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         # Dictionaries, because they drop duplicates and keep the order of mention.
         self.concepts: dict[Concept, None] = {}
         self.triplets: dict[Triplet, None] = {}
@@ -160,7 +166,7 @@ class _Linker:
         else:
             owners = self.subjects if before is Tag.COPULA else ()
         for attribute, relation in phrase.attributes:
-            self._add([attribute], relation, owners)
+            self._describe(attribute, relation, owners)
         self.concepts.update(dict.fromkeys(phrase.other_entities))
         if phrase.head:
             self.concepts[phrase.head] = None
@@ -183,7 +189,7 @@ class _Linker:
         self._flush_verb()
         self.subjects, self.link = subjects, None
         if self.fronted:
-            self._add(subjects, self.fronted.relation, self.fronted.sources)
+            self._join(subjects, self.fronted, self.fronted.sources)
 
     def _close_link(self, link: _Link, entity: Concept) -> None:
         """The link stays open afterwards, for the second object of "in a hat and a coat"."""
@@ -191,11 +197,11 @@ class _Linker:
             self.verb = ""  # the edge already says it
         self._flush_verb()
         if link.is_passive:
-            self._add([entity], link.relation, link.sources)
+            self._join([entity], link, link.sources)
         elif link.sources:
-            self._add(link.sources, link.relation, [entity])
+            self._join(link.sources, link, [entity])
         elif not self.fronted:
-            self.fronted = _Link((entity,), link.relation)
+            self.fronted = _Link((entity,), link.relation, link.words)
 
     def _read_token(self, token: Token, before: Tag | None, after: Tag | None) -> None:
         if token.tag in (Tag.VERB, Tag.PARTICIPLE):
@@ -228,7 +234,7 @@ class _Linker:
             self.subjects = self.latest  # "a man holds a dog wearing a hat"
         self.verb, self.has_predicate = verb.text, True
         relation = lexicon.INTERACTIONS.get(verb.text, lexicon.OTHER_INTERACTION)
-        self.link = _Link(self.subjects, relation) if self.subjects else None
+        self.link = _Link(self.subjects, relation, verb.text) if self.subjects else None
 
     def _read_preposition(self, token: Token, before: Tag | None) -> None:
         relation = lexicon.INTERACTIONS.get(f"{self.verb} {token.text}", token.relation)
@@ -236,12 +242,21 @@ class _Linker:
         binds_tightly = token.text in ("of", "with", "in") or token.tag is Tag.PASSIVE
         follows_noun = before is None and not self.verb and bool(self.subjects)
         sources = self.latest if binds_tightly and follows_noun else self.subjects
-        self.link = _Link(sources, relation, is_passive=token.tag is Tag.PASSIVE)
+        is_passive = token.tag is Tag.PASSIVE  # its ends are swapped, so its words no longer fit
+        words = relation if is_passive else f"{self.verb} {token.text}".strip()
+        self.link = _Link(sources, relation, words, is_passive)
 
     def _flush_verb(self) -> None:
         if self.verb:
-            self._add([Concept(self.verb, "attribute")], "action", self.subjects)
+            self._describe(Concept(self.verb, "attribute"), "action", self.subjects)
             self.verb = ""
+
+    def _describe(self, attribute: Concept, usual: str, owners: Sequence[Concept]) -> None:
+        if relation := self.vocabulary.describing(attribute.name, usual):
+            self._add([attribute], relation, owners)
+
+    def _join(self, heads: Iterable[Concept], link: _Link, tails: Sequence[Concept]) -> None:
+        self._add(heads, self.vocabulary.between(link.words, link.relation), tails)
 
     def _add(self, heads: Iterable[Concept], relation: str, tails: Sequence[Concept]) -> None:
         for head in heads:

@@ -20,7 +20,7 @@ class LowRankProjection(nnx.Module):
         self.a = nnx.Param(jnp.asarray(rng.normal(size=(width, rank)) * width**-0.5, jnp.float32))
         self.b = nnx.Param(jnp.zeros((width, rank)))
 
-    def __call__(self, prompts: Array) -> jax.Array:
+    def __call__(self, prompts: Array) -> Array:
         """W^T t for each prompt [C, J]. As <W z, t> = <z, W^T t>, W never has to touch a token."""
         return prompts + (prompts @ self.a[...]) @ self.b[...].T
 
@@ -31,7 +31,7 @@ class DenseProjection(nnx.Module):
     def __init__(self, columns: int, width: int) -> None:
         self.offsets = nnx.Param(jnp.zeros((columns, width)))
 
-    def __call__(self, prompts: Array) -> jax.Array:
+    def __call__(self, prompts: Array) -> Array:
         return prompts + self.offsets[...]
 
 

@@ -1,6 +1,6 @@
-"""The fixed set of relations that may label an edge of the concept graph (Eq. 1)."""
+"""The built-in relations that may label an edge of the concept graph (Eq. 1)."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 
 class Relation(NamedTuple):
@@ -11,8 +11,14 @@ class Relation(NamedTuple):
     head_kind: Literal["attribute", "entity"]
     prompt: str
 
+    @classmethod
+    def named(cls, name: str, head_kind: Literal["attribute", "entity"]) -> Self:
+        """A relation from a user's schema, or one that a dynamic schema has met."""
+        if head_kind == "attribute":
+            return cls(name, name, head_kind, f"the {name} of something")
+        return cls(name, "other", head_kind, f"one thing {name} another")
 
-# Saved graphs refer to a relation by its position, so add new ones at the end only.
+
 RELATIONS: tuple[Relation, ...] = (
     Relation("colour", "colour", "attribute", "the color of something"),
     Relation("material", "material", "attribute", "the material something is made of"),
@@ -45,5 +51,3 @@ RELATIONS: tuple[Relation, ...] = (
     Relation("chasing", "interaction", "entity", "someone chasing something"),
     Relation("interacting with", "interaction", "entity", "someone doing something to something"),
 )
-
-RELATION_INDEX: dict[str, int] = {relation.name: index for index, relation in enumerate(RELATIONS)}

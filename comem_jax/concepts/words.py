@@ -38,7 +38,7 @@ def split_words(caption: str) -> list[Word]:
     """Lower-case words in one spelling. Other scripts and symbols are left out."""
     words = []
     determiner = ""
-    for token in _TOKEN.findall(_fold(caption)):
+    for token in _TOKEN.findall(fold(caption)):
         if token in lexicon.DETERMINERS or token.isdigit():
             determiner = token
         elif _is_readable(token):
@@ -48,12 +48,13 @@ def split_words(caption: str) -> list[Word]:
     return words
 
 
-def _fold(text: str) -> str:
+def fold(text: str) -> str:
     """Remove case and accents."""
     # One character at a time, as normalising a long run of accents takes quadratic time.
     plain = "".join(unicodedata.normalize("NFKD", character) for character in text).casefold()
     plain = plain.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").replace("_", " ")
-    return "".join(character for character in plain if not unicodedata.combining(character))
+    # Only Latin accents go: in other scripts a mark changes the letter.
+    return "".join(character for character in plain if not "\u0300" <= character <= "\u036f")
 
 
 def _is_readable(token: str) -> bool:

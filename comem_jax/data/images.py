@@ -1,31 +1,126 @@
-"""From an image source to RGB pixels."""
+"""From an image source to the RGB pixels that a viewer would show."""
 
+import errno
 import io
+import stat
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
-from PIL import Image, ImageOps
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
 
 from comem_jax.types import ImageSource, UserError
+
+MAX_PIXELS = 80_000_000
+MAX_ASPECT = 1000  # resizing the shorter side of a thinner image would exhaust the memory
+MAX_BYTES = 500_000_000
+
+# A list, since Pillow would hand some of its other formats to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif")
+
+# Our own limit is lower, so this would only precede a refusal.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class BadImage(UserError):
+    """An image that cannot be used. `summary` names it and the cause."""
+
+    def __init__(self, source: object, cause: str) -> None:
+        self.summary = f"{source}: {cause}"
+        super().__init__(f"{self.summary}. Replace the image, or leave it out.")
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """A file, known by the name that its manifest gives it. It is far lighter than a `Path`."""
+
+    name: str
+    folder: Path
+    file: str
+
+    def read_bytes(self) -> bytes:
+        path = self.folder / self.file
+        found = path.stat()
+        if not stat.S_ISREG(found.st_mode):  # a pipe or a device might never end
+            raise OSError(errno.EINVAL, "not a file")
+        if found.st_size > MAX_BYTES:
+            raise OSError(errno.EFBIG, f"larger than the limit of {MAX_BYTES:,} bytes")
+        return path.read_bytes()
+
+    def __fspath__(self) -> str:
+        return str(self.folder / self.file)
+
+    __str__ = __fspath__
 
 
 def read_image_bytes(source: ImageSource) -> bytes:
     try:
         return source.read_bytes()
-    except OSError as error:
-        raise UserError(
-            f"Cannot read the image {source}: {error.strerror}. Restore it, or remove its row."
-        ) from error
+    except FileNotFoundError as error:
+        raise BadImage(source, "missing") from error
+    except (OSError, ValueError) as error:
+        raise BadImage(source, getattr(error, "strerror", None) or str(error)) from error
 
 
 def decode_image(source: ImageSource) -> Image.Image:
-    """The image upright and in RGB, with any transparency shown over white."""
+    return decode_bytes(read_image_bytes(source), source)
+
+
+def decode_bytes(content: bytes, source: object, draft: bool = False) -> Image.Image:
+    """The image `as_viewed`. A `draft` may be smaller, and is enough to know that it is whole."""
+    too_large = f"more than the limit of {MAX_PIXELS:,} pixels"
+    if not content:
+        raise BadImage(source, "empty")
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(read_image_bytes(source))))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(
-            f"{source} is damaged or is not an image ({type(error).__name__}). "
-            "Replace it, or remove its row."
-        ) from error
+        Image.init()
+        image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
+        if image.width * image.height > MAX_PIXELS:
+            raise BadImage(source, too_large)
+        if max(image.size) > MAX_ASPECT * min(image.size):
+            raise BadImage(source, f"more than {MAX_ASPECT} times as long as it is wide")
+        if draft:
+            image.draft(None, (1, 1))
+        image.load()
+        return image if draft else as_viewed(image)
+    except Image.DecompressionBombError as error:
+        raise BadImage(source, too_large) from error
+    except Image.UnidentifiedImageError as error:
+        raise BadImage(source, "not an image") from error
+    except (BadImage, MemoryError):
+        raise
+    except Exception as error:  # each decoder fails in its own way
+        raise BadImage(source, "truncated or damaged") from error
+
+
+def as_viewed(image: Image.Image) -> Image.Image:
+    """Upright, in 8-bit sRGB, with any transparency over white."""
+    with suppress(Exception):  # viewers ignore a damaged EXIF block too
+        image = ImageOps.exif_transpose(image)
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):
+        image = _in_eight_bits(image)
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    colours = image.convert({"LA": "L", "L": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
+    if profile:
+        with suppress(ImageCms.PyCMSError, OSError):
+            embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            srgb = ImageCms.createProfile("sRGB")
+            colours = (
+                ImageCms.profileToProfile(colours, embedded, srgb, outputMode="RGB") or colours
+            )
+    viewed = Image.new("RGB", image.size, "white")
+    viewed.paste(colours.convert("RGB"), mask=alpha)
+    return viewed
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    grey = Image.fromarray(np.rint(np.nan_to_num(values / white).clip(0, 1) * 255).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return grey

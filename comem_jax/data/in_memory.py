@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from comem_jax.data.images import BadImage, as_viewed
 from comem_jax.types import Example, ImageSource, UserError
 
 ImageLike = str | os.PathLike | Image.Image | np.ndarray
@@ -18,6 +20,7 @@ Captioned = Iterable[tuple[ImageLike, str | Sequence[str]]]
 @dataclass(frozen=True)
 class _EncodedImage:
     content: bytes
+    name: str = "an image in memory"
 
     def read_bytes(self) -> bytes:
         return self.content
@@ -37,9 +40,13 @@ def as_image_source(image: ImageLike) -> ImageSource:
         raise UserError(
             f"An image is a path, a Pillow image or an array, not {type(image).__name__}."
         )
-    upright, buffer = ImageOps.exif_transpose(image), io.BytesIO()
-    mode = "RGBA" if upright.has_transparency_data else "RGB"
-    upright.convert(mode).save(buffer, "PNG", compress_level=1)
+    buffer = io.BytesIO()
+    try:
+        as_viewed(image).save(buffer, "PNG", compress_level=1)
+    except (OSError, ValueError) as error:  # Pillow reads a file only now
+        raise BadImage(
+            getattr(image, "filename", "") or "An image", "truncated or damaged"
+        ) from error
     return _EncodedImage(buffer.getvalue())
 
 
@@ -51,7 +58,7 @@ def as_examples(rows: Captioned) -> list[Example]:
             raise UserError(
                 f"Row {index} is not a pair. Give (image, caption) or (image, [captions])."
             )
-        texts = list(row[1]) if isinstance(row[1], tuple | list) else [row[1]]
+        texts: list[Any] = list(row[1]) if isinstance(row[1], tuple | list) else [row[1]]
         if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
             raise UserError(f"Row {index} needs a caption, or a list of them, but has {row[1]!r}.")
         merged.setdefault(as_image_source(row[0]), []).extend(text.strip() for text in texts)

@@ -19,7 +19,7 @@ class Pairs(NamedTuple):
 
     @classmethod
     def encode(cls, examples: Sequence[Example], encoder: Encoder) -> Self:
-        rows: dict[str, int] = {}
+        examples, rows = list(examples), dict[str, int]()
         caption_texts = [rows.setdefault(text, len(rows)) for e in examples for text in e.captions]
         return cls(
             images=encoder.images([example.image for example in examples]),

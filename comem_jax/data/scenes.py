@@ -105,8 +105,12 @@ class SceneImage:
         DOMAINS[self.domain].style(figures).save(encoded, "PNG", compress_level=1)
         return encoded.getvalue()
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
         return f"{self.domain} scene of {self.scene.captions[0]}"
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class _Meaning(NamedTuple):
@@ -138,7 +142,7 @@ def scene_task(domain: str, *, train: int, val: int, test: int) -> Task:
         rng = _fixed_rng(f"{domain}/{split}")
         scenes = (_arrange(meanings[index], rng) for index in share[:count])
         examples[split] = tuple(Example(SceneImage(domain, s), s.captions) for s in scenes)
-    return Task(domain, **examples)
+    return Task(domain, examples["train"], examples["val"], examples["test"])
 
 
 def _fixed_rng(name: str) -> np.random.RandomState:

@@ -1,68 +1,77 @@
-"""A folder of tasks: one subfolder each, with `train`, optional `val` and `test` files."""
+"""Finds the tasks of a stream: the subfolders of a folder, its files, or a dataset's years."""
 
-from collections.abc import Callable, Sequence
+import re
 from pathlib import Path
+from typing import NamedTuple
 
-from comem_jax.data.jsonl import read_jsonl
-from comem_jax.types import Example, Task, UserError
+from comem_jax.data.discovery import ANNOTATIONS, contents, recognise
+from comem_jax.data.folders import entries, other_files, subfolders
+from comem_jax.data.formats import FORMATS
+from comem_jax.data.splits import SPLIT_WORDS, split_of
+from comem_jax.data.task_reader import task_name
+from comem_jax.data.years import steps_by_year
+from comem_jax.types import UserError
 
-SPLITS = ("train", "val", "test")
-READERS: dict[str, Callable[[Path], list[Example]]] = {".jsonl": read_jsonl}
+_GENERIC = ("jsonl", "json", "csv", "parquet")
 
 
-def read_stream(root: str | Path, names: Sequence[str] = ()) -> list[Task]:
-    """Reads the manifests of the subfolders `names` (default: all, sorted). No image is opened."""
-    root = Path(root).expanduser()
+class Entry(NamedTuple):
+    """Where a task is."""
+
+    path: Path
+    years: str = ""
+
+
+def find_tasks(root: Path, format_name: str = "") -> dict[str, Entry]:
+    """The tasks under `root` by name, sorted. A root that is itself one task gives that one."""
+    if not root.exists():
+        raise UserError(f"{root} does not exist. Give a folder with a subfolder for each task.")
     if not root.is_dir():
-        raise UserError(f"data.root={root} is not a folder. Give one with a subfolder per task.")
-    if _split_file(root, "train") and not names:
-        raise UserError(
-            f"{root} is a single task. Set data.root={root.parent} and data.tasks={root.name}."
-        )
-    found = sorted(p.name for p in root.iterdir() if p.is_dir() and not p.name.startswith("."))
-    if not found:
-        raise UserError(f"data.root={root} has no subfolders. Put each task in one of its own.")
-    if missing := [name for name in names if name not in found]:
-        raise UserError(
-            f"{root} has no task named {', '.join(missing)}. Choose from: {', '.join(found)}."
-        )
-    tasks = [read_task(root / name) for name in names or found]
-    for task in tasks:
-        if not task.train or not task.test:
-            raise UserError(
-                f"{root / task.name} has no {'test' if task.train else 'train'} examples. "
-                "A task needs a train.jsonl and a test.jsonl; val.jsonl is optional."
-            )
-    return tasks
+        return {task_name(root): Entry(root)}
+    if not any(entries(root)):
+        return {}
+    below = contents(root)
+    if steps := steps_by_year(path.relative_to(root) for path in below):
+        return {step: Entry(root, step) for step in steps}
+
+    folders = subfolders(root, depth=1)
+    with_data = [
+        folder
+        for folder in folders
+        if recognise(folder, [path for path in below if path.is_relative_to(folder)], format_name)
+    ]
+    files = [path for path in below if path.parent == root and path.is_file()]
+    own = recognise(root, [root, *files], format_name)
+    if (own and _belong_together(*own)) or any(_is_part_of_a_task(f) for f in with_data):
+        return {task_name(root): Entry(root)}
+    if with_data or not own:
+        return {folder.name: Entry(folder) for folder in folders} or {task_name(root): Entry(root)}
+    tables = [file for file in files if any(FORMATS[name].claims(file) for name in _GENERIC)]
+    if len({file.stem for file in tables}) < max(len(tables), 2):
+        return {task_name(root): Entry(root)}
+    return {file.stem: Entry(file) for file in tables}
 
 
-def read_task(path: Path, splits: Sequence[str] = SPLITS, lone_file: str = "test") -> Task:
-    """Reads `splits` from a task's folder. A single file is read as the split `lone_file`."""
-    path = path.expanduser().absolute()
-    if path.is_dir():
-        files = {split: _split_file(path, split) for split in SPLITS}
-        if not any(files.values()):
-            raise UserError(
-                f"{path} has no train.jsonl, val.jsonl or test.jsonl. Add at least one."
-            )
-    elif not path.exists():
-        raise UserError(f"{path} does not exist. Give a task's folder, or a .jsonl file.")
-    elif path.suffix not in READERS:
-        raise UserError(
-            f"{path} is not a manifest. Give a file that ends in {' or '.join(READERS)}."
-        )
-    else:
-        files = {lone_file: path}
-    found = {s: READERS[file.suffix](file) for s, file in files.items() if file and s in splits}
-
-    name = path.resolve().name if path.name in ("", "..") else path.name
-    if path.is_file():  # "shoes/train.jsonl" is the task "shoes", and "shoes.jsonl" is too
-        name = path.parent.name if path.stem in SPLITS else path.stem
-    train, val, test = (found.get(split, []) for split in SPLITS)
-    # A lone training file must not be taken for held-out data later.
-    return Task(name, train, val, test, {} if path.is_file() and train else {"path": str(path)})
+def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
+    """One of `found`, or whatever else in `root` the user may mean by `name`."""
+    if name in found:
+        return found[name]
+    if any(entry.years for entry in found.values()):
+        return Entry(root, name) if re.fullmatch(r"\d{4}(-\d{4})?", name) else None
+    if (root / name).exists():
+        return Entry(root / name)
+    files = [file for file in other_files(root) if file.stem == name] if root.is_dir() else []
+    return Entry(files[0]) if len(files) == 1 else None
 
 
-def _split_file(folder: Path, split: str) -> Path | None:
-    paths = (folder / f"{split}{suffix}" for suffix in READERS)
-    return next((path for path in paths if path.is_file()), None)
+def _belong_together(format_name: str, files: list[Path]) -> bool:
+    return format_name not in _GENERIC or any(split_of(Path(file.name)) for file in files)
+
+
+def _is_part_of_a_task(folder: Path) -> bool:
+    """`train2014`, `annotations`, img2dataset's `00000` and the hub's `data` are not tasks."""
+    name = folder.name.lower()
+    if name == "data":
+        return any(folder.glob("*-of-*.parquet"))
+    numbered = re.fullmatch(r"0\d{4,}", name)
+    return bool(name.rstrip("0123456789") in SPLIT_WORDS or ANNOTATIONS.fullmatch(name) or numbered)

@@ -55,12 +55,12 @@ def sinkhorn_divergence(samples: Array, anchors: Array, mask: Array) -> jax.Arra
 
     anchors = jnp.where(mask[:, None], anchors, 0)
     centre, unit = masked_mean(anchors, mask[:, None], 0), jnp.sqrt(_bandwidth(anchors, mask))
-    used = mask | ~mask.any()  # the solver needs some mass even in an empty subgraph
+    used = jnp.logical_or(mask, ~mask.any())  # the solver needs some mass even in an empty subgraph
     value, _ = divergence(
         PointCloud,
         jnp.where(mask.any(), (samples - centre) / unit, 0),
         jnp.where(mask[:, None], (anchors - centre) / unit, 0),
-        b=used / used.sum(),
+        b=used / jnp.sum(used),
         epsilon=0.1,
         solve_kwargs={"min_iterations": 100, "max_iterations": 100},
     )

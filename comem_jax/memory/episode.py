@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -52,7 +52,8 @@ class Episode:
     @classmethod
     def from_snapshot(cls, snapshot: Snapshot) -> Self:
         concepts = tuple(Concept(*concept) for concept in snapshot.facts["concepts"])
-        return cls(**snapshot.facts | {"concepts": concepts} | snapshot.arrays)
+        values: dict[str, Any] = {**snapshot.facts, **snapshot.arrays, "concepts": concepts}
+        return cls(**values)
 
     def within(self, budget: int, prototype_share: float, edge_share: float) -> Self:
         """This episode cut to `budget` bytes, of which anchors get all that the others leave."""
@@ -62,7 +63,7 @@ class Episode:
         prototypes = _fit(self.prototypes, max(int(prototype_share * budget), spare))
         kept = len(prototypes)
 
-        edge_survives = (self.edges[:, [0, 2]] < kept).all(axis=1)
+        edge_survives = np.maximum(self.edges[:, 0], self.edges[:, 2]) < kept
         embeddings = self.edge_embeddings[edge_survives[: len(self.edge_embeddings)]]
         spare = budget - self.anchors.nbytes - prototypes.nbytes
         embeddings = _fit(embeddings, max(int(edge_share * budget), spare))

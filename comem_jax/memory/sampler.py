@@ -57,7 +57,7 @@ class Sampler:
             self._fill_vocabulary(batch, rng)
             self._fill_negatives(batch, rng)
         return batch, {
-            "sampler/acceptance": float(np.mean(accepted or [0])),
+            "sampler/acceptance": float(np.mean(accepted or [False])),
             "sampler/nodes": float(batch.node_mask.sum(1).mean()),
             "sampler/edges": float(batch.edge_mask.sum(1).mean()),
         }

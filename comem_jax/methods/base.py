@@ -26,6 +26,9 @@ class Method:
     def __init__(self, config: ConfigDict, shape: ModelShape, encoder: Encoder) -> None:
         self.config, self.shape, self.encoder = config, shape, encoder
 
+    def check(self) -> None:
+        """Raises `UserError` if something that the method will need is missing or wrong."""
+
     def networks(self, rng: np.random.Generator) -> Params:
         """The method's own trainable modules, by optimizer group. They last across tasks."""
         return {}

@@ -1,5 +1,6 @@
 """CoMem (Algorithm 1): induce concepts, remember them in a graph, and rehearse from it."""
 
+import logging
 from collections.abc import Sequence
 
 import jax
@@ -15,6 +16,10 @@ from comem_jax.methods.comem_objective import TERMS, Replay, build_networks, rep
 from comem_jax.randomness import Seeds
 from comem_jax.types import Concept, Encoder, PairBatch, Snapshot, Task
 
+logger = logging.getLogger(__name__)
+
+_KEPT = ("memory", "verifier", "extractor")
+
 
 class CoMem(Method):
     """The host's side of the method. `comem_objective.py` has the device's."""
@@ -23,6 +28,9 @@ class CoMem(Method):
         super().__init__(config, shape, encoder)
         self.anchor_width = shape.image.width + config.memory.paired * shape.text.width
         self.memory = ConceptMemory(MemorySettings(**config.memory))
+        self.extractor = concepts.Extractor(
+            concepts.ConceptSettings(**config.concepts), encoder.cache, config.memory.pool_size
+        )
         self.verifier = concepts.Verifier(
             concepts.VerifierSettings(**config.verifier),
             concepts.GateSettings(**config.gate),
@@ -31,10 +39,11 @@ class CoMem(Method):
             Seeds(config.seed, 0).rng("projection"),
         )
 
+    def check(self) -> None:
+        self.extractor.check()
+
     def networks(self, rng: np.random.Generator) -> Params:
-        return build_networks(
-            self.config.replay, self.shape.embedding_width, self.anchor_width, rng
-        )
+        return build_networks(self.config, self.shape.embedding_width, self.anchor_width, rng)
 
     def start_task(self, task: Task, teacher: Heads, seeds: Seeds) -> Statistics:
         """Induction. The teacher is frozen, so once a task gives what every epoch would."""
@@ -43,13 +52,15 @@ class CoMem(Method):
         self._sample = concepts.observe(
             task.train,
             self.encoder,
-            concepts.RuleParser(),
+            self.extractor,
             seeds.rng("induction"),
             max_images=settings.images,
             held_out_share=settings.held_out_share,
             min_images=self.config.memory.pool_size,
             max_concepts=settings.max_concepts,
         )
+        if warning := concepts.parser_warning(self._sample.triplet_share):
+            logger.warning("%r: %s", task.name, warning)
         self.verifier.fit(self._sample, teacher, seeds)
         self._verdict = self.verifier.verify(self._sample, teacher)
         self._remember(teacher, seeds)
@@ -57,9 +68,12 @@ class CoMem(Method):
         sampling = SamplerSettings(**self.config.sampler)
         self._sampler = Sampler(self.memory, sampling, seeds.position, self.anchor_width)
         self._prompts = self._prompt_features(self.memory.concepts)
-        self._relations = self.encoder.texts(concepts.RELATION_PROMPTS)
+        relations = self.encoder.texts([relation.prompt for relation in self.extractor.relations])
+        self._relations = np.resize(
+            relations, (self.config.concepts.max_relations, relations.shape[1])
+        )
         self._threshold = self._replay_threshold(teacher, seeds.position)
-        return self._verdict.statistics
+        return self._verdict.statistics | {"parser/triplet_share": self._sample.triplet_share}
 
     def draw(self, seeds: Seeds, step: int) -> tuple[Replay, Statistics]:
         subgraphs, statistics = self._sampler.sample(seeds.rng("subgraphs", step))
@@ -99,11 +113,11 @@ class CoMem(Method):
         return statistics
 
     def snapshot(self) -> Snapshot:
-        return Snapshot.of(memory=self.memory.snapshot(), verifier=self.verifier.snapshot())
+        return Snapshot.of(**{name: getattr(self, name).snapshot() for name in _KEPT})
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.memory.restore(snapshot.part("memory"))
-        self.verifier.restore(snapshot.part("verifier"))
+        for name in _KEPT:
+            getattr(self, name).restore(snapshot.part(name))
 
     def memory_summary(self) -> dict[str, int]:
         return self.memory.summary()

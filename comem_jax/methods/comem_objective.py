@@ -11,7 +11,6 @@ from ml_collections import ConfigDict
 
 from comem_jax import losses
 from comem_jax.backbones import Heads
-from comem_jax.concepts import RELATION_PROMPTS
 from comem_jax.methods.base import Params, Scalars
 from comem_jax.replay import Aggregator, EdgeAnchors, Generator, RelationMaps, Summary
 from comem_jax.types import Array, SubgraphBatch
@@ -25,7 +24,7 @@ class Replay(NamedTuple):
     subgraphs: SubgraphBatch
     prompts: Array  # [V, Dt] the vocabulary's prompts at the cut
     relations: Array  # [R, Dt] the relations' prompts at the cut
-    entropy_threshold: Array
+    entropy_threshold: np.float32
     key: jax.Array
 
 
@@ -35,18 +34,20 @@ class GraphNetworks(nnx.Module):
     def __init__(
         self, config: ConfigDict, width: int, anchor_width: int, rng: np.random.Generator
     ) -> None:
-        self.attention = Aggregator(width, config.rank, config.aggregator_hidden, rng)
-        self.edge_anchors = EdgeAnchors(anchor_width, config.edge_hidden, rng)
-        self.relation_maps = RelationMaps(len(RELATION_PROMPTS), width, config.relation_rank, rng)
+        replay, relations = config.replay, config.concepts.max_relations
+        self.attention = Aggregator(width, replay.rank, replay.aggregator_hidden, rng)
+        self.edge_anchors = EdgeAnchors(anchor_width, replay.edge_hidden, rng)
+        self.relation_maps = RelationMaps(relations, width, replay.relation_rank, rng)
 
 
 def build_networks(
     config: ConfigDict, width: int, anchor_width: int, rng: np.random.Generator
 ) -> Params:
+    replay = config.replay
     return {
         "aggregator": GraphNetworks(config, width, anchor_width, rng),
         "generator": Generator(
-            config.rank, config.generator_hidden, anchor_width, config.span_noise, rng
+            replay.rank, replay.generator_hidden, anchor_width, replay.span_noise, rng
         ),
     }
 
@@ -128,14 +129,17 @@ class _Rehearsal:
         return logits + config.loss.feature_weight * features, statistics
 
     def replay_contrast(self) -> jax.Array:
-        """The replay half of Eq. 13. Subgraphs that share a concept are no negatives."""
+        """The replay half of Eq. 13. Nested or much alike subgraphs are no negatives."""
         batch, count = self.batch, self.config.replay.samples
         texts = self._summary(batch.node_mask, self.prompts, self.relations).text
         holds = jax.nn.one_hot(batch.nodes, len(self.prompts)) * batch.node_mask[..., None]
         holds = jnp.repeat(holds.sum(axis=1), count, axis=0)
         named = self.real & holds.any(axis=1)
         texts = jnp.repeat(texts, count, axis=0)
-        return losses.info_nce(self.images, texts, named, holds @ holds.T > 0, self.scale)
+        shared, sizes = holds @ holds.T, holds.sum(axis=1)
+        nested = shared == jnp.minimum(sizes[:, None], sizes)
+        alike = nested | (2 * shared > jnp.maximum(sizes[:, None], sizes))
+        return losses.info_nce(self.images, texts, named, alike, self.scale)
 
     def product_of_experts(self) -> jax.Array:
         """Eq. 15, at the generator's mean for each subgraph and for its two parts."""
@@ -186,7 +190,7 @@ class _Rehearsal:
             mmd = jax.vmap(losses.relation_mmd, in_axes=(0, 0, 0, 0, 0, None))
             fit = mmd(self.generated, targets, mask, *phi, settings.relation_kernel)
         distances = jax.vmap(losses.hull_distance)(self.generated, targets, mask)
-        real = mask.any(axis=1)
+        real = jnp.any(mask, axis=1)
         terms = {
             "generator": losses.masked_mean(fit, real),
             "hull": losses.support_hull(distances, real[:, None], settings.hull_margin),

@@ -16,9 +16,16 @@ DEFAULTS = {
     "tune": "head",  # what trains: the layers above the cut
     "cache_gb": 20.0,  # cap on the feature cache under $COMEM_CACHE; 0 writes nothing to it
     "data": {
-        "root": "",  # a folder with one subfolder per task; empty for the built-in scenes
+        "root": "",  # a folder with a subfolder or file per task; empty for the built-in scenes
         "tasks": "",  # which, in order, separated by commas; empty for all
         "scenes": {"train": 120, "val": 48, "test": 48},  # images in each built-in domain
+        "format": "",  # empty to recognise it from the files; docs/data.md has the names
+        "image_column": "",  # empty to look for the usual names
+        "caption_column": "",  # likewise; several are separated by commas
+        "images": "",  # one more folder to look for images in, after the task's own
+        "encoding": "",  # empty for UTF-8, UTF-16 or Windows-1252
+        "held_out_share": 0.1,  # for each of val and test, where the data has neither
+        "max_skipped_share": 0.05,  # more unusable images or rows than this stop the run
     },
     "evaluate": {
         "split": "test",  # choose settings on "val"
@@ -51,6 +58,13 @@ DEFAULTS = {
         "edge": 1.0,  # fits edge anchors to the stored edge embeddings
         "warmup_epochs": 1,  # at the start of each task, without Eq. 15 and 16
         "warmup_distillation": 0.2,  # the share of its weight that Eq. 14 has meanwhile
+    },
+    "concepts": {
+        "parser": "rules",  # or "prompted", which asks a language model
+        "model": "google/flan-t5-base",  # that model: a hub name or a folder
+        "vocabulary": "",  # a TOML file of your own words and relations; see docs/concepts.md
+        "dynamic_schema": False,  # add the captions' own relations to the schema, task by task
+        "max_relations": 64,  # the most that the schema may ever hold
     },
     "verifier": {
         "images": 2048,  # induction looks at no more than this many of a task's images

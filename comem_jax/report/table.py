@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from comem_jax.display import printable
 from comem_jax.report.continual import Score, continual_metrics
 
 _SUMMARY = ("last", "average", "transfer", "forgetting", "bwt", "fwt")
@@ -41,8 +42,3 @@ def _numbered(names: Sequence[str]) -> list[str]:
     """A name that comes again is told apart by its turn: "shop", "shop #2"."""
     turns = [names[: index + 1].count(name) for index, name in enumerate(names)]
     return [printable(n) + (f" #{t}" if t > 1 else "") for n, t in zip(names, turns, strict=True)]
-
-
-def printable(text: str) -> str:
-    """Users' text cannot break a row or send codes to the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

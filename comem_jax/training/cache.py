@@ -20,6 +20,10 @@ def cache_root() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("comem-jax")
 
 
+def feature_cache(gigabytes: float) -> "ArrayCache":
+    return ArrayCache(cache_root() / "features", int(gigabytes * 1e9))
+
+
 class ArrayCache:
     """Arrays by key, which is a relative path. The least recently used go first.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from comem_jax.backbones import Backbone
 from comem_jax.data.images import decode_image, read_image_bytes
-from comem_jax.progress import progress_bar
+from comem_jax.display import progress_bar
 from comem_jax.training.cache import ArrayCache
 from comem_jax.types import ImageSource
 

@@ -1,10 +1,8 @@
 """The loop over a stream: learn a task, score every task, save. It resumes wherever it stopped."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Any
 
 from clu import parameter_overview
@@ -13,15 +11,14 @@ from ml_collections import ConfigDict
 from comem_jax.backbones import Backbone, Heads
 from comem_jax.concepts import warn_of_idle_gates
 from comem_jax.data import sources
-from comem_jax.data.stream import read_task
-from comem_jax.progress import progress_bar
+from comem_jax.display import progress_bar
 from comem_jax.report.logs import MetricLog
-from comem_jax.training.cache import ArrayCache, cache_root
+from comem_jax.training.cache import feature_cache
 from comem_jax.training.checkpoints import DamagedCheckpoint, Mark
 from comem_jax.training.features import FeatureExtractor
 from comem_jax.training.interrupts import deferred_signals
 from comem_jax.training.mesh import data_mesh
-from comem_jax.training.scoreboard import Scoreboard
+from comem_jax.training.scoreboard import Column, Scoreboard
 from comem_jax.training.trainer import Stage, Trainer
 from comem_jax.training.workdir import Workdir
 from comem_jax.trees import filled_like, named_arrays
@@ -40,8 +37,7 @@ class Run:
 
     def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
         self.config, self.backbone, self.workdir = config, backbone, workdir
-        cache = ArrayCache(cache_root() / "features", int(config.cache_gb * 1e9))
-        self.encoder = FeatureExtractor(backbone, cache)
+        self.encoder = FeatureExtractor(backbone, feature_cache(config.cache_gb))
         self.trainer = Trainer(config, backbone, self.encoder, data_mesh())
         self.board = Scoreboard(config.evaluate.split, self.encoder)
         self.stages: list[dict[str, Any]] = []
@@ -59,6 +55,7 @@ class Run:
             raise UserError("method=joint needs all its data at once, so it cannot add a task.")
         stages = [tasks] if tasks and trainer.method.all_at_once else [[task] for task in tasks]
         if stages:
+            trainer.method.check()
             self._check_resumable(_identity(stages[0]) if self.unfinished else {})
             self.board.plan(len(self.stages), tasks)
         for task in watched:
@@ -123,8 +120,8 @@ class Run:
         facts = snapshot.facts["run"]
         if facts["backbone"] != self.backbone.fingerprints:
             raise UserError(
-                f"The weights of backbone={self.backbone.name} are not those that this run was made "
-                f"with, which came from {facts['config']['backbone']}. Point to the original ones."
+                f"The weights of backbone={self.backbone.name} are not those that this run was "
+                f"made with, from {facts['config']['backbone']}. Point to the original ones."
             )
         self.trainer.restore(snapshot.part("trainer"))
         self.board.restore(snapshot.part("scores"))
@@ -135,8 +132,7 @@ class Run:
     def move_to(self, target: Workdir) -> None:
         """Copies the finished stages to `target`, which is this run's workdir from then on."""
         source, self.unfinished = self.workdir, None
-        learned = len(self.board.tasks) if self.trainer.method.all_at_once else len(self.stages)
-        del self.board.tasks[learned:]
+        self.board.tasks = self.learned
         # The newest goes first: a copy that is cut short then lacks history, not the model.
         target.checkpoints.save(self.mark, self.snapshot())
         for mark in source.checkpoints.marks():
@@ -150,31 +146,11 @@ class Run:
         self.workdir = target
         self.write_reports()
 
-    def remaining(self, stream: Sequence[Task]) -> Sequence[Task]:
-        """The tasks of `stream` that are still to learn. The finished ones must be this run's."""
-        split, board = self.config.evaluate.split, self.board
-        if empty := [task.name for task in stream if not getattr(task, split)]:
-            raise UserError(
-                f"No {split} split in {', '.join(empty)}. Add one, or change evaluate.split."
-            )
+    @property
+    def learned(self) -> list[Column]:
+        """The columns of the finished tasks."""
         together = self.trainer.method.all_at_once and self.stages
-        finished = board.tasks if together else board.tasks[: len(self.stages)]
-        for column, task in zip(finished, stream, strict=False):
-            found = board.column(task)
-            if (found.name, found.fingerprint) != (column.name, column.fingerprint):
-                raise UserError(
-                    f"{self.workdir.path} has learned {[c.name for c in finished]}, and {task.name!r} "
-                    "is not the task that it had in that place. Check data.root and data.tasks, "
-                    "add a task with `comem learn`, or use a new workdir."
-                )
-            column.source = found.source
-        return stream[len(finished) :]
-
-    def sets_to_watch(self, extra: Sequence[str | os.PathLike]) -> list[Task]:
-        """`extra` and the config's. One that is already watched and has since gone is left out."""
-        known = {column.source.get("path") for column in self.board.watched}
-        listed = [path for path in sources.listed(self.config.evaluate.watch) if path not in known]
-        return [read_task(Path(path), splits=("val", "test")) for path in (*listed, *extra)]
+        return self.board.tasks if together else self.board.tasks[: len(self.stages)]
 
     def has_just_learned(self, task: Task) -> bool:
         return bool(self.stages) and _identity([task]).items() <= self.stages[-1].items()
@@ -244,14 +220,14 @@ class Run:
     def _check_resumable(self, identity: dict[str, str]) -> None:
         if self.unfinished and not identity.items() <= self.unfinished.facts.items():
             raise UserError(
-                f"{self.workdir.path} stopped in the middle of {self.unfinished.facts['name']!r}, and "
-                "this is other data. Finish that task first, or leave it behind with "
+                f"{self.workdir.path} stopped in the middle of {self.unfinished.facts['name']!r}, "
+                "and this is other data. Finish that task first, or leave it behind with "
                 f"`comem learn NEW_WORKDIR --start-from {self.workdir.path} --data ...`."
             )
 
 
 def _identity(tasks: Sequence[Task]) -> dict[str, str]:
-    examples = [example for task in tasks for example in task.train]
+    examples = (example for task in tasks for example in task.train)
     return {
         "name": tasks[0].name if len(tasks) == 1 else "all",
         "data": sources.fingerprint(examples),

@@ -86,7 +86,7 @@ class Scoreboard:
             self.watched.append(column)
 
     def measure(self, models: int, heads_of: Callable[[int], Heads | None]) -> None:
-        """Fills in what is missing of the first `models` models' scores, where the data is there."""
+        """Fills in the missing scores of the first `models` models, where the data is there."""
         columns = [*self.tasks, *self.watched]
         for model in range(models):
             for column in columns:

@@ -16,7 +16,7 @@ from comem_jax.methods import METHODS
 from comem_jax.methods.base import Statistics
 from comem_jax.randomness import Seeds
 from comem_jax.training.mesh import replicated, shard
-from comem_jax.training.step import Batch, cosine_rate, initial_state, make_step
+from comem_jax.training.step import Batch, TrainState, cosine_rate, initial_state, make_step
 from comem_jax.trees import filled_like, named_arrays
 from comem_jax.types import Encoder, Snapshot, Task, UserError
 
@@ -84,7 +84,7 @@ class Stage:
         self._epoch_steps = sum(split.batch_count(config.train.batch_size) for split in self.splits)
         self.done, self.total = 0, config.train.epochs * self._epoch_steps
         self._sums: dict[str, tuple[float, int]] = {}
-        self._place(initial_state(config, trainer.params, teacher))
+        self.state = self._placed(initial_state(config, trainer.params, teacher))
 
     def train(self) -> Iterator[Statistics]:
         """Takes the remaining steps, and yields the metrics of each."""
@@ -120,12 +120,12 @@ class Stage:
         return Snapshot(named_arrays(self.state), {"done": self.done, "sums": dict(self._sums)})
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._place(filled_like(self.state, snapshot.arrays))
+        self.state = self._placed(filled_like(self.state, snapshot.arrays))
         self.done, self._sums = snapshot.facts["done"], dict(snapshot.facts["sums"])
 
-    def _place(self, state: Any) -> None:
+    def _placed(self, state: TrainState) -> TrainState:
         # Copies, since the step consumes its state.
-        self.state = jax.device_put(jax.tree.map(np.array, state), replicated(self.trainer.mesh))
+        return jax.device_put(jax.tree.map(np.array, state), replicated(self.trainer.mesh))
 
     def _batches(self) -> Iterator[tuple[Batch, Statistics]]:
         trainer, train = self.trainer, self.trainer.config.train

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from comem_jax.concepts import lexicon
 from comem_jax.concepts.parser import RuleParser
-from comem_jax.concepts.schema import RELATION_INDEX, RELATIONS
+from comem_jax.concepts.schema import RELATIONS
 from comem_jax.concepts.words import ing_form, singular
 from comem_jax.types import Concept, Parse
 
@@ -160,7 +160,7 @@ def test_every_parse_is_well_formed(captions):
         for head, relation, tail in triplets:
             assert {head, tail} <= set(concepts)
             assert head != tail
-            assert head.kind == RELATIONS[RELATION_INDEX[relation]].head_kind
+            assert (relation, head.kind) in {(r.name, r.head_kind) for r in RELATIONS}
             assert tail.kind == "entity"
 
 

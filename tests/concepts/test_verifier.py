@@ -27,6 +27,10 @@ def verifier(gate=(), **changes):
     return concepts.Verifier(settings, gates, WIDTH, 10.0, np.random.default_rng(0))
 
 
+def parsed(captions):
+    return [concepts.RuleParser().parse(texts) for texts in captions]
+
+
 def planted(wrong=0, turned=False, count=200):
     """Images whose first two regions are their colour and thing. The last `wrong` captions lie."""
     rng = np.random.default_rng(0)
@@ -34,7 +38,7 @@ def planted(wrong=0, turned=False, count=200):
     seen = rng.integers(4, size=(count, 2))
     said = np.where(np.arange(count)[:, None] < count - wrong, seen, (seen + 1) % 4)
     captions = [[f"a {COLOURS[colour]} {THINGS[thing]}"] for colour, thing in said]
-    claims = read_claims(captions, concepts.RuleParser(), min_images=5, max_concepts=20)
+    claims = read_claims(parsed(captions), min_images=5, max_concepts=20)
     regions = 0.1 * rng.normal(size=(count, 4, WIDTH))
     regions[:, 2:, 8:] += 1
     regions[:, :2] += [[looks[COLOURS[colour]], looks[THINGS[thing]]] for colour, thing in seen]
@@ -80,7 +84,7 @@ def test_auroc_counts_ordered_pairs_and_halves_ties():
 
 def test_rare_concepts_go_with_their_triplets_and_the_other_end_stays():
     captions = [["a red cup", "a cup"], ["a blue cup"], ["a red hat"]]
-    claims = read_claims(captions, concepts.RuleParser(), min_images=2, max_concepts=9)
+    claims = read_claims(parsed(captions), min_images=2, max_concepts=9)
     assert [concept.name for concept in claims.concepts] == ["cup", "red"]
     assert claims.mentioned[:, :2].tolist() == [[True, True], [True, False], [False, True]]
     assert claims.triplets.tolist() == [[0, 1, 0, 0]]

@@ -1,4 +1,4 @@
-"""CoMem's objective on a real batch: which term trains what, and that every switch does something."""
+"""CoMem's objective on a real batch: which term trains what, and what each switch does."""
 
 import copy
 from functools import partial
@@ -8,12 +8,11 @@ import numpy as np
 import optax
 import pytest
 
-from comem_jax.data.stream import read_stream
 from comem_jax.methods.comem_objective import TERMS, replay_terms
 from comem_jax.randomness import Seeds
 from comem_jax.training.trainer import Stage
 from comem_jax.trees import named_arrays
-from tests.support import quick_config
+from tests.support import quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 
 

@@ -104,7 +104,7 @@ def test_a_run_in_a_bucket_survives_a_cut_upload_and_a_signal(
 def test_a_failed_download_is_not_taken_for_damage(stream, on_disk, bucket):
     Learner.load(on_disk).save(RUN)
     bucket.fails = lambda key, mode: "task-0002/arrays" in key
-    with pytest.raises(UserError, match="Cannot reach .*task-0002"):
+    with pytest.raises(UserError, match=r"Cannot reach .*task-0002"):
         Learner.load(RUN)
 
     bucket.fails = lambda key, mode: False

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from comem_jax import Learner, UserError
-from comem_jax.data.stream import read_stream
 from comem_jax.training import cache, features
 from comem_jax.training.trainer import Stage
 from comem_jax.trees import named_arrays
 from comem_jax.types import Example
-from tests.support import python, quick_config
+from tests.support import python, quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 
 
@@ -133,18 +132,20 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
 
     monkeypatch.setattr(Stage, "finish", finish_and_check)
     learner.learn_stream()
-    assert {read for read in reads if read[0] is not None} == {(0, 0), (1, 1), (2, 2)}
+    learner = Learner.load(tmp_path)
+    learner.learn_stream()
+    # Every image is also opened once at the very start, to find the bad ones.
+    assert {r for r in reads if r[0] is not None} == {(0, 0), (1, 0), (2, 0), (1, 1), (2, 2)}
 
 
 ON_FOUR_DEVICES = """
 import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
-from comem_jax.data.stream import read_stream
 from comem_jax.training.mesh import shard
 from comem_jax.training.trainer import Stage
 from comem_jax.trees import named_arrays
-from tests.support import quick_config
+from tests.support import quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 
 tiny, (first, second, _) = load_backbone("tiny"), read_stream(sys.argv[1])

@@ -1,10 +1,8 @@
-"""Progress bars, with the time left."""
+"""What is shown in a terminal: progress bars, and users' text made safe."""
 
 import sys
 
 from tqdm.auto import tqdm
-
-from comem_jax.report.table import printable
 
 
 def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
@@ -18,3 +16,8 @@ def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
         mininterval=interval,
         dynamic_ncols=True,
     )
+
+
+def printable(text: str) -> str:
+    """Users' text cannot break a row or send codes to the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

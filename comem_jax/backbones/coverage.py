@@ -1,0 +1,45 @@
+"""How much of a set of captions a model's tokenizer can take in."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from comem_jax.backbones.library import quiet_transformers
+
+_LITTLE = 0.2
+
+
+class Coverage(NamedTuple):
+    """Shares of the captions.
+
+    Attributes:
+        truncated: those longer than the model's context.
+        unreadable: those largely of unknown tokens, or spelled out in bytes.
+    """
+
+    truncated: float
+    unreadable: float
+
+    @property
+    def warning(self) -> str:
+        if self.unreadable > _LITTLE:
+            return (
+                f"The backbone's tokenizer cannot read {self.unreadable:.0%} of the captions, so "
+                "little can be learned from them. Use a multilingual backbone, or translate them."
+            )
+        if self.truncated > _LITTLE:
+            return f"{self.truncated:.0%} of the captions are too long, and lose their ends."
+        return ""
+
+
+def text_coverage(tokenizer: Any, context: int, texts: Sequence[str]) -> Coverage:
+    if not texts:
+        return Coverage(0, 0)
+    with quiet_transformers():
+        lowered = [text.lower() for text in texts]
+        encoded = tokenizer(lowered, add_special_tokens=False, split_special_tokens=True)
+    room = context - tokenizer.num_special_tokens_to_add()
+    truncated = unreadable = 0
+    for text, ids in zip(texts, encoded["input_ids"], strict=True):
+        truncated += len(ids) > room
+        unreadable += 5 * ids.count(tokenizer.unk_token_id) > len(ids) or len(ids) > len(text) + 1
+    return Coverage(truncated / len(texts), unreadable / len(texts))

@@ -1,0 +1,80 @@
+"""Parses captions by a user's own word lists. It knows no grammar, so any language will do."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from comem_jax.concepts import lexicon
+from comem_jax.concepts.vocabulary import Vocabulary, plain
+from comem_jax.concepts.words import singular
+from comem_jax.types import Concept, Parse, Triplet
+
+# Scripts that are written without spaces (Thai, kana, Han) are matched a character at a time.
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_UNIT = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[.;!?\u3002]")
+_STOPS = ".;!?\u3002"
+
+
+class _Term(NamedTuple):
+    kind: str  # "entity", "attribute", "relation" or "stop"
+    name: str
+    relation: str = ""
+
+
+class WordListParser:
+    """Takes the longest listed term at each place in a caption.
+
+    An attribute describes the next entity, or the one before if a relation or the sentence's end
+    comes first. A relation joins the entities on either side of it.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        phrases = vocabulary.phrases or {**lexicon.PREPOSITIONS, **lexicon.INTERACTIONS}
+        attributes = vocabulary.attributes or lexicon.ADJECTIVES
+        terms = {
+            **{text: _Term("relation", text, name) for text, name in phrases.items() if name},
+            **{text: _Term("attribute", text, name) for text, name in attributes.items()},
+            **{text: _Term("entity", text) for text in sorted(vocabulary.entities)},
+            **{text: _Term("stop", text) for text in _STOPS},
+        }
+        self._terms = {_units(text): term for text, term in terms.items()}
+        self._longest = max(map(len, self._terms))
+
+    def parse(self, captions: Sequence[str]) -> list[Parse]:
+        return [_link(self._find(_units(plain(caption)))) for caption in captions]
+
+    def _find(self, units: tuple[str, ...]) -> list[_Term]:
+        found, start = [], 0
+        while start < len(units):
+            ends = range(min(start + self._longest, len(units)), start, -1)
+            end = next((end for end in ends if units[start:end] in self._terms), None)
+            if end:
+                found.append(self._terms[units[start:end]])
+            start = end or start + 1
+        return found
+
+
+def _units(text: str) -> tuple[str, ...]:
+    return tuple(singular(unit) for unit in _UNIT.findall(text) if unit not in ("a", "an", "the"))
+
+
+def _link(terms: list[_Term]) -> Parse:
+    concepts, triplets = [], []
+    waiting: list[_Term] = []
+    latest, relation = None, ""
+    for term in [*terms, _Term("stop", "")]:
+        if term.kind == "attribute":
+            concepts.append(Concept(term.name, "attribute"))
+            waiting.append(term)
+            continue
+        if term.kind == "entity":
+            concepts.append(entity := Concept(term.name, "entity"))
+            if latest and relation and latest != entity:
+                triplets.append(Triplet(latest, relation, entity))
+            latest = entity
+        if latest:
+            triplets += [Triplet(Concept(a.name, "attribute"), a.relation, latest) for a in waiting]
+        waiting, relation = [], term.relation
+        if term.kind == "stop":
+            latest = None
+    return Parse(tuple(dict.fromkeys(concepts)), tuple(dict.fromkeys(triplets)))

@@ -1,0 +1,35 @@
+"""Lists what is in a dataset's folder, without making an object of each of a million images."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from comem_jax.data.images import SUFFIXES
+from comem_jax.types import UserError
+
+_DEPTH = 4
+
+
+def entries(folder: Path) -> Iterator[os.DirEntry]:
+    """What a file manager would show: nothing hidden, and no litter from archives or Office."""
+    try:
+        with os.scandir(folder) as listing:
+            yield from (e for e in listing if not e.name.startswith((".", "__MACOSX", "~$")))
+    except OSError as error:
+        raise UserError(f"Cannot list {folder} ({error.strerror}). Check its rights.") from error
+
+
+def subfolders(folder: Path, depth: int = _DEPTH) -> list[Path]:
+    """The folders below `folder`, sorted. Links are followed, but never back up."""
+    if not depth or not folder.is_dir():
+        return []
+    children = sorted(Path(entry) for entry in entries(folder) if entry.is_dir())
+    children = [c for c in children if not folder.resolve().is_relative_to(c.resolve())]
+    return [path for child in children for path in (child, *subfolders(child, depth - 1))]
+
+
+def other_files(folder: Path) -> list[Path]:
+    """The files in `folder` that are neither an image nor named after one."""
+    names = [entry.name for entry in entries(folder) if entry.is_file()]
+    stems = {name.rpartition(".")[0] for name in names if name.lower().endswith(SUFFIXES)}
+    return [folder / name for name in sorted(names) if name.rpartition(".")[0] not in stems]

@@ -1,0 +1,32 @@
+"""One reader for each way in which datasets are saved. docs/data.md describes them."""
+
+from comem_jax.data.formats.coco import COCO, KARPATHY, REDCAPS
+from comem_jax.data.formats.delimited import CSV
+from comem_jax.data.formats.ecommerce import ECOMMERCE
+from comem_jax.data.formats.flickr import FLICKR
+from comem_jax.data.formats.iapr import IAPR
+from comem_jax.data.formats.imagefolder import IMAGEFOLDER
+from comem_jax.data.formats.json_records import JSON, JSON_LINES
+from comem_jax.data.formats.parquet import PARQUET
+from comem_jax.data.formats.rsicd import RSICD
+from comem_jax.data.formats.sidecar import SIDECAR
+from comem_jax.data.formats.webdataset import WEBDATASET
+from comem_jax.data.reading import Format
+
+# The first to claim a file reads the task, so the particular come before the general.
+FORMATS: dict[str, Format] = {
+    "karpathy": KARPATHY,
+    "redcaps": REDCAPS,
+    "coco": COCO,
+    "flickr": FLICKR,
+    "rsicd": RSICD,
+    "iapr": IAPR,
+    "ecommerce": ECOMMERCE,
+    "imagefolder": IMAGEFOLDER,
+    "webdataset": WEBDATASET,
+    "sidecar": SIDECAR,
+    "jsonl": JSON_LINES,
+    "parquet": PARQUET,
+    "csv": CSV,
+    "json": JSON,
+}

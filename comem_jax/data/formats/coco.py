@@ -1,0 +1,75 @@
+"""JSON files with lists of images or annotations: COCO captions, Karpathy's splits and RedCaps."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from comem_jax.data.columns import split_named, texts_in
+from comem_jax.data.formats.json_records import numbered, read_json_file
+from comem_jax.data.reading import BadRecord, Format, Reading, Row, refusal
+from comem_jax.data.text_files import peek, read_json
+
+
+def read_coco(path: Path, reading: Reading) -> Iterator[Row]:
+    document = read_json(path, reading.options.encoding)
+    if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
+        return read_json_file(path, reading)  # plain records with COCO's column names
+    files = dict(
+        _each(document, "images", path, lambda image, _: (str(image["id"]), image["file_name"]))
+    )
+
+    def row(annotation: Any, place: str) -> Row:
+        name = files.get(str(annotation["image_id"]))
+        return Row(name and str(name), tuple(texts_in(annotation["caption"])), place)
+
+    return _each(document, "annotations", path, row)
+
+
+def read_karpathy(path: Path, reading: Reading) -> Iterator[Row]:
+    def row(image: Any, place: str) -> Row:
+        name = "/".join(filter(None, (image.get("filepath"), image["filename"])))
+        captions = tuple(texts_in(image["sentences"]))
+        return Row(name or None, captions, place, split_named(image.get("split")))
+
+    return _each(read_json(path, reading.options.encoding), "images", path, row)
+
+
+def read_redcaps(path: Path, reading: Reading) -> Iterator[Row]:
+    def row(post: Any, place: str) -> Row:
+        name = f"images/{post['subreddit']}/{post['image_id']}.jpg"
+        return Row(name, tuple(texts_in(post["caption"])), place)
+
+    return _each(read_json(path, reading.options.encoding), "annotations", path, row)
+
+
+def _each(document: Any, key: str, path: Path, read: Callable[[Any, str], Any]) -> Iterator[Any]:
+    if not isinstance(document, dict) or not isinstance(document.get(key), list):
+        raise refusal(path, "", f"has no list of {key!r}. Name its format with data.format.")
+    for place, record in numbered(document[key]):
+        place = f"{place} of {key!r}"
+        try:
+            yield read(record, place)
+        except BadRecord as error:
+            raise refusal(path, place, error) from error
+        except KeyError as error:
+            cause = f"no {error}. Found: {', '.join(map(repr, record))}. Is it the captions file?"
+            raise refusal(path, place, cause) from error
+        except (TypeError, AttributeError) as error:
+            raise refusal(path, place, "not a record of this format. See data.format.") from error
+
+
+def _has_keys(*keys: str) -> Callable[[Path], bool]:
+    """Looks at both ends of a file only, since COCO's other annotations run to hundreds of MB."""
+
+    def claims(path: Path) -> bool:
+        if path.suffix.lower() != ".json" or not (start := peek(path)).startswith("{"):
+            return False
+        ends = start + peek(path, at_end=True)
+        return all(f'"{key}"' in ends for key in keys)
+
+    return claims
+
+
+COCO = Format(_has_keys("images", "file_name", "image_id", "caption"), read_coco)
+KARPATHY = Format(_has_keys("images", "filename", "sentences"), read_karpathy)
+REDCAPS = Format(_has_keys("annotations", "subreddit"), read_redcaps, in_parts=True)

@@ -1,0 +1,108 @@
+"""Parquet tables, whose images are paths or are held in the table, as on the Hugging Face hub."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from comem_jax.data.columns import find_columns, record_rows
+from comem_jax.data.reading import BadRecord, Format, Reading, Row, refusal
+from comem_jax.types import UserError
+
+_BATCH = 64  # rows in memory at once
+
+
+class _Cursor:
+    """Reads images forward, a batch at a time. Going back starts the row group again.
+
+    A task's files share one, so that only one is open.
+    """
+
+    _values: Any
+
+    def __init__(self) -> None:
+        self._start(None, iter(()))
+
+    def read(self, path: Path, column: str, group: int, row: int) -> bytes:
+        with _errors(path):
+            if (path, group) != self._place or row < self._first:
+                self._start((path, group), _open(path).iter_batches(_BATCH, [group], [column]))
+            while row >= self._first + len(self._values):
+                self._first += len(self._values)
+                self._values = next(self._batches).column(0)
+            return _content(self._values[row - self._first].as_py()) or b""
+
+    def _start(self, place: tuple[Path, int] | None, batches: Iterator[Any]) -> None:
+        self._place, self._batches, self._first = place, batches, 0
+        self._values = ()
+
+
+@dataclass(frozen=True, slots=True)
+class _Cell:
+    """An image in a table. It is named by its hash, since paths there are often absent or alike."""
+
+    name: str
+    cursor: _Cursor = field(compare=False)
+    address: tuple[Path, str, int, int] = field(compare=False)
+    number: int = field(compare=False)
+
+    def read_bytes(self) -> bytes:
+        return self.cursor.read(*self.address)
+
+    def __str__(self) -> str:
+        return f"{self.address[0]}, row {self.number}"
+
+
+def read_parquet(path: Path, reading: Reading) -> Iterator[Row]:
+    return record_rows(_records(path, reading), path, reading)
+
+
+def _records(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]]]:
+    cursor, number = reading.shared.setdefault("parquet", _Cursor()), 0
+    with _errors(path):
+        file = _open(path)
+        columns = find_columns(tuple(file.schema_arrow.names), reading.options)
+        for note in columns.notes:
+            reading.note(note)
+        wanted = list(filter(None, (columns.image, *columns.captions, *columns[2:4])))
+        for group in range(file.num_row_groups):
+            batches = file.iter_batches(_BATCH, [group], wanted)
+            for row, record in enumerate(r for batch in batches for r in batch.to_pylist()):
+                number += 1
+                if (content := _content(record[columns.image])) is not None:
+                    name, address = hashlib.sha256(content).hexdigest(), (path, columns.image)
+                    record[columns.image] = _Cell(name, cursor, (*address, group, row), number)
+                yield f"row {number}", record
+
+
+def _content(value: Any) -> bytes | None:
+    value = value.get("bytes") if isinstance(value, dict) else value
+    return value if isinstance(value, bytes) else None
+
+
+def _open(path: Path) -> Any:
+    try:
+        from pyarrow import parquet
+    except ImportError as error:
+        raise UserError(
+            f"Reading {path} needs pyarrow. Install it with: pip install 'comem-jax[parquet]'"
+        ) from error
+    return parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+
+
+@contextmanager
+def _errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadRecord as error:
+        raise refusal(path, "", error) from error
+    except (OSError, ValueError, TypeError, NotImplementedError, StopIteration) as error:
+        cause = " ".join(str(error).split())[:120]
+        raise refusal(
+            path, "", f"is not a whole Parquet file ({cause}). Fetch it again."
+        ) from error
+
+
+PARQUET = Format(lambda path: path.suffix.lower() == ".parquet", read_parquet)

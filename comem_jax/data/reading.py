@@ -1,0 +1,82 @@
+"""What a reader is given, and what it yields."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from comem_jax.types import ImageSource, UserError
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The `data` settings that say how to read files. `presets/retrieval.py` explains each."""
+
+    format: str = ""
+    image_column: str = ""
+    caption_column: str = ""
+    images: str = ""
+    encoding: str = ""
+    held_out_share: float = 0.1
+    max_skipped_share: float = 0.05
+
+
+@dataclass
+class Reading:
+    """One task being read.
+
+    Attributes:
+        notes: each choice that was made on the user's behalf.
+        shared: whatever a reader keeps from one of the task's files to the next.
+    """
+
+    options: ReadOptions = field(default_factory=ReadOptions)
+    notes: list[str] = field(default_factory=list)
+    shared: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+class Row(NamedTuple):
+    """One record of a file. One without an image or a caption is skipped and counted.
+
+    Attributes:
+        image: a path as the file spells it, or the image itself if the file holds it.
+        place: where the record is in its file, such as "line 3".
+        split: "train", "val" or "test", if the record says.
+    """
+
+    image: str | ImageSource | None
+    captions: tuple[str, ...]
+    place: str
+    split: str = ""
+
+
+class Format(NamedTuple):
+    """A way in which datasets are saved.
+
+    Attributes:
+        claims: whether a file, or a folder of small files, looks like this format.
+        in_parts: whether files of any name may together make up one split.
+        streamed: whether to read each file again when it is needed, and keep nothing of it.
+    """
+
+    claims: Callable[[Path], bool]
+    read: Callable[[Path, Reading], Iterator[Row]]
+    in_parts: bool = False
+    streamed: bool = False
+
+
+class BadRecord(ValueError):
+    """What is wrong with a record, and the fix. Its reader knows where it is."""
+
+
+def refusal(path: Path, place: str, cause: object) -> UserError:
+    return UserError(f"{path}, {place}: {cause}" if place else f"{path}: {cause}")
+
+
+def one_caption(text: str) -> tuple[str, ...]:
+    """`text` as a row's captions: none if it is blank."""
+    return (text,) if (text := text.strip()) else ()

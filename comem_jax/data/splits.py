@@ -1,0 +1,45 @@
+"""What splits are called, and how to make them where the data has none."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+import numpy as np
+
+from comem_jax.data.streamed import select
+from comem_jax.types import Example
+
+SPLITS = ("train", "val", "test")
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def split_of(path: PurePath) -> str:
+    """The split that a relative path names, as in `val/0.tar` or `captions_val2017.json`."""
+    words = (word for part in path.parts[::-1] for word in re.findall("[a-z]+", part.lower()))
+    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
+
+
+def make_splits(examples: Sequence[Example], share: float) -> list[Sequence[Example]]:
+    """Train, val and test, of which the last two get about `share` of the images each.
+
+    An image's split follows from a hash of its name. So it stays there when rows are added or
+    reordered, or the folder moves, and no training image has to be opened to find the test set.
+    """
+    positions = np.fromiter(map(_position, examples), float, len(examples))
+    test_end, last = share, positions.max()
+    if share and len(positions) > 1 and not positions.min() < share <= last:
+        test_end = np.sort(positions)[:2].mean()  # a tiny task still gets a score
+    test_end = test_end if test_end <= last else 0  # and something must be left to train on
+    val_end = test_end + share if test_end + share <= last else test_end
+    ranges = ((val_end, 1), (test_end, val_end), (0, test_end))
+    return [select(examples, (low <= positions) & (positions < high)) for low, high in ranges]
+
+
+def _position(example: Example) -> float:
+    digest = hashlib.sha256(example.image.name.encode(errors="replace")).digest()
+    return int.from_bytes(digest[:6]) / 2**48

@@ -1,0 +1,68 @@
+"""Examples that stay in their shards, and are read again each time that they are needed."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, compress, islice
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from comem_jax.types import Example, UserError
+
+
+class Shard(NamedTuple):
+    """A way to read some examples, and one bit for each: whether it is chosen."""
+
+    read: Callable[[], list[Example]]
+    bits: bytes
+    size: int
+
+    @classmethod
+    def of(cls, read: Callable[[], list[Example]], chosen: Sequence[bool] | np.ndarray) -> Self:
+        return cls(read, np.packbits(np.asarray(chosen, bool)).tobytes(), len(chosen))
+
+    @property
+    def chosen(self) -> np.ndarray:
+        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.size).astype(bool)
+
+    def examples(self) -> list[Example]:
+        if not (chosen := self.chosen).any():
+            return []
+        if len(found := self.read()) != self.size:
+            raise UserError("A shard changed while it was in use. Run the same command again.")
+        return list(compress(found, chosen))
+
+
+class StreamedExamples(Sequence[Example]):
+    """Holds one shard's captions at a time. Reading in order is fast; jumping about is not."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.shards = shards
+        self._starts = [0, *accumulate(int(shard.chosen.sum()) for shard in shards)]
+        self._open: tuple[int, list[Example]] = (-1, [])
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Example]:
+        return (example for shard in self.shards for example in shard.examples())
+
+    def __getitem__(self, index: Any) -> Any:
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        if (shard := bisect_right(self._starts, position) - 1) != self._open[0]:
+            self._open = shard, self.shards[shard].examples()
+        return self._open[1][position - self._starts[shard]]
+
+
+def select(examples: Sequence[Example], flags: Iterable[bool]) -> Sequence[Example]:
+    """The examples whose flag is set. Streamed ones stay streamed."""
+    if not isinstance(examples, StreamedExamples):
+        return list(compress(examples, flags))
+    shards, flags = [], iter(flags)
+    for shard in examples.shards:
+        chosen = shard.chosen
+        chosen[chosen.nonzero()] = list(islice(flags, int(chosen.sum())))
+        shards.append(Shard.of(shard.read, chosen))
+    return StreamedExamples(shards)

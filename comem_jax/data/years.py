@@ -1,0 +1,32 @@
+"""Datasets that are a stream in themselves, with a step for each year: RedCaps and TiC."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePath
+
+_YEAR = r"(?P<year>20\d\d)"
+_REDCAPS = re.compile(rf"annotations/(?!captions_)\w+_{_YEAR}\.json")
+_TIC_REDCAPS = re.compile(rf"(\w+/)?(train|test)_batch_{_YEAR}\.csv")
+_TIC_SHARDS = re.compile(rf"(train|test|eval/retrieval)/{_YEAR}(\d\d)?/(\d+/)?[^/]+\.tar")
+_FIRST_TIC_STEP = range(2014, 2017)  # the benchmark merges these, as each is small
+
+
+def steps_by_year(files: Iterable[PurePath]) -> list[str]:
+    """The names of the steps, such as "2014-2016" and "2017"; none if the data has no years."""
+    matches = [match for file in files if (match := _match(file))]
+    years = sorted({int(match["year"]) for match in matches})
+    early = [year for year in years if year in _FIRST_TIC_STEP]
+    if len(early) > 1 and all(match.re is _TIC_SHARDS for match in matches):
+        return [f"{early[0]}-{early[-1]}", *(str(year) for year in years if year not in early)]
+    return list(map(str, years))
+
+
+def in_years(file: PurePath, years: str) -> bool:
+    """Whether a relative path is of the year, or in the range of years, that `years` names."""
+    first, _, last = years.partition("-")
+    return bool((match := _match(file)) and first <= match["year"] <= (last or first))
+
+
+def _match(file: PurePath) -> re.Match | None:
+    patterns = (_REDCAPS, _TIC_REDCAPS, _TIC_SHARDS)
+    return next(filter(None, (pattern.fullmatch(file.as_posix()) for pattern in patterns)), None)

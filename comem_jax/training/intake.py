@@ -1,0 +1,91 @@
+"""From what a user points at to tasks that are read, screened and ready for a run."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from comem_jax.backbones import text_coverage
+from comem_jax.data import sources
+from comem_jax.data.in_memory import Captioned, as_examples
+from comem_jax.data.screening import admitted
+from comem_jax.data.splits import SPLITS
+from comem_jax.data.task_reader import read_task
+from comem_jax.training.run import Run
+from comem_jax.types import Example, Task, UserError
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike
+
+
+def task_to_learn(run: Run, data: PathLike | Captioned, name: str | None, test: Captioned) -> Task:
+    options, held_out = sources.read_options(run.config.data), as_examples(test)
+    if isinstance(data, str | os.PathLike):
+        task = read_task(Path(data), replace(options, held_out_share=0) if held_out else options)
+    else:
+        task = Task(f"task {len(run.stages) + 1}", as_examples(data), [], [])
+    if held_out:
+        task = replace(task, val=held_out, test=held_out, source={})
+    task = replace(task, name=name or task.name)
+    return _trainable(run, admitted(task, options.max_skipped_share))
+
+
+def rest_of_stream(run: Run) -> list[Task]:
+    """The config's tasks that are still to learn. Those before them must be the run's own."""
+    learned = run.learned
+    stream = sources.Stream(run.config.data, {column.name: column.source for column in learned})
+    for column, name in zip(learned, stream.names, strict=False):
+        task = stream.to_score(name)
+        found = run.board.column(task) if task else column
+        if (name, found.fingerprint) != (column.name, column.fingerprint):
+            raise UserError(
+                f"{run.workdir.path} has learned {[c.name for c in learned]}, and {name!r} is not "
+                "the task that it had in that place. Check data.root and data.tasks, add a task "
+                "with `comem learn`, or use a new workdir."
+            )
+        column.source = found.source
+    return [_trainable(run, stream.to_learn(name)) for name in stream.names[len(learned) :]]
+
+
+def sets_to_watch(run: Run, extra: Sequence[PathLike]) -> list[Task]:
+    """`extra`, and those of the config that are not yet watched: the others may have gone."""
+    options, known = sources.read_options(run.config.data), run.board.watched
+    listed = sources.listed(run.config.evaluate.watch)
+    new = [path for path in listed if all(path != column.source.get("path") for column in known)]
+    tasks = [read_task(Path(p), options, held_out_only=True, whole=True) for p in (*new, *extra)]
+    return [admitted(task, options.max_skipped_share, sources.HELD_OUT) for task in tasks]
+
+
+def examples_to_score(run: Run, data: PathLike | Captioned, split: str) -> Sequence[Example]:
+    if split not in SPLITS:
+        raise UserError(f"There is no split {split!r}. Choose from: {', '.join(SPLITS)}.")
+    options = sources.read_options(run.config.data)
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser().resolve()
+        files = (column.source for column in run.learned if "path" in column.source)
+        learned = [source for source in files if Path(source["path"]).resolve() == path]
+        if learned:  # the same share, so that no training image is scored
+            options = replace(options, held_out_share=learned[-1]["options"]["held_out_share"])
+        task = read_task(path, options, held_out_only=split != "train", whole=not learned)
+    else:
+        task = Task("the rows", rows := as_examples(data), rows, rows)
+    if not (examples := getattr(admitted(task, options.max_skipped_share, [split]), split)):
+        raise UserError(f"There are no {split} examples to score. Choose another split, or a file.")
+    return examples
+
+
+def _trainable(run: Run, task: Task) -> Task:
+    split, backbone = run.config.evaluate.split, run.backbone
+    if not task.train:
+        raise UserError(
+            f"{task.name} has no training examples. Add a train file; or give one file as the "
+            "task, and it is split by image."
+        )
+    if task.test and not getattr(task, split):
+        raise UserError(f"{task.name} has no {split} split. Add one, or change evaluate.split.")
+    captions = sources.some_captions(task.train, 256)
+    if warning := text_coverage(backbone.tokenizer, backbone.shape.context, captions).warning:
+        logger.warning("%r: %s", task.name, warning)
+    return task

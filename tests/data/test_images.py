@@ -1,0 +1,114 @@
+"""Images look to the model as they do in a viewer, and bad ones are named and counted."""
+
+import io
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from comem_jax import UserError
+from comem_jax.data.images import decode_image
+from comem_jax.data.in_memory import as_image_source
+from comem_jax.data.screening import admitted
+from comem_jax.data.task_reader import read_task
+from tests.data.writers import put, put_images, table
+
+GREYS = np.kron([[0, 60, 120], [180, 240, 255]], np.ones((16, 16))).astype(np.uint8)
+COLOURS = np.stack([GREYS, GREYS[::-1], 255 - GREYS], axis=-1)
+RGB, DEEP = Image.fromarray(COLOURS), GREYS.astype(np.uint16) * 257
+ON_WHITE = COLOURS * (GREYS[..., None] / 255) + (255 - GREYS[..., None])
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return {"exif": exif}
+
+
+def with_red_and_blue_swapped():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    return {"icc_profile": swapped}
+
+
+CASES = {
+    "grey": (Image.fromarray(GREYS), "png", {}, GREYS[..., None]),
+    "palette": (RGB.quantize(), "gif", {}, COLOURS),
+    "palette with a hole": (
+        Image.fromarray(GREYS).convert("P"),
+        "png",
+        {"transparency": 0},
+        np.where(GREYS, GREYS, 255)[..., None],
+    ),
+    "RGBA": (Image.fromarray(np.dstack([COLOURS, GREYS])), "png", {}, ON_WHITE),
+    "CMYK": (RGB.convert("CMYK"), "jpg", {"quality": 100}, COLOURS),
+    "16-bit": (Image.fromarray(DEEP), "png", {}, GREYS[..., None]),
+    "16-bit, big-endian": (Image.fromarray(DEEP.astype(">u2")), "tif", {}, GREYS[..., None]),
+    "float": (Image.fromarray(GREYS / np.float32(255)), "tif", {}, GREYS[..., None]),
+    "EXIF": (
+        RGB.rotate(90, expand=True),
+        "jpg",
+        turned(6) | {"quality": 100, "subsampling": 0},
+        COLOURS,
+    ),
+    "WebP": (RGB.rotate(180), "webp", turned(3) | {"lossless": True}, COLOURS),
+    "profile": (Image.fromarray(COLOURS[..., ::-1]), "png", with_red_and_blue_swapped(), COLOURS),
+    "bad profile": (RGB, "png", {"icc_profile": b"x" * 200}, COLOURS),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_image_looks_as_it_does_in_a_viewer(tmp_path, case):
+    image, suffix, options, expected = CASES[case]
+    image.save(path := tmp_path / f"x.{suffix}", **options)
+    for source in (path, as_image_source(Image.open(path))):
+        assert np.abs(np.asarray(decode_image(source), float) - expected).max() <= 3
+
+
+def png_of_size(width, height):
+    """Only its header says so, which is all that a refusal may need."""
+    Image.new("1", (1, 1)).save(buffer := io.BytesIO(), "PNG")
+    whole = buffer.getvalue()
+    header = b"IHDR" + struct.pack(">II", width, height) + whole[24:29]
+    return whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]
+
+
+def half_of(kind):
+    Image.effect_noise((64, 64), 50).save(buffer := io.BytesIO(), kind)
+    return buffer.getvalue()[: buffer.tell() // 2]
+
+
+BAD = {
+    "empty": (b"", "empty"),
+    "page": (b"<html>404</html>", "not an image"),
+    "postscript": (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
+    **{kind: (half_of(kind), "truncated or damaged") for kind in ("JPEG", "PNG", "WEBP", "GIF")},
+    "large": (png_of_size(10_000, 9_000), "more than the limit of 80,000,000 pixels"),
+    "huge": (png_of_size(90_000, 90_000), "more than the limit of 80,000,000 pixels"),
+    "thin": (png_of_size(1, 5_000), "more than 1000 times as long as it is wide"),
+}
+
+
+def test_bad_images_are_skipped_named_and_counted_until_there_are_too_many(tmp_path, caplog):
+    put_images(tmp_path, range(12))
+    for name, (content, _) in BAD.items():
+        put(tmp_path / f"{name}.jpg", content)
+    os.mkfifo(tmp_path / "pipe.jpg")
+    causes = {name: cause for name, (_, cause) in BAD.items()} | {
+        "gone": "missing",
+        "pipe": "not a file",
+    }
+    rows = [(f"{name}.jpg", "x") for name in (*range(12), *causes)]
+    task = read_task(put(tmp_path / "all.csv", table([("image", "text"), *rows])))
+
+    kept = admitted(task, limit=0.5)
+    assert set(kept.origin.skipped) == {
+        f"{tmp_path}/{n}.jpg: {cause}" for n, cause in causes.items()
+    }
+    assert len(kept.train) + len(kept.val) + len(kept.test) == 12
+    assert "skipped 12" in caplog.text and "and 2 more" in caplog.text
+    with pytest.raises(UserError, match=r"12 of 24 .* data\.max_skipped_share=0\.49"):
+        admitted(task, limit=0.49)
