@@ -1,6 +1,7 @@
 """What both entry points share: `--config` flags, logging, and errors without a traceback."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -38,6 +39,8 @@ def run_command(command: Callable[[], None]) -> int:
     logger.propagate = False
     # Orbax logs a traceback for each failure that it also raises, and we report those ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _unless_abandoned_write
     try:
         with logging_redirect_tqdm([logger]):

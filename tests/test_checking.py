@@ -1,6 +1,7 @@
 """`comem check`, and runs on data as people have it."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -53,7 +54,9 @@ def test_check_counts_what_is_there_and_goes_on_past_a_bad_task(root):
 
 
 def test_the_command_fails_with_one_message_where_a_run_would_stop(root, capsys):
-    process = python("-m", "comem_jax", "check", root, "--config=retrieval:smoke")
+    put(root / "wrong/train.csv", "photo,légende\n")
+    in_ascii = os.environ | {"PYTHONIOENCODING": "ascii"}
+    process = python("-m", "comem_jax", "check", root, "--config=retrieval:smoke", env=in_ascii)
     assert process.returncode == 1 and "Traceback" not in process.stderr
     assert "would stop at: wrong" in process.stderr and "gone.jpg: missing" in process.stdout
 

@@ -5,7 +5,7 @@ import importlib.util
 import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,8 @@ from comem_jax.concepts.vocabulary import Vocabulary
 from comem_jax.display import progress_bar
 from comem_jax.types import ArrayStore, Concept, Parse, Triplet, UserError
 
-_BATCH = 16
 _MAX_CHARACTERS = 1000  # of a caption; a trunk reads far fewer
-_MAX_CONCEPTS = 16  # of each kind in a caption
+_MAX_CONCEPTS = 8  # of each kind in a caption
 
 
 class Question(NamedTuple):
@@ -30,14 +29,14 @@ Answerer = Callable[[Sequence[Question]], list[int]]
 
 
 class PromptedParser:
-    """`spotter` finds the vocabulary's concepts in a caption, and the model says how they relate.
+    """`spotter` finds the vocabulary's words in a caption, and the model makes triplets of them.
 
-    It is asked which entity each attribute describes, and how each entity stands to the next.
+    It is asked which entity each attribute describes, and for each entity after the first, which
+    earlier one stands in which of the caption's relations to it.
     """
 
     def __init__(self, spotter: Parser, vocabulary: Vocabulary, answer: Answerer) -> None:
         self.spotter, self.vocabulary, self.answer = spotter, vocabulary, answer
-        self._relations = [r.name for r in vocabulary.relations if r.head_kind == "entity"]
 
     def parse(self, captions: Sequence[str]) -> list[Parse]:
         spotted = self.spotter.parse(captions)
@@ -64,14 +63,14 @@ class PromptedParser:
             choices = tuple(entity.name for entity in entities)
             meanings = [Triplet(attribute, relation, entity) for entity in entities]
             questions.append((Question(text, choices), meanings))
-        for head, tail in pairwise(entities):
-            names = self._relations
-            if self.vocabulary.dynamic:
-                own = (t.relation for t in parse.triplets if t.head.kind == "entity")
-                names = list(dict.fromkeys([*names, *own]))
-            text = f"{caption}\n\nAnswer from the text above. What is true of the {head.name}?"
-            choices = tuple(f"{name} the {tail.name}" for name in names)
-            questions.append((Question(text, choices), [Triplet(head, n, tail) for n in names]))
+        relations = dict.fromkeys(t.relation for t in parse.triplets if t.head.kind == "entity")
+        for position, tail in enumerate(entities[1:] if relations else (), start=1):
+            text = (
+                f"{caption}\n\nWrite a short sentence about the {tail.name}, from the text above."
+            )
+            meanings = [Triplet(h, r, tail) for h, r in product(entities[:position], relations)]
+            choices = tuple(f"The {h.name} is {r} the {t.name}." for h, r, t in meanings)
+            questions.append((Question(text, choices), meanings))
         return questions
 
     def _type_of(self, attribute: Concept, parse: Parse) -> str:
@@ -94,55 +93,48 @@ class LanguageModel:
         self.name, self.cache = name, cache
 
     def __call__(self, questions: Sequence[Question]) -> list[int]:
-        answers = {question: self.cache.get(self._key(question)) for question in questions}
-        new = sorted((q for q in answers if answers[q] is None), key=lambda q: len(q.text))
-        if new:
+        cached = [self.cache.get(self._key(question)) for question in questions]
+        answers = [-1 if answer is None else int(answer) for answer in cached]
+        if new := [index for index, answer in enumerate(answers) if answer < 0]:
             with progress_bar(f"asking {self.name}", len(new)) as bar:
-                for batch in (new[i : i + _BATCH] for i in range(0, len(new), _BATCH)):
-                    for question, choice in zip(batch, self._generate(batch), strict=True):
-                        answers[question] = np.array(choice)
-                        self.cache.put(self._key(question), np.array(choice))
-                    bar.update(len(batch))
-        return [int(np.asarray(answers[question])) for question in questions]
+                for index in new:
+                    answers[index] = int(self.log_likelihoods(questions[index]).argmax())
+                    self.cache.put(self._key(questions[index]), np.array(answers[index]))
+                    bar.update()
+        return answers
+
+    def log_likelihoods(self, question: Question) -> np.ndarray:
+        """Of each choice as the model's whole reply. Decoding would judge by first tokens."""
+        model, tokenizer = self._loaded
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": question.text}]
+            asked = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_dict=True
+            )
+        else:
+            asked = tokenizer(question.text)
+        replies = tokenizer(list(question.choices), add_special_tokens=False)["input_ids"]
+        replies = [[*reply, tokenizer.eos_token_id] for reply in replies]
+        lengths = np.array([len(reply) for reply in replies])
+        # Padding comes last, where no earlier token can attend to it.
+        padded = [reply + reply[-1:] * (lengths.max() - len(reply)) for reply in replies]
+
+        import torch
+
+        prompt, labels = (torch.tensor([asked["input_ids"]]), torch.tensor(padded))
+        with torch.inference_mode():
+            if model.config.is_encoder_decoder:
+                read = model.get_encoder()(prompt).last_hidden_state.expand(len(labels), -1, -1)
+                logits = model(encoder_outputs=(read,), labels=labels).logits
+            else:
+                whole = torch.cat([prompt.expand(len(labels), -1), labels], dim=1)
+                logits = model(whole).logits[:, prompt.shape[1] - 1 : -1]
+            by_token = logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0].numpy()
+        return np.where(np.arange(lengths.max()) < lengths[:, None], by_token, 0).sum(axis=1)
 
     def _key(self, question: Question) -> str:
         digest = hashlib.sha256(json.dumps([self.name, question]).encode()).hexdigest()
         return f"answers/{digest[:2]}/{digest[2:32]}"
-
-    def _generate(self, questions: Sequence[Question]) -> list[int]:
-        """Greedy decoding, in which only the tokens that go on with some choice are allowed."""
-        model, tokenizer = self._loaded
-        texts, end = [question.text for question in questions], tokenizer.eos_token_id
-        if tokenizer.chat_template:
-            chats = [[{"role": "user", "content": text}] for text in texts]
-            texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-        special = not tokenizer.chat_template
-        inputs = tokenizer(texts, return_tensors="pt", padding=True, add_special_tokens=special)
-        start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        choices = [
-            [[*ids, end] for ids in tokenizer(list(q.choices), add_special_tokens=False).input_ids]
-            for q in questions
-        ]
-
-        def allowed(row: int, ids: Any) -> list[int]:
-            said = ids[start:].tolist()
-            going_on = [c[len(said) :] for c in choices[row] if c[: len(said)] == said]
-            return [rest[0] for rest in going_on if rest] or [end]
-
-        with quiet_transformers():
-            outputs = model.generate(
-                **inputs.to(model.device),
-                prefix_allowed_tokens_fn=allowed,
-                max_new_tokens=max(len(choice) for row in choices for choice in row),
-                do_sample=False,
-                num_beams=1,
-                eos_token_id=end,
-                pad_token_id=tokenizer.pad_token_id,
-            )
-        return [
-            next(index for index, choice in enumerate(row) if said[: len(choice)] == choice)
-            for row, said in zip(choices, outputs[:, start:].tolist(), strict=True)
-        ]
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
@@ -156,13 +148,10 @@ class LanguageModel:
                 model = getattr(transformers, kind).from_pretrained(
                     self.name, use_safetensors=True, dtype="float32", **safe
                 )
-                tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    self.name, padding_side="right" if two_stacks else "left", **safe
-                )
+                tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **safe)
             except Exception as error:  # the hub client's errors share no base class
                 raise UserError(
                     f"concepts.model={self.name!r} could not be loaded ({type(error).__name__}). "
                     "Give the hub name or folder of an instruction-tuned model with safetensors."
                 ) from error
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        return model, tokenizer
+        return model, tokenizer  # on the CPU, since JAX takes most of an accelerator's memory

@@ -37,6 +37,8 @@ class Vocabulary:
                 raise ValueError(
                     f"it has {unknown[0]!r}, but takes entities, attributes, relations"
                 )
+            if not any(content.values()):
+                raise ValueError("it lists no words")
             entities = _words(content.get("entities", []), "entities")
             attributes = _groups(content, "attributes", with_names=False)
             phrases = _groups(content, "relations", with_names=True)

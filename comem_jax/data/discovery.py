@@ -54,7 +54,11 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
         if unused := [file.name for file, split in files.items() if not split]:
             reading.note(f"Not read, as the name gives no split: {', '.join(unused[:5])}.")
         files = {file: split for file, split in files.items() if split}
-    if not FORMATS[name].in_parts:
+    if FORMATS[name].several == "copies" and len(set(files.values())) < len(files):
+        first = {split: file for file, split in reversed(files.items())}
+        files = {file: split for split, file in first.items()}
+        reading.note(f"It has its captions more than once. Read: {', '.join(map(str, files))}.")
+    if FORMATS[name].several == "rivals":
         _check_one_source_per_split(files, path)
     return Layout(name, files, home)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from comem_jax.types import ImageSource, UserError
 
@@ -59,13 +59,14 @@ class Format(NamedTuple):
 
     Attributes:
         claims: whether a file, or a folder of small files, looks like this format.
-        in_parts: whether files of any name may together make up one split.
+        several: what files of one split with different names are: "parts" of it, "copies" of it,
+            or "rivals", between which only the user can choose.
         streamed: whether to read each file again when it is needed, and keep nothing of it.
     """
 
     claims: Callable[[Path], bool]
     read: Callable[[Path, Reading], Iterator[Row]]
-    in_parts: bool = False
+    several: Literal["parts", "copies", "rivals"] = "rivals"
     streamed: bool = False
 
 

@@ -44,7 +44,7 @@ def read_task(
 
     train, val, test = (found.get(split, []) for split in SPLITS)
     if train and "" in found:
-        reading.note(f"{len(found['']):,} images are in no split, and are left out.")
+        reading.note(f"Images that are in no split are left out: {len(found['']):,}.")
     train, share = train or found.get("", []), reading.options.held_out_share
     if not (train or val or test):
         first = f" {collector.skipped[0]}." if collector.skipped else ""
@@ -56,8 +56,8 @@ def read_task(
         train, val, test = make_splits(train, share)
         if test:
             reading.note(
-                f"It has no held-out split, so {len(val):,} images are kept for val and "
-                f"{len(test):,} for test, by a hash of their names (data.held_out_share)."
+                "It has no held-out split, so images are held out by a hash of their names: "
+                f"{len(val):,} for val and {len(test):,} for test (data.held_out_share)."
             )
     elif not test:
         reading.note("It has no test split, so val serves as both.")

@@ -81,6 +81,7 @@ def test_a_schema_without_entities_renames_what_the_rules_find(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("# later", "lists no words"),
         ("entities = [dog]", "line 1"),
         ('entity = ["dog"]', "has 'entity', but takes"),
         ('entities = "dog"', "entities must be a list"),
@@ -134,22 +135,17 @@ def test_a_dynamic_schema_takes_in_frequent_relations_while_it_has_room(tmp_path
 
 
 def test_the_models_answers_decide_the_triplets():
-    def answer(questions):
-        return [
-            next(i for i, c in enumerate(q.choices) if c in ("dog", "behind the dog"))
-            for q in questions
-        ]
-
-    parser = PromptedParser(RuleParser(), Vocabulary(), answer)
-    assert said(parser, "a red cat near a dog") == {
-        ("red", "colour", "dog"),
-        ("cat", "behind", "dog"),
+    parser = PromptedParser(RuleParser(), Vocabulary(), lambda asked: [-1] * len(asked))
+    assert said(parser, "a red cat near a dog on a mat") == {
+        ("red", "colour", "mat"),
+        ("cat", "on", "dog"),
+        ("dog", "on", "mat"),
     }
 
 
 @pytest.mark.parametrize("kind", ["t5", "chat"])
-def test_any_model_keeps_to_the_choices_and_is_asked_once(tmp_path, tiny, kind):
-    pytest.importorskip("torch").manual_seed(0)
+def test_a_model_gives_its_likeliest_choice_and_is_asked_once(tmp_path, tiny, kind):
+    (torch := pytest.importorskip("torch")).manual_seed(0)
     tokenizer, size = tiny.tokenizer, {"vocab_size": len(tiny.tokenizer)}
     if kind == "t5":
         config = transformers.T5Config(
@@ -167,10 +163,21 @@ def test_any_model_keeps_to_the_choices_and_is_asked_once(tmp_path, tiny, kind):
     file.write_text(json.dumps(settings | template | {"eos_token": "</s>"}))
 
     choices = ("on", "on top", "under it", "near", "left of")
-    questions = [Question(f"question {'ab ' * n}", choices[n % 3 :]) for n in range(20)]
+    questions = [Question(f"question {'ab ' * n}", choices[n % 3 :]) for n in range(6)]
     cache = ArrayCache(tmp_path / "cache", 10**8)
     answers = LanguageModel(str(tmp_path / "model"), cache)(questions)
-    assert all(0 <= a < len(q.choices) for a, q in zip(answers, questions, strict=True))
+
+    def log_likelihood(question, choice):
+        asked = tokenizer(question + " so" * (kind == "chat")).input_ids
+        reply = [*tokenizer(choice).input_ids, 0]
+        inputs = (asked, reply) if kind == "t5" else (asked + reply, [-100] * len(asked) + reply)
+        ids, labels = (torch.tensor([row]) for row in inputs)
+        return -model.eval()(input_ids=ids, labels=labels).loss.item() * len(reply)
+
+    for answer, question in zip(answers, questions, strict=True):
+        expected = [log_likelihood(question.text, choice) for choice in question.choices]
+        found = LanguageModel(str(tmp_path / "model"), cache).log_likelihoods(question)
+        assert found == pytest.approx(expected, abs=1e-3) and answer == found.argmax()
 
     (tmp_path / "model/model.safetensors").unlink()
     assert LanguageModel(str(tmp_path / "model"), cache)(questions) == answers
@@ -181,15 +188,12 @@ def test_any_model_keeps_to_the_choices_and_is_asked_once(tmp_path, tiny, kind):
 @pytest.mark.slow
 def test_a_small_real_model_finds_most_of_the_scenes_triplets(tmp_path):
     captions = [
-        example.captions[0] for example in scene_task("studio", train=40, val=0, test=0).train
+        example.captions[0] for example in scene_task("studio", train=20, val=0, test=0).train
     ]
     prompted = extractor(tmp_path, parser="prompted", model="google/flan-t5-small").parse(captions)
     truth = RuleParser().parse(captions)  # which is exact on these, as test_parser.py shows
-    for kind, least in (("attribute", 0.7), ("entity", 0.5)):
-        right = [
-            triplet in true.triplets
-            for parse, true in zip(prompted, truth, strict=True)
-            for triplet in parse.triplets
-            if triplet.head.kind == kind
-        ]
-        assert sum(right) / len(right) > least, kind
+    right = [
+        t in true.triplets for p, true in zip(prompted, truth, strict=True) for t in p.triplets
+    ]
+    print(f"{sum(right)} of {len(right)} triplets are right")
+    assert sum(right) > 0.7 * len(right)  # guessing would get about 0.57

@@ -167,6 +167,7 @@ def flickr30k_kaggle(folder, data):
     put_images(folder / "flickr30k_images", dict(rows))
     lines = [f"{n}.jpg| 4{'|' if index else '  '} {text}" for index, (n, text) in enumerate(rows)]
     put(folder / "results.csv", "\n".join(["image_name| comment_number| comment", *lines]))
+    put(folder / "flickr30k_images/results.csv", (folder / "results.csv").read_bytes())
 
 
 def flickr_benchmark(folder, data):

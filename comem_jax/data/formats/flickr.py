@@ -41,11 +41,9 @@ def _claims(path: Path) -> bool:
     # Flickr8k also has the captions as lemmas, and as pairs for its raters.
     if path.suffix not in (".txt", ".token", ".csv") or "lemma" in path.name:
         return False
-    if path.name == "results.csv" and (path.parent.parent / path.name).is_file():
-        return False  # Kaggle's download has everything twice
     start = peek(path)
     known = _KAGGLE_HEADER.match(start) or re.match(r"[^\s#,;|]+#\d+\t", start)
     return bool(known or _BENCHMARK_NAME.fullmatch(path.name))
 
 
-FLICKR = Format(_claims, read_flickr)
+FLICKR = Format(_claims, read_flickr, several="copies")  # Kaggle's download has it all twice

@@ -35,4 +35,4 @@ def _claims(folder: Path) -> bool:
     return not outdone and any(entry.name.endswith(".eng") for entry in entries(folder))
 
 
-IAPR = Format(_claims, read_iapr, in_parts=True)
+IAPR = Format(_claims, read_iapr, several="parts")

@@ -25,4 +25,4 @@ def _pairs(folder: Path) -> dict[str, str]:
     return {name: texts.get(name) or texts.get(name.rpartition(".")[0], "") for name in images}
 
 
-SIDECAR = Format(lambda p: p.is_dir() and any(_pairs(p).values()), read_sidecars, in_parts=True)
+SIDECAR = Format(lambda p: p.is_dir() and any(_pairs(p).values()), read_sidecars, several="parts")

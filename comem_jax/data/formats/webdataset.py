@@ -88,4 +88,6 @@ def _text(member: _Member, encoding: str) -> str:
         raise BadRecord("its text is not UTF-8. Name its encoding with data.encoding.") from error
 
 
-WEBDATASET = Format(lambda p: p.suffix.lower() == ".tar", read_shard, in_parts=True, streamed=True)
+WEBDATASET = Format(
+    lambda p: p.suffix.lower() == ".tar", read_shard, several="parts", streamed=True
+)
