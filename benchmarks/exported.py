@@ -1,6 +1,6 @@
 """Exports a run, and compares PyTorch's embeddings and recall on a task's test split with ours.
 
-    python benchmarks/exported.py WORKDIR TASK
+python benchmarks/exported.py WORKDIR TASK
 """
 
 import sys

@@ -15,7 +15,7 @@ from comem_jax import backbones, concepts
 from comem_jax import config as configs
 from comem_jax.data import sources
 from comem_jax.data.images import read_image_bytes
-from comem_jax.data.screening import screened, too_many_skipped
+from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
 from comem_jax.data.splits import SPLITS
 from comem_jax.display import printable
 from comem_jax.training.cache import feature_cache
@@ -54,6 +54,7 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
         captions = sources.some_captions(task.train or task.test)
         coverage = backbones.text_coverage(*tokenizer, captions) if tokenizer else None
         share = concepts.triplet_share(parser.parse(captions))
+        stops = too_many_skipped(task, config.data.max_skipped_share)
         warnings = [concepts.parser_warning(share), coverage.warning if coverage else ""]
         reports.append(
             {
@@ -64,7 +65,7 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
                 "truncated_share": coverage.truncated if coverage else None,
                 "triplet_share": share,
                 "notes": [*task.origin.notes, *filter(None, warnings)],
-                "error": too_many_skipped(task, config.data.max_skipped_share) or None,
+                "error": stops or unfit_to_learn(task, config.evaluate.split) or None,
             }
         )
     return reports

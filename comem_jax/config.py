@@ -4,8 +4,10 @@ import copy
 import difflib
 import importlib
 import math
+import numbers
 import pkgutil
 import runpy
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -24,6 +26,7 @@ from comem_jax.types import UserError
 
 _DEFAULTS = flatten_dict(DEFAULTS, sep=".")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_ACCEPTED = {bool: bool, int: numbers.Integral, float: numbers.Real, str: Path}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 _CHOICES = {
@@ -41,6 +44,8 @@ _CHOICES = {
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
+# These describe one dataset, and would misread the next, so an opened run does not bring them.
+FOR_ONE_DATASET = {f"data.{f.name}": "" for f in fields(ReadOptions) if f.default == ""}
 # These may differ in a run that starts from another's state.
 _TUNABLE: tuple[str, ...] = (
     "seed",
@@ -64,11 +69,13 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         replay.relation_rank replay.aggregator_hidden replay.edge_hidden replay.generator_hidden""",
     ),
     "at least 2": (lambda value: value >= 2, "sampler.max_nodes replay.samples"),
+    "below 1": (lambda value: value < 1, "sampler.current_share"),
+    "at most 64": (lambda value: value <= 64, "sampler.negatives"),
     "below 0.5": (lambda value: value < 0.5, "data.held_out_share"),
     "at most 1": (
         lambda value: value <= 1,
         """teacher.decay verifier.held_out_share gate.confidence gate.entropy_quantile
-        memory.prototype_rate memory.anchor_decay sampler.current_share data.max_skipped_share""",
+        memory.prototype_rate memory.anchor_decay data.max_skipped_share""",
     ),
 }
 
@@ -94,6 +101,8 @@ def settings_of(config: ConfigDict) -> dict[str, Any]:
 
 def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for an unknown or missing key, or a value that cannot work."""
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{config!r} is not a config. Make one with load_config.")
     settings = settings_of(config)
     for key, value in settings.items():
         _converted(key, value)
@@ -127,6 +136,7 @@ def stored_config(
 ) -> ConfigDict:
     """A saved run's config. A setting that is newer than the run takes its default."""
     config = load_config(overrides=flatten_dict(stored, sep=".") | dict(overrides or {}))
+    config = with_absolute_paths(config)
     if fixed := [key for key in changed_settings(stored, config) if not key.startswith(_TUNABLE)]:
         raise UserError(
             f"{', '.join(fixed)} cannot change once a run has begun. Drop that, or start a new run."
@@ -147,11 +157,16 @@ def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str,
 def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     """A copy that means the same from any working directory."""
     config = copy.deepcopy(config)
-    if (folder := Path(config.backbone).expanduser()).is_dir() and config.backbone != "tiny":
-        config.backbone = str(folder.absolute())
-    for section, key in (("data", "root"), ("data", "images"), ("concepts", "vocabulary")):
-        if path := config[section][key]:
-            config[section][key] = str(Path(path).expanduser().absolute())
+    for section, key in ((config, "backbone"), (config.concepts, "model")):  # or a hub name
+        if (folder := Path(section[key]).expanduser()).is_dir() and section[key] != "tiny":
+            section[key] = str(folder.absolute())
+    for section, key in (
+        (config.data, "root"),
+        (config.data, "images"),
+        (config.concepts, "vocabulary"),
+    ):
+        if path := section[key]:
+            section[key] = str(Path(path).expanduser().absolute())
     watched = (Path(path).expanduser().absolute() for path in listed(config.evaluate.watch))
     config.evaluate.watch = ",".join(map(str, watched))
     return config
@@ -163,13 +178,26 @@ def _from_spec(spec: str) -> ConfigDict:
         name, preset = spec, ""
     path, shipped = Path(name), [module.name for module in pkgutil.iter_modules(presets.__path__)]
     if path.is_file():
-        if path.suffix != ".py" or not (get_config := runpy.run_path(name).get("get_config")):
-            raise UserError(f"{path} must be a Python file that defines get_config(preset).")
-    elif path.stem in shipped and path.parent in (Path(), Path("configs")):
-        get_config = importlib.import_module(f"{presets.__name__}.{path.stem}").get_config
-    else:
+        return _from_file(path, preset)
+    if path.stem not in shipped or path.parent not in (Path(), Path("configs")):
         raise UserError(f"There is no config file {path}. The built-in ones: {', '.join(shipped)}.")
-    return get_config(preset) if preset else get_config()
+    return importlib.import_module(f"{presets.__name__}.{path.stem}").get_config(preset)
+
+
+def _from_file(path: Path, preset: str) -> ConfigDict:
+    try:
+        get_config = path.suffix == ".py" and runpy.run_path(str(path)).get("get_config")
+        config = get_config and (get_config(preset) if preset else get_config())
+    except UserError:
+        raise
+    except Exception as error:  # the file is the user's own code
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        cause = " ".join(str(error).split())
+        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {cause}") from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{path} must be a Python file whose get_config(preset) returns a config.")
+    return config
 
 
 def _converted(key: str, value: Any) -> Any:
@@ -181,10 +209,8 @@ def _converted(key: str, value: Any) -> Any:
     try:
         if isinstance(value, str):
             return _BOOLEANS[value.lower()] if kind is bool else kind(value)
-        if type(value) is kind or (kind is float and type(value) is int):
+        if isinstance(value, _ACCEPTED[kind]) and isinstance(value, bool) == (kind is bool):
             return kind(value)
-        if kind is str and isinstance(value, Path):
-            return str(value)
     except (KeyError, ValueError):
         pass
     raise UserError(f"{key} takes {_TYPE_NAMES[kind]}, not {value!r}.")

@@ -1,6 +1,5 @@
 """Embeddings with names, tied to the model that made them."""
 
-import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -51,7 +50,7 @@ class Index(NamedTuple):
                     file["embeddings"],
                     file["fingerprint"].item(),
                 )
-        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        except Exception as error:  # damage shows in zipfile, zlib or NumPy, each in its own way
             raise UserError(
                 f"{path} is not a readable index. Make one with `comem embed`."
             ) from error

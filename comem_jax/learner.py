@@ -51,6 +51,7 @@ class Learner:
         elif config is None:
             config = configs.stored_config(newest[1].facts["run"]["config"])
         configs.check_config(config)
+        config = configs.with_absolute_paths(config)
         if newest and (
             changes := configs.changed_settings(newest[1].facts["run"]["config"], config)
         ):
@@ -84,10 +85,14 @@ class Learner:
         assert newest is not None
         mark, snapshot = newest
         stored = snapshot.facts["run"]["config"]
-        config = configs.stored_config(stored, overrides)
+        config = configs.stored_config(stored, configs.FOR_ONE_DATASET | dict(overrides or {}))
 
         learner = cls.__new__(cls)
         learner._open(config, folder, marks, snapshot)
+        if unfinished := learner._run.unfinished:
+            model = f"that after task {mark.tasks}" if mark.tasks else "the pretrained one"
+            name = unfinished.facts["name"]
+            logger.warning("%r is unfinished. Until it is finished, the model is %s.", name, model)
         if changes := configs.changed_settings(stored, config):
             learner._refusal = _other_settings(folder, changes)
         elif after is not None and mark != marks[-1]:
@@ -119,12 +124,8 @@ class Learner:
             `results`.
         """
         task = intake.task_to_learn(self._run, data, name, test)
-        repeated = self._run.has_just_learned(task)
-        if repeated:
-            logger.info(
-                "%r is the task that was learned last. There is nothing to train.", task.name
-            )
-        return self._learn([] if repeated else [task], watch)
+        tasks = [] if self._run.has_just_learned(task, bool(name or task.source)) else [task]
+        return self._learn(tasks, [watch] if isinstance(watch, PathLike) else watch)
 
     def learn_stream(self) -> dict[str, Any]:
         """Learns the tasks that the config's `data` names, less those that are finished."""
@@ -149,7 +150,10 @@ class Learner:
         """Unit vectors [N, width]. The dot product with an image's is their cosine."""
         if isinstance(texts, str):
             raise UserError("embed_texts takes a list of texts. For one, pass [text].")
-        return backbones.text_embeddings(self._heads, self._run.encoder.texts(list(texts)))
+        texts = list(texts)
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError("embed_texts takes texts only. Leave out the missing values.")
+        return backbones.text_embeddings(self._heads, self._run.encoder.texts(texts))
 
     def save(self, workdir: PathLike) -> None:
         """Copies the run, up to its last finished task, to a new workdir, and continues there."""
@@ -193,7 +197,6 @@ class Learner:
     def _open(
         self, config: ConfigDict, workdir: Workdir, marks: list[Mark], snapshot: Snapshot | None
     ) -> None:
-        config = configs.with_absolute_paths(config)
         self._run = Run(config, backbones.load_backbone(config.backbone), workdir)
         self._marks = marks
         self._refusal = None
@@ -207,6 +210,7 @@ class Learner:
         with run.workdir.writing():
             if checkpoints.marks() != self._marks:
                 raise UserError(f"Another run has written to {run.workdir.path}. Open it again.")
+            run.check_nothing_is_lost(self._marks, tasks)
             try:
                 for mark in self._marks:
                     if mark > run.mark:

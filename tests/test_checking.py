@@ -27,7 +27,8 @@ def root(tmp_path):
         ("gone.jpg", "x"),
     ]
     put(tmp_path / "shop/train.csv", table([("image", "caption"), *train]))
-    put(tmp_path / "shop/test.csv", "image;text\n17.jpg;a\n18.jpg;b\ncopy.jpg;c")
+    put(tmp_path / "shop/test.csv", "image;text\n17.jpg;a\n18.jpg;b\nleak.jpg;c")
+    put(tmp_path / "shop/leak.jpg", picture(3))
     put(tmp_path / "wrong/train.csv", "photo,words\n")
     return tmp_path
 
@@ -47,7 +48,7 @@ def test_check_counts_what_is_there_and_goes_on_past_a_bad_task(root):
         "skipped": [f"{root}/shop/gone.jpg: missing"],
         "truncated_share": 1 / 19,
         "triplet_share": 17 / 19,
-        "notes": [],
+        "notes": ["Test images with a copy in train, which flatters the scores: 1."],
         "error": None,
     }
     assert "Found: 'photo', 'words'" in wrong["error"]
@@ -66,6 +67,13 @@ def test_the_command_fails_with_one_message_where_a_run_would_stop(root, capsys)
     strict = ["--config=retrieval:smoke", "--config.data.max_skipped_share=0", "--json"]
     assert cli.main(["check", str(odd), *strict]) == 1
     assert "1 of 21" in json.loads(capsys.readouterr().out)[0]["error"]
+
+
+def test_check_stops_where_a_run_does(root):
+    [report] = check_data(root / "shop", quick_config(evaluate__split="val"))
+    with pytest.raises(UserError) as stop:
+        Learner(quick_config(evaluate__split="val")).learn(root / "shop")
+    assert report["error"] == str(stop.value)
 
 
 def test_a_bad_later_task_stops_the_run_before_any_training(root):

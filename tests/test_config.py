@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from comem_jax import UserError, load_config
@@ -83,3 +84,24 @@ def test_a_users_file_is_checked_too(tmp_path):
     )
     with pytest.raises(UserError, match=r"no setting train\.epocs"):
         load_config(str(tmp_path / "mine.py"))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("config.train.epoch = 3", "line 4: .*epoch"),
+        ("config.train.epochs = 2.5", "line 4: TypeError"),
+        ("config.train.epochs = 3", "returns a config"),
+        ("config.train.epochs = ", "SyntaxError"),
+    ],
+)
+def test_a_mistake_in_a_config_file_is_one_message(tmp_path, body, message):
+    start = "from comem_jax import load_config\ndef get_config():\n    config = load_config()\n"
+    (tmp_path / "mine.py").write_text(f"{start}    {body}\n")
+    with pytest.raises(UserError, match=f"mine.py.*{message}"):
+        load_config(str(tmp_path / "mine.py"))
+
+
+def test_numpy_numbers_are_numbers():
+    config = load_config(overrides={"train.learning_rate": np.float32(0.5), "seed": np.int64(3)})
+    assert (config.train.learning_rate, type(config.seed)) == (0.5, int)

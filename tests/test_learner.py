@@ -150,6 +150,17 @@ def test_a_watched_set_is_scored_by_every_model_and_never_trained_on(stream, lea
     assert plain.fingerprint == learner.fingerprint
 
 
+def test_a_set_to_watch_is_kept_even_when_there_is_nothing_to_train(stream, tmp_path):
+    learner, rows = (
+        Learner(quick_config(method="finetune"), tmp_path),
+        rows_of(stream / "a/val.jsonl"),
+    )
+    learner.learn(rows)
+    assert learner.learn(rows, watch=stream / "c")["tasks"] == ["task 1"]
+    [watched] = Learner.load(tmp_path).learn(stream / "b")["watched"]
+    assert len(watched["scores"]) == 2 and None not in watched["scores"]
+
+
 def test_a_name_that_comes_again_is_a_new_step_but_the_same_command_is_not(stream, tmp_path, comem):
     shop, flags = tmp_path / "shop", [f for f in quick_flags("", "") if f.startswith("--config")]
     for week in "aab":
@@ -212,6 +223,7 @@ def test_the_export_gives_the_same_embeddings_and_recall_in_pytorch(
     stream, saved, learner, tmp_path, comem
 ):
     comem("export", saved, tmp_path / "out")
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
     images, captions = zip(*rows_of(stream / "a/test.jsonl"), strict=True)
     texts, owners = [text for pair in captions for text in pair], np.repeat(np.arange(16), 2)
     outputs = pytorch_outputs(tmp_path / "out", list(images), texts)

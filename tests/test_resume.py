@@ -130,7 +130,9 @@ def test_killed_at_twenty_random_moments_it_ends_the_same(stream, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_that_very_step(stream, unbroken, tmp_path, monkeypatch, capsys, number):
+def test_a_signal_saves_that_very_step(
+    stream, unbroken, tmp_path, monkeypatch, capsys, caplog, number
+):
     interrupt_at(monkeypatch, 9, lambda: signal.raise_signal(number))
     assert main(quick_flags(stream, tmp_path)) == 128 + number
     assert number.name in capsys.readouterr().err
@@ -138,6 +140,9 @@ def test_a_signal_saves_that_very_step(stream, unbroken, tmp_path, monkeypatch, 
 
     with pytest.raises(UserError, match="in the middle of 'b', and this is other data"):
         Learner.load(tmp_path).learn(stream / "c")
+    assert "'b' is unfinished" in caplog.text
+    Learner.load(tmp_path).save(tmp_path / "branch")
+    assert '"task": "b"' not in (tmp_path / "branch/metrics.jsonl").read_text()
     assert main(quick_flags(stream, tmp_path)) == 0
     assert_same_run(tmp_path, unbroken)
 
@@ -174,11 +179,11 @@ def test_a_task_added_after_the_data_is_gone_gives_the_same_model(stream, unbrok
     assert process.stdout.splitlines()[5].split()[:4] == ["after", "c", "n/a", "n/a"]
 
 
-@pytest.mark.parametrize("tasks", ["", "a,b,c"])
-def test_a_stream_goes_on_when_its_finished_tasks_are_deleted(stream, unbroken, tmp_path, tasks):
+@pytest.mark.parametrize(("tasks", "gone"), [("", "a"), ("a,b,c", "a"), ("", "a/images")])
+def test_a_stream_goes_on_without_its_finished_tasks(stream, unbroken, tmp_path, tasks, gone):
     data = shutil.copytree(stream, tmp_path / "data")
     assert main(quick_flags(data, tmp_path / "run", data__tasks="a,b")) == 0
-    shutil.rmtree(data / "a")
+    shutil.rmtree(data / gone)
     for path in (data / "b").rglob("train*"):
         path.unlink()
     assert main(quick_flags(data, tmp_path / "run", data__tasks=tasks)) == 0
@@ -222,6 +227,7 @@ def test_other_backbone_weights_are_refused(workdir, tmp_path):
 
 def test_a_folder_of_other_files_is_not_taken_for_a_workdir(stream, tmp_path, capsys):
     (tmp_path / "config.json").write_text("mine")
+    (tmp_path / "checkpoints").mkdir()
     assert main(quick_flags(stream, tmp_path)) == 1
     assert (
         "holds no run" in capsys.readouterr().err
@@ -289,6 +295,24 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(
     assert "task-0003 is damaged" in capsys.readouterr().err
     assert (workdir / "checkpoints/damaged-task-0003-1").is_dir()
     assert_same_run(workdir, unbroken)
+
+
+def test_a_task_that_damage_took_is_not_dropped_in_silence(stream, workdir, unbroken):
+    shutil.rmtree(workdir / "checkpoints/task-0002-step-00000006")
+    DAMAGE["empty header"](workdir / "checkpoints/task-0003")
+    with pytest.raises(UserError, match="checkpoint after 'c' is damaged"):
+        Learner.load(workdir).learn(stream / "a")
+    Learner.load(workdir).learn(stream / "c")
+    assert_same_run(workdir, unbroken)
+
+
+def test_every_relative_path_resumes_with_the_same_settings(stream, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "words.toml").write_text('entities = ["star"]')
+    (tmp_path / "model").mkdir()
+    paths = {"concepts__vocabulary": "words.toml", "concepts__model": "model", "data__images": "."}
+    config = quick_config(os.path.relpath(stream), method="finetune", data__tasks="a", **paths)
+    assert Learner(config, "run").learn_stream() == Learner(config, "run").learn_stream()
 
 
 def test_a_newer_format_is_refused_and_left_alone(stream, workdir, capsys):

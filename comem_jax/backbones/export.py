@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -35,3 +36,5 @@ def export_model(backbone: Backbone, heads: Heads, scale: float, bias: float, fo
         config.save_pretrained(folder)
         backbone.tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(backbone.image_settings, indent=2))
+    # safetensors lets only its owner read the file, and a server seldom runs as that user.
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")

@@ -44,7 +44,7 @@ class Extractor:
 
     def parse(self, captions: Sequence[str]) -> list[Parse]:
         vocabulary = self._vocabulary()
-        self._admit(vocabulary.relations)
+        self.relations = self._grown(vocabulary.relations)
         parses = SuppliedTriplets(self._parser(vocabulary), vocabulary).parse(captions)
         if vocabulary.dynamic:
             counts = Counter(
@@ -62,7 +62,7 @@ class Extractor:
 
     def check(self) -> None:
         """Finds a mistake in the settings now, not after a task's images have been encoded."""
-        self._vocabulary()
+        self._grown(self._vocabulary().relations)
         if self.settings.parser == "prompted":
             require_pytorch()
 
@@ -100,14 +100,14 @@ class Extractor:
             return parser
         return PromptedParser(parser, vocabulary, LanguageModel(self.settings.model, self.cache))
 
-    def _admit(self, relations: Sequence[Relation]) -> None:
+    def _grown(self, relations: Sequence[Relation]) -> list[Relation]:
         grown = [*self.relations, *(r for r in relations if r.name not in self._kinds)]
         if len(grown) > self.settings.max_relations:
             raise UserError(
                 f"The schema would have {len(grown)} relations, and concepts.max_relations is "
                 f"{self.settings.max_relations}. List fewer, or raise that in a new run."
             )
-        self.relations = grown
+        return grown
 
 
 def triplet_share(parses: Sequence[Parse]) -> float:

@@ -11,11 +11,14 @@ from comem_jax.types import AnnotatedCaption, Concept, Parse, Triplet
 
 logger = logging.getLogger(__name__)
 
+_UNSAID = ("a", "an", "the", "is", "are")
+
 
 class SuppliedTriplets:
     def __init__(self, others: Parser, vocabulary: Vocabulary) -> None:
         self.others, self.vocabulary = others, vocabulary
         self._kinds = {relation.name: relation.head_kind for relation in vocabulary.relations}
+        self._attributes = vocabulary.attributes or lexicon.ADJECTIVES
 
     def parse(self, captions: Sequence[str]) -> list[Parse]:
         parsed = iter(self.others.parse([c for c in captions if type(c) is not AnnotatedCaption]))
@@ -36,10 +39,11 @@ class SuppliedTriplets:
         concepts, triplets = [], []
         for first, words, last in (map(plain, triplet) for triplet in caption.triplets):
             relation = self._relation(words)
-            head, tail = (
-                Concept(first, self._kinds.get(relation, "entity")),
-                Concept(last, "entity"),
-            )
+            kind = self._kinds.get(relation, "entity")
+            if kind == "attribute" and last in self._attributes and first not in self._attributes:
+                first, last = last, first  # (car, colour, red)
+            head = Concept(first, kind) if kind == "attribute" else _entity(first)
+            tail = _entity(last)
             concepts += [head, tail]
             if not relation:
                 unknown.add(words)
@@ -48,7 +52,7 @@ class SuppliedTriplets:
         return Parse(tuple(dict.fromkeys(concepts)), tuple(dict.fromkeys(triplets)))
 
     def _relation(self, words: str) -> str:
-        parts = [lexicon.SPELLINGS.get(w, w) for w in words.split() if w not in lexicon.DETERMINERS]
+        parts = [lexicon.SPELLINGS.get(w, w) for w in words.split() if w not in _UNSAID]
         for name in (words, phrase := " ".join(parts)):
             if name in self._kinds:
                 return name
@@ -57,6 +61,12 @@ class SuppliedTriplets:
             lexicon.PREPOSITIONS.get(phrase)
             or lexicon.INTERACTIONS.get(phrase)
             or lexicon.INTERACTIONS.get(f"{ing_form(singular(verb))} {rest}".strip())
-            or lexicon.PREPOSITIONS.get(rest, "")
+            or (lexicon.PREPOSITIONS.get(rest, "") if verb.endswith(("ing", "ed", "s")) else "")
         )
         return self.vocabulary.between(words, usual)
+
+
+def _entity(text: str) -> Concept:
+    """In the form that the parsers give: "the horses" is "horse"."""
+    *first, last = [word for word in text.split() if word not in _UNSAID] or [text]
+    return Concept(" ".join([*first, singular(last)]), "entity")

@@ -9,14 +9,15 @@ from comem_jax.concepts.vocabulary import Vocabulary, plain
 from comem_jax.concepts.words import singular
 from comem_jax.types import Concept, Parse, Triplet
 
-# Scripts that are written without spaces (Thai, kana, Han) are matched a character at a time.
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_UNIT = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[.;!?\u3002]")
+# Scripts that join words or their endings (Thai, kana, Han, Hangul) are matched by character.
+_JOINED = "\u0e00-\u0eff\u1100-\u11ff\u3040-\u30ff\u3400-\u9fff"
+_INDIC = "\u0900-\u0963\u0966-\u0dff"  # whose vowel signs `\w` does not match
 _STOPS = ".;!?\u3002"
+_UNIT = re.compile(rf"[{_JOINED}]|\d+[.,]\d+|(?:[^\W{_JOINED}]|[{_INDIC}])+|[{_STOPS},]")
 
 
 class _Term(NamedTuple):
-    kind: str  # "entity", "attribute", "relation" or "stop"
+    kind: str  # "entity", "attribute", "relation", "comma" or "stop"
     name: str
     relation: str = ""
 
@@ -24,8 +25,8 @@ class _Term(NamedTuple):
 class WordListParser:
     """Takes the longest listed term at each place in a caption.
 
-    An attribute describes the next entity, or the one before if a relation or the sentence's end
-    comes first. A relation joins the entities on either side of it.
+    An attribute describes the next entity, or the one before if a relation, a comma or the
+    sentence's end comes first. A relation joins the entities on either side of it.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -36,6 +37,7 @@ class WordListParser:
             **{text: _Term("attribute", text, name) for text, name in attributes.items()},
             **{text: _Term("entity", text) for text in sorted(vocabulary.entities)},
             **{text: _Term("stop", text) for text in _STOPS},
+            ",": _Term("comma", ","),
         }
         self._terms = {_units(text): term for text, term in terms.items()}
         self._longest = max(map(len, self._terms))
@@ -61,12 +63,15 @@ def _units(text: str) -> tuple[str, ...]:
 def _link(terms: list[_Term]) -> Parse:
     concepts, triplets = [], []
     waiting: list[_Term] = []
-    latest, relation = None, ""
+    latest, relation, previous = None, "", ""
     for term in [*terms, _Term("stop", "")]:
         if term.kind == "attribute":
             concepts.append(Concept(term.name, "attribute"))
             waiting.append(term)
             continue
+        follows_entity, previous = previous == "entity", term.kind
+        if term.kind == "comma" and not (waiting and follows_entity):
+            continue  # as in "a small, round nodule"
         if term.kind == "entity":
             concepts.append(entity := Concept(term.name, "entity"))
             if latest and relation and latest != entity:

@@ -6,16 +6,16 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from comem_jax.data.reading import BadRecord, Reading, ReadOptions, Row, refusal
+from comem_jax.data.reading import BadRecord, NoColumns, Reading, ReadOptions, Row, refusal
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import parse_json
 from comem_jax.types import AnnotatedCaption, ImageSource
 
 # In order of preference, and without case, spaces or punctuation: "File Name" is "filename".
-IMAGE_NAMES = """image filepath filename imagepath imagefile imagename .+filename imgpath img
-    path file filenames images photo picture jpg png imageid""".split()  # noqa: SIM905
-CAPTION_NAMES = """caption captions text texts sentences sentence raw title description comment
-    alttext alt prompt txt caption\\d+ text\\d+ sentence\\d+""".split()  # noqa: SIM905
+IMAGE_NAMES = """image filepath filename imagepath imagefile imagename image.*filename .+filename
+    imgpath img path file filenames images photo picture jpg png imageid""".split()  # noqa: SIM905
+CAPTION_NAMES = """caption captions text texts sentences sentence caption\\d+ text\\d+
+    sentence\\d+ raw title description comment alttext alt prompt txt""".split()  # noqa: SIM905
 
 
 class Columns(NamedTuple):
@@ -41,14 +41,17 @@ def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading
     for place, record in records:
         try:
             if not isinstance(record, Mapping):
-                raise BadRecord('not a record such as {"image": "x.jpg", "caption": "a cat"}.')
+                raise NoColumns('not a record such as {"image": "x.jpg", "caption": "a cat"}.')
             if tuple(record) != keys:
-                columns = find_columns(keys := tuple(record), reading.options)
+                columns, keys = find_columns(tuple(record), reading.options), tuple(record)
                 for note in columns.notes:
                     reading.note(note)
             yield from columns.rows(record, place)
         except BadRecord as error:
-            raise refusal(path, place, error) from error
+            if not (keys and isinstance(error, NoColumns) and isinstance(record, Mapping)):
+                raise refusal(path, place, error) from error
+            # Earlier records had the columns, so this one merely lacks a value.
+            yield Row(str(record.get(columns.image, "")) or None, (), place)
 
 
 @lru_cache(maxsize=64)
@@ -112,7 +115,7 @@ def _choose(
     if not (found := list(filter(None, matches))):
         shown = ", ".join(map(_brief, names[:20])) or "none"
         missing = f"no column {wanted!r}" if wanted else f"no {role} column"
-        raise BadRecord(f"{missing}. Found: {shown}. Name the one with data.{role}_column.")
+        raise NoColumns(f"{missing}. Found: {shown}. Name the one with data.{role}_column.")
     chosen = found[0]
     if len({plain_name(name) for name in chosen}) < len(chosen):
         raise BadRecord(f"{' and '.join(map(repr, chosen))} are one name. Rename or remove one.")
@@ -145,7 +148,7 @@ def _triplets(value: Any) -> tuple[tuple[str, str, str], ...]:
     try:
         if isinstance(value, str):
             value = parse_json(value) if value.strip() else None
-        if value is None:
+        if value is None or value != value:
             return ()
         parts = [[t["head"], t["relation"], t["tail"]] if type(t) is dict else t for t in value]
         if all(type(part) is list and all(word.strip() for word in part) for part in parts):

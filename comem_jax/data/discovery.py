@@ -5,19 +5,19 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from comem_jax.data.folders import other_files, subfolders
-from comem_jax.data.formats import FORMATS
-from comem_jax.data.reading import Reading
+from comem_jax.data.folders import has_images, other_files, subfolders
+from comem_jax.data.formats import CONTAINERS, FORMATS, LAYOUTS, TABLES
+from comem_jax.data.reading import NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits import SPLIT_WORDS, split_of
 from comem_jax.data.years import in_years
 from comem_jax.types import UserError
 
-# A folder with such a name holds a task's captions, and has the images beside it.
+# A folder with such a name, and no images, holds a task's captions and has the images beside it.
 ANNOTATIONS = re.compile(
-    r"annotations?(_.*)?|captions?|meta(data)?|labels|.*_(text|precomp)", re.IGNORECASE
+    r"(annotation|caption)s?(_.*)?|meta(data)?|labels|splits|.*_(text|precomp)", re.IGNORECASE
 )
 _BOOKKEEPING = re.compile(r"(sizes|state|config|dataset_infos?|dataset_dict|.*_stats)\.json")
-_TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".tar")
+_SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|(part|shard)[-_]?\d+|(?<!\d)0\d*|^\d+$")
 _ADVICE = {
     (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".rar", ".7z"): "Unpack {} first.",
     (".xlsx", ".xls", ".ods", ".numbers"): "Save {} as CSV.",
@@ -26,11 +26,18 @@ _ADVICE = {
 }
 
 
-class Layout(NamedTuple):
-    """A task's files, each with the split that its path names, and the folder of its images."""
+class Source(NamedTuple):
+    """A file, or a folder of small ones, with its format and the split that its path names."""
 
+    path: Path
     format: str
-    files: dict[Path, str]
+    split: str = ""
+
+
+class Layout(NamedTuple):
+    """A task's sources, and the folder that its images are somewhere below."""
+
+    sources: list[Source]
     home: Path
 
 
@@ -38,29 +45,26 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
     """The layout of the task in the folder or file `path`, or of those `years` of it."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a task's folder or file.")
-    folder = path if path.is_dir() else path.parent
-    home = folder.parent if ANNOTATIONS.fullmatch(folder.name) else folder
+    folder, named = path if path.is_dir() else path.parent, reading.options.format
+    apart = ANNOTATIONS.fullmatch(folder.name) and not has_images(folder)
+    home = folder.parent if apart else folder
     if not path.is_dir():
-        return Layout(_format_of_file(path, reading.options.format), {path: ""}, home)
+        return Layout([Source(path, _format_of_file(path, named))], home)
 
     candidates = contents(path)
     if years:
         candidates = [file for file in candidates if in_years(file.relative_to(path), years)]
-    if not (found := recognise(path, candidates, reading.options.format)):
-        raise _nothing_to_read(path, candidates, reading.options.format)
-    name, claimed = found
-    files = {file: split_of(file.relative_to(path)) for file in claimed}
-    if "train" in files.values():
-        if unused := [file.name for file, split in files.items() if not split]:
-            reading.note(f"Not read, as the name gives no split: {', '.join(unused[:5])}.")
-        files = {file: split for file, split in files.items() if split}
-    if FORMATS[name].several == "copies" and len(set(files.values())) < len(files):
-        first = {split: file for file, split in reversed(files.items())}
-        files = {file: split for split, file in first.items()}
-        reading.note(f"It has its captions more than once. Read: {', '.join(map(str, files))}.")
-    if FORMATS[name].several == "rivals":
-        _check_one_source_per_split(files, path)
-    return Layout(name, files, home)
+    # A table without the right columns is read last of all, for the sake of its reader's message.
+    found = recognise(path, candidates, reading.options) or tables(candidates, named)[:1]
+    if not found:
+        raise _nothing_to_read(path, candidates, named)
+    sources = _with_splits(found, path)
+    sources = sources if years else _chosen(sources, path)
+    used = {source.path for source in sources}
+    others = [*found, *(tables(candidates, "") if found[0].format in TABLES else ())]
+    if unread := sorted({str(s.path.relative_to(path)) for s in others if s.path not in used}):
+        reading.note(f"Not read: {', '.join(unread[:5])}{' and more' * (len(unread) > 5)}.")
+    return Layout(sources, home)
 
 
 def contents(folder: Path) -> list[Path]:
@@ -69,20 +73,30 @@ def contents(folder: Path) -> list[Path]:
     return [path for path in found if not _BOOKKEEPING.fullmatch(path.name)]
 
 
-def recognise(folder: Path, candidates: list[Path], named: str) -> tuple[str, list[Path]] | None:
-    """The first of `FORMATS` to claim anything. Files such as `train.csv` come before others."""
-    plain = [p for p in candidates if p.parent == folder and p.suffix.lower() in _TABLES]
-    plain = [path for path in plain if path.stem.lower() in SPLIT_WORDS]
-    has_train = any(SPLIT_WORDS[path.stem.lower()] == "train" for path in plain)
-    if has_train:  # with those, a held-out file may have a longer name
-        given = {split_of(path.relative_to(folder)) for path in plain}
-        near = [p for p in candidates if p.parent == folder and p.suffix == plain[0].suffix]
-        plain += [p for p in near if split_of(p.relative_to(folder)) not in given]
-    for paths in (plain if has_train else [], candidates):
-        for name in [named] if named else FORMATS:
-            if claimed := list(filter(FORMATS[name].claims, paths)):
-                return name, claimed
-    return None
+def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> list[Source]:
+    """A dataset's own layout; or else tables that have captions; or else shards or text files.
+
+    A table such as `train.csv` comes before them all.
+    """
+    named, every = options.format, tables(candidates, options.format)
+    plain = [source for source in every if is_plain(source.path, folder)]
+    if not any(split_of(Path(source.path.name)) == "train" for source in plain):
+        plain = []
+        if found := _first_to_claim(LAYOUTS, candidates, named):
+            return found
+    usable = [source for source in every if source in plain or _has_captions(source, options)]
+    return usable or _first_to_claim(CONTAINERS, candidates, named)
+
+
+def tables(candidates: list[Path], named: str) -> list[Source]:
+    names = [name for name in TABLES if named in ("", name)]
+    claimed = ((path, [n for n in names if FORMATS[n].claims(path)]) for path in candidates)
+    return [Source(path, formats[0]) for path, formats in claimed if formats and path.is_file()]
+
+
+def is_plain(path: Path, folder: Path) -> bool:
+    """Whether `path` is named after a split and nothing else, at the top of the task's `folder`."""
+    return path.parent == folder and path.stem.lower() in SPLIT_WORDS
 
 
 def advice_on(files: list[Path]) -> str:
@@ -92,6 +106,56 @@ def advice_on(files: list[Path]) -> str:
             if file.suffix.lower() in suffixes:
                 return " " + advice.format(file.name)
     return ""
+
+
+def _first_to_claim(names: tuple[str, ...], candidates: list[Path], named: str) -> list[Source]:
+    for name in (name for name in names if named in ("", name)):
+        if claimed := [Source(path, name) for path in candidates if FORMATS[name].claims(path)]:
+            return claimed
+    return []
+
+
+def _has_captions(source: Source, options: ReadOptions) -> bool:
+    try:
+        next(FORMATS[source.format].read(source.path, Reading(options)), None)
+    except UserError as error:  # any other fault is for the real reading to report
+        return not isinstance(error, NotCaptions)
+    return True
+
+
+def _with_splits(sources: list[Source], folder: Path) -> list[Source]:
+    if not FORMATS[sources[0].format].splits_by_path:
+        return sources
+    named = [source._replace(split=split_of(source.path.relative_to(folder))) for source in sources]
+    splits = {source.split for source in named}
+    if splits == {"train", ""} and not any(
+        is_plain(s.path, folder) and s.path.is_file() for s in named
+    ):
+        return sources  # among "bus" and "car", "train" is no split
+    return [source for source in named if source.split or "train" not in splits]
+
+
+def _chosen(sources: list[Source], folder: Path) -> list[Source]:
+    """`part-001.csv` and `part-002.csv` belong together; `new.csv` and `old.csv` may not."""
+    several = FORMATS[sources[0].format].several
+    if several == "parts":
+        return sources
+    by_split, chosen = defaultdict(list), []
+    for source in sources:
+        by_split[source.split].append(source)
+    for split, found in by_split.items():
+        found = [source for source in found if is_plain(source.path, folder)] or found
+        kinds = {_SHARD_NUMBER.sub("", source.path.stem.lower()): source for source in found}
+        if len(kinds) > 1 and several == "rivals":
+            first, second, *_ = (source.path.relative_to(folder) for source in kinds.values())
+            raise UserError(
+                f"{folder} has both {first} and {second}, and either could be the "
+                f"{split + ' split' if split else 'data'}. Give one file as the task, or call "
+                "the right ones train, val and test."
+            )
+        alike = [source for source in found if source.path.suffix == found[0].path.suffix]
+        chosen += found[:1] if several == "copies" else alike
+    return chosen
 
 
 def _format_of_file(path: Path, named: str) -> str:
@@ -106,22 +170,6 @@ def _format_of_file(path: Path, named: str) -> str:
     raise UserError(
         f"{path} is in no format that can be read. Name one with data.format: {', '.join(FORMATS)}."
     )
-
-
-def _check_one_source_per_split(files: dict[Path, str], folder: Path) -> None:
-    """`part-001.csv` and `part-002.csv` belong together; `new.csv` and `old.csv` may not."""
-    sources: dict[str, dict[str, Path]] = defaultdict(dict)
-    for file, split in files.items():
-        numbered = r"\d{3,}|(?<=part)[-_]?\d+|(?<=shard)[-_]?\d+|^\d+(?=\.)"
-        sources[split].setdefault(re.sub(numbered, "", file.name.lower()), file)
-    for split, found in sources.items():
-        if len(found) > 1:
-            first, second, *_ = (file.relative_to(folder) for file in found.values())
-            raise UserError(
-                f"{folder} has both {first} and {second}, and either could be the "
-                f"{split + ' split' if split else 'data'}. Give one file as the task, or call "
-                "the right ones train, val and test."
-            )
 
 
 def _nothing_to_read(folder: Path, candidates: list[Path], named: str) -> UserError:

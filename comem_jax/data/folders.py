@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from comem_jax.data.images import SUFFIXES
+from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.types import UserError
 
 _DEPTH = 4
@@ -28,8 +29,16 @@ def subfolders(folder: Path, depth: int = _DEPTH) -> list[Path]:
     return [path for child in children for path in (child, *subfolders(child, depth - 1))]
 
 
+def has_images(folder: Path) -> bool:
+    folders = (folder, *subfolders(folder))
+    return any(entry.name.lower().endswith(SUFFIXES) for each in folders for entry in entries(each))
+
+
 def other_files(folder: Path) -> list[Path]:
-    """The files in `folder` that are neither an image nor named after one."""
+    """The files in `folder` that are neither an image nor a note on one."""
     names = [entry.name for entry in entries(folder) if entry.is_file()]
-    stems = {name.rpartition(".")[0] for name in names if name.lower().endswith(SUFFIXES)}
-    return [folder / name for name in sorted(names) if name.rpartition(".")[0] not in stems]
+    images = {name for name in names if name.lower().endswith(SUFFIXES)}
+    stems = images | {name.rpartition(".")[0] for name in images} - SPLIT_WORDS.keys()
+    notes = (".txt", ".caption", ".json", ".xml", ".npz")
+    others = (n for n in names if not (n.endswith(notes) and n.rpartition(".")[0] in stems))
+    return [folder / name for name in sorted(others) if name not in images]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from comem_jax.data.folders import subfolders
 from comem_jax.data.images import SUFFIXES, ImageFile
 from comem_jax.data.reading import Reading, refusal
-from comem_jax.data.splits import split_of
+from comem_jax.data.splits import SPLIT_WORDS, split_of
 
 _SAMPLE = 32  # names tried in each place
+_MOST_PLACES = 4  # for one list of names
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
@@ -34,65 +35,101 @@ class Place(NamedTuple):
 
 
 class ImageLocator:
-    """Looks beside the manifest, then in the task's folder and below it, then in `data.images`.
+    """Looks in `data.images`, then beside the manifest, then in the task's folder and below it.
 
     It never looks in the folders beside the task's, where other images may have the same names.
     """
 
     def __init__(self, home: Path, reading: Reading) -> None:
         self.home, self.reading = home, reading
+        self._given = [Path(folder) for folder in [reading.options.images] if folder]
 
-    def locate(self, manifest: Path, names: Sequence[str]) -> Place | None:
-        """The one place for all `names`, which use "/". None if no image is anywhere."""
-        sample = names[:: max(len(names) // _SAMPLE, 1)]
-        if any(map(Place(manifest.parent).holds, sample)):
-            return Place(manifest.parent)
-        for places in self._alternatives(sample):
+    def locate(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
+        """The file for each of `names`, which use "/". Empty if none of them is anywhere."""
+        if not (place := self._place(manifest, split, _sample(names))):
+            return {}
+        files = {name: place.image(name) for name in names}
+        found, rest = list(filter(place.holds, _sample(names))), names
+        # COCO's training list spans two folders. But a folder that repeats names is another set.
+        for _ in range(_MOST_PLACES - 1):
+            if all(map(place.holds, _sample(rest))):
+                break
+            rest = [name for name in rest if not place.holds(name)]
+            other = self._place(manifest, split, _sample(rest), without=found)
+            if not other:
+                break
+            place = other
+            files |= {name: place.image(name) for name in rest if place.holds(name)}
+        return files
+
+    def _place(
+        self, manifest: Path, split: str, sample: Sequence[str], without: Sequence[str] = ()
+    ) -> Place | None:
+        for places in self._alternatives(manifest.parent, split, sample[0]):
             hits = {place: sum(map(place.holds, sample)) for place in places}
-            if most := max(hits.values(), default=0):
-                place = self._best([place for place in hits if hits[place] == most], manifest)
-                self.reading.note(f"Images are in {place.folder}.")
+            if found := {p: n for p, n in hits.items() if n and not any(map(p.holds, without))}:
+                place = self._best(found, manifest, split, sample)
+                if place.folder != manifest.parent:
+                    self.reading.note(f"Images are in {place.folder}.")
                 return place
         return None
 
-    def _alternatives(self, sample: Sequence[str]) -> Iterator[list[Place]]:
+    def _alternatives(self, beside: Path, split: str, name: str) -> Iterator[list[Place]]:
         """Groups of places, the likeliest first."""
-        *folders, _ = sample[0].split("/")
-        prefixes = [""]
-        # A path from another machine, or from the folder that its author worked in.
-        for end, folder in enumerate(folders, start=1):
-            if _ABSOLUTE.match(sample[0]) or folder == self.home.name or len(prefixes) > 1:
-                prefixes.append("/".join(folders[:end]) + "/")
-        suffixes = ("",) if sample[0].lower().endswith(SUFFIXES) else ("", *SUFFIXES[:4])
-        for roots in self._roots:
-            for prefix in prefixes:
-                yield [Place(root, prefix, suffix) for root in roots for suffix in suffixes]
+        *folders, _ = name.split("/")
+        # The names may be from another machine, or from the folder that their author worked in.
+        prefixes = ["/".join(folders[:end]) + "/" for end in range(1, len(folders) + 1)]
+        if _ABSOLUTE.match(name):
+            safe = prefixes
+        else:
+            safe = [prefix for prefix in prefixes if self.home.name in prefix.split("/")]
+        suffixes = ("",) if name.lower().endswith(SUFFIXES) else ("", *SUFFIXES[:4])
+
+        def within(*groups: list[Path]) -> Iterator[list[Place]]:
+            for roots in groups:
+                for prefix in ("", *safe):
+                    yield [Place(root, prefix, suffix) for root in roots for suffix in suffixes]
+
+        if self._given:
+            yield from within(self._given, self._below_given)
+        yield [Place(beside / word) for word in SPLIT_WORDS if SPLIT_WORDS[word] == split]
+        yield [Place(beside)]
+        yield from within([self.home], self._below_home)
+        yield from ([Place(self.home, prefix)] for prefix in prefixes[:-1])
 
     @cached_property
-    def _roots(self) -> list[list[Path]]:
-        tops = [self.home, *map(Path, filter(None, [self.reading.options.images]))]
-        return [roots for top in tops for roots in ([top], subfolders(top))]
+    def _below_home(self) -> list[Path]:
+        return subfolders(self.home)
 
-    def _below_the_top(self, path: Path) -> Path:
-        """The folders above the data say nothing about it, whatever they are called."""
-        top = self.home if path.is_relative_to(self.home) else Path(self.reading.options.images)
-        return path.relative_to(top)
+    @cached_property
+    def _below_given(self) -> list[Path]:
+        return subfolders(self._given[0])
 
-    def _best(self, places: list[Place], manifest: Path) -> Place:
-        """Of equally good places, the one that is named like the manifest, or like a picture."""
+    def _best(
+        self, hits: dict[Place, int], manifest: Path, split: str, sample: Sequence[str]
+    ) -> Place:
+        """The split's own folder; then the fullest; then one named like the manifest."""
 
-        def likeness(place: Place) -> tuple[bool, int, bool]:
-            own, folder = self._below_the_top(manifest), self._below_the_top(place.folder)
+        def merit(place: Place) -> tuple[bool, int, int, bool]:
+            top = next(t for t in (*self._given, self.home) if place.folder.is_relative_to(t))
+            folder = place.folder.relative_to(top)  # the folders above the data say nothing of it
+            own = bool(split) and split_of(folder) == split
             shared = _words(manifest.stem) & _words(place.folder.name)
-            return split_of(own) == split_of(folder), len(shared), "thumbnails" not in folder.parts
+            return own, hits[place], len(shared), "thumbnails" not in folder.parts
 
-        best = [place for place in places if likeness(place) == max(map(likeness, places))]
-        chosen = Path(self.reading.options.images)
-        best = [place for place in best if place.folder == chosen] or best
-        if len({place.folder.resolve() for place in best}) > 1:
-            both = " and ".join(str(place.folder) for place in best[:2])
+        first, *others = (place for place in hits if merit(place) == max(map(merit, hits)))
+        others = [p for p in others if any(map(p.holds, filter(first.holds, sample)))]
+        # One inside the other is the same archive, unpacked twice.
+        if rivals := [
+            p for p in others if not p.folder.resolve().is_relative_to(first.folder.resolve())
+        ]:
+            both = f"{first.folder} and {rivals[0].folder}"
             raise refusal(manifest, "", f"both {both} have its images. Choose with data.images.")
-        return best[0]
+        return first
+
+
+def _sample(names: Sequence[str]) -> Sequence[str]:
+    return names[:: max(len(names) // _SAMPLE, 1)]
 
 
 def _words(name: str) -> set[str]:

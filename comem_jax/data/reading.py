@@ -62,20 +62,31 @@ class Format(NamedTuple):
         several: what files of one split with different names are: "parts" of it, "copies" of it,
             or "rivals", between which only the user can choose.
         streamed: whether to read each file again when it is needed, and keep nothing of it.
+        splits_by_path: whether a word such as "test" in a file's path names its split.
     """
 
     claims: Callable[[Path], bool]
     read: Callable[[Path, Reading], Iterator[Row]]
     several: Literal["parts", "copies", "rivals"] = "rivals"
     streamed: bool = False
+    splits_by_path: bool = True
 
 
 class BadRecord(ValueError):
     """What is wrong with a record, and the fix. Its reader knows where it is."""
 
 
+class NoColumns(BadRecord):
+    """A record that lacks an image or a caption altogether."""
+
+
+class NotCaptions(UserError):
+    """A file of such records, which may well be about something else."""
+
+
 def refusal(path: Path, place: str, cause: object) -> UserError:
-    return UserError(f"{path}, {place}: {cause}" if place else f"{path}: {cause}")
+    kind = NotCaptions if isinstance(cause, NoColumns) else UserError
+    return kind(f"{path}, {place}: {cause}" if place else f"{path}: {cause}")
 
 
 def one_caption(text: str) -> tuple[str, ...]:

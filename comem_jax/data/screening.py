@@ -1,16 +1,21 @@
 """Opens every image before training starts, and leaves out those that cannot be used."""
 
 import logging
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
+from typing import Any
+
+import numpy as np
 
 from comem_jax.data.images import BadImage, decode_bytes, read_image_bytes
 from comem_jax.data.splits import SPLITS
 from comem_jax.data.streamed import select
 from comem_jax.display import printable, progress_bar
-from comem_jax.types import Example, ImageSource, Task, UserError
+from comem_jax.types import Example, ImageSource, Origin, Task, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -20,21 +25,41 @@ _NAMED = 10  # in a run's log; `comem check` names them all
 
 def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     """`task` less the bad images in `splits`, which are added to `origin.skipped`."""
-    skipped, kept = list(task.origin.skipped), dict[int, Sequence[Example]]()
+    skipped, notes = list(task.origin.skipped), list(task.origin.notes)
+    kept: dict[int, Sequence[Example]] = {}  # by identity, as val and test may be one
+    hashes: dict[int, array] = defaultdict(lambda: array("q"))
 
     def usable(examples: Sequence[Example]) -> Iterator[bool]:
         with progress_bar(f"checking {task.name}", len(examples)) as bar:
-            for problem in _problems(example.image for example in examples):
-                skipped.extend(filter(None, [problem]))
+            for found in _opened(example.image for example in examples):
+                if isinstance(found, BadImage):
+                    skipped.append(found.summary)
+                else:
+                    hashes[id(examples)].append(found)
                 bar.update()
-                yield not problem
+                yield not isinstance(found, BadImage)
 
     for examples in (getattr(task, split) for split in splits):
-        if id(examples) not in kept:  # val and test may be one
+        if id(examples) not in kept:
             kept[id(examples)] = select(examples, usable(examples)) if examples else examples
-    changes = {split: kept[id(getattr(task, split))] for split in splits}
-    origin = task.origin._replace(skipped=tuple(skipped), usable=sum(map(len, kept.values())))
-    return replace(task, origin=origin, **changes)  # type: ignore[arg-type]
+    copies = np.isin(hashes[id(task.test)], hashes[id(task.train)]).sum()
+    if copies and task.test is not task.train:
+        notes.append(f"Test images with a copy in train, which flatters the scores: {copies:,}.")
+    origin = Origin(task.origin.format, tuple(notes), tuple(skipped), sum(map(len, kept.values())))
+    changes: dict[str, Any] = {split: kept[id(getattr(task, split))] for split in splits}
+    return replace(task, origin=origin, **changes)
+
+
+def unfit_to_learn(task: Task, split: str) -> str:
+    """Why a run that scores `split` cannot learn the task; empty if it can."""
+    if not task.train:
+        return (
+            f"{task.name} has no training examples. Add a train file; or give one file as the "
+            "task, and it is split by image."
+        )
+    if task.test and not getattr(task, split):
+        return f"{task.name} has no {split} split. Add one, or change evaluate.split."
+    return ""
 
 
 def too_many_skipped(task: Task, limit: float) -> str:
@@ -65,12 +90,12 @@ def admitted(task: Task, limit: float, splits: Sequence[str] = SPLITS) -> Task:
     return task
 
 
-def _problems(sources: Iterable[ImageSource]) -> Iterator[str]:
-    """What is wrong with each image, or "". Files are read in order, and decoded in parallel."""
+def _opened(sources: Iterable[ImageSource]) -> Iterator[int | BadImage]:
+    """Each image's hash, or its fault. Files are read in order, and decoded in parallel."""
     sources = iter(sources)
     with ThreadPoolExecutor() as threads:
         while batch := list(islice(sources, _AT_ONCE)):
-            yield from threads.map(_decoding_problem, batch, [_content(source) for source in batch])
+            yield from threads.map(_decoded, batch, [_content(source) for source in batch])
 
 
 def _content(source: ImageSource) -> bytes | BadImage:
@@ -80,11 +105,11 @@ def _content(source: ImageSource) -> bytes | BadImage:
         return error
 
 
-def _decoding_problem(source: ImageSource, content: bytes | BadImage) -> str:
+def _decoded(source: ImageSource, content: bytes | BadImage) -> int | BadImage:
     if isinstance(content, BadImage):
-        return content.summary
+        return content
     try:
         decode_bytes(content, source, draft=True)
     except BadImage as error:
-        return error.summary
-    return ""
+        return error
+    return hash(content)

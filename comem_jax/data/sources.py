@@ -39,7 +39,7 @@ class Stream:
             return
         paths = {name: Path(source.get("path", "")) for name, source in (learned or {}).items()}
         gone = {name for name, path in paths.items() if path.parent == root and not path.exists()}
-        found = find_tasks(root, data.format)
+        found = find_tasks(root, self._options)
         self.names = self.names or sorted({*found, *gone})
         if not self.names:
             raise UserError(f"{root} is empty. Put each task in a subfolder of its own.")
@@ -66,7 +66,10 @@ class Stream:
         """A finished task, whose training images stay unopened. None if its files are gone."""
         if not self._data.root:
             return self.read(name)
-        return screened(self.read(name, True), HELD_OUT) if self._entries[name] else None
+        try:
+            return screened(self.read(name, held_out_only=True), HELD_OUT)
+        except UserError:
+            return None
 
 
 def listed(text: str) -> list[str]:

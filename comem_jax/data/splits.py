@@ -32,8 +32,8 @@ def make_splits(examples: Sequence[Example], share: float) -> list[Sequence[Exam
     """
     positions = np.fromiter(map(_position, examples), float, len(examples))
     test_end, last = share, positions.max()
-    if share and len(positions) > 1 and not positions.min() < share <= last:
-        test_end = np.sort(positions)[:2].mean()  # a tiny task still gets a score
+    if share and positions.min() < last and not positions.min() < share <= last:
+        test_end = np.unique(positions)[:2].mean()  # a tiny task still gets a score
     test_end = test_end if test_end <= last else 0  # and something must be left to train on
     val_end = test_end + share if test_end + share <= last else test_end
     ranges = ((val_end, 1), (test_end, val_end), (0, test_end))

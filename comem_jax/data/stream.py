@@ -1,18 +1,20 @@
 """Finds the tasks of a stream: the subfolders of a folder, its files, or a dataset's years."""
 
+import logging
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from comem_jax.data.discovery import ANNOTATIONS, contents, recognise
-from comem_jax.data.folders import entries, other_files, subfolders
-from comem_jax.data.formats import FORMATS
+from comem_jax.data.discovery import ANNOTATIONS, Source, contents, is_plain, recognise
+from comem_jax.data.folders import entries, has_images, other_files, subfolders
+from comem_jax.data.formats import TABLES
+from comem_jax.data.reading import ReadOptions
 from comem_jax.data.splits import SPLIT_WORDS, split_of
 from comem_jax.data.task_reader import task_name
 from comem_jax.data.years import steps_by_year
 from comem_jax.types import UserError
 
-_GENERIC = ("jsonl", "json", "csv", "parquet")
+logger = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
@@ -22,7 +24,7 @@ class Entry(NamedTuple):
     years: str = ""
 
 
-def find_tasks(root: Path, format_name: str = "") -> dict[str, Entry]:
+def find_tasks(root: Path, options: ReadOptions) -> dict[str, Entry]:
     """The tasks under `root` by name, sorted. A root that is itself one task gives that one."""
     if not root.exists():
         raise UserError(f"{root} does not exist. Give a folder with a subfolder for each task.")
@@ -34,22 +36,20 @@ def find_tasks(root: Path, format_name: str = "") -> dict[str, Entry]:
     if steps := steps_by_year(path.relative_to(root) for path in below):
         return {step: Entry(root, step) for step in steps}
 
-    folders = subfolders(root, depth=1)
-    with_data = [
-        folder
-        for folder in folders
-        if recognise(folder, [path for path in below if path.is_relative_to(folder)], format_name)
-    ]
-    files = [path for path in below if path.parent == root and path.is_file()]
-    own = recognise(root, [root, *files], format_name)
-    if (own and _belong_together(*own)) or any(_is_part_of_a_task(f) for f in with_data):
-        return {task_name(root): Entry(root)}
-    if with_data or not own:
-        return {folder.name: Entry(folder) for folder in folders} or {task_name(root): Entry(root)}
-    tables = [file for file in files if any(FORMATS[name].claims(file) for name in _GENERIC)]
-    if len({file.stem for file in tables}) < max(len(tables), 2):
-        return {task_name(root): Entry(root)}
-    return {file.stem: Entry(file) for file in tables}
+    inside = {f: [p for p in below if p.is_relative_to(f)] for f in subfolders(root, depth=1)}
+    with_data = [folder for folder in inside if recognise(folder, inside[folder], options)]
+    bare = [folder for folder in inside if not any(path.is_file() for path in inside[folder])]
+    bare = [folder for folder in bare if folder not in with_data]
+    own = recognise(root, [root, *(p for p in below if p.parent == root and p.is_file())], options)
+    whole = {task_name(root): Entry(root)}
+    if _belong_together(own, root) or _are_parts(with_data, has_image_folder=bool(bare)):
+        return whole
+    if own and not with_data:
+        stems = {source.path.stem: Entry(source.path) for source in own}
+        return stems if len(stems) > 1 else whole
+    for folder in bare if with_data else ():
+        logger.warning("%r has no captions, so it is not one of the tasks.", folder.name)
+    return {folder.name: Entry(folder) for folder in inside if folder not in bare} or whole
 
 
 def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
@@ -64,14 +64,28 @@ def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
     return Entry(files[0]) if len(files) == 1 else None
 
 
-def _belong_together(format_name: str, files: list[Path]) -> bool:
-    return format_name not in _GENERIC or any(split_of(Path(file.name)) for file in files)
+def _belong_together(sources: list[Source], root: Path) -> bool:
+    """Whether the files at the top are one task's, rather than a task each."""
+    splits = {split_of(Path(source.path.name)) for source in sources}
+    plain = any(is_plain(source.path, root) for source in sources)
+    particular = any(s.format not in TABLES or s.format == "imagefolder" for s in sources)
+    return plain or particular or len(splits - {""}) > 1 or bool(splits and "" not in splits)
 
 
-def _is_part_of_a_task(folder: Path) -> bool:
-    """`train2014`, `annotations`, img2dataset's `00000` and the hub's `data` are not tasks."""
+def _are_parts(folders: list[Path], has_image_folder: bool) -> bool:
+    """Whether the folders that have data are one task's: its splits, shards or annotations."""
+    splits = {SPLIT_WORDS.get(folder.name.lower().rstrip("0123456789")) for folder in folders}
+    if "train" in splits and splits & {"val", "test"}:
+        return True
+    if len(folders) == 1 and has_image_folder and not has_images(folders[0]):
+        return True
+    return bool(folders) and all(map(_is_part, folders))
+
+
+def _is_part(folder: Path) -> bool:
     name = folder.name.lower()
-    if name == "data":
+    if name == "data":  # as on the Hugging Face hub
         return any(folder.glob("*-of-*.parquet"))
-    numbered = re.fullmatch(r"0\d{4,}", name)
-    return bool(name.rstrip("0123456789") in SPLIT_WORDS or ANNOTATIONS.fullmatch(name) or numbered)
+    if ANNOTATIONS.fullmatch(name):
+        return not has_images(folder)
+    return name.rstrip("0123456789") in SPLIT_WORDS or bool(re.fullmatch(r"0\d{4,}", name))

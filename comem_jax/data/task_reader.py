@@ -7,9 +7,10 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from comem_jax.data.discovery import ANNOTATIONS, Layout, advice_on, discover
+from comem_jax.data.discovery import ANNOTATIONS, Layout, Source, advice_on, discover
 from comem_jax.data.folders import other_files
 from comem_jax.data.formats import FORMATS
+from comem_jax.data.images import ImageFile
 from comem_jax.data.locating import ImageLocator, Place
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.splits import SPLIT_WORDS, SPLITS, make_splits
@@ -17,7 +18,7 @@ from comem_jax.data.streamed import Shard, StreamedExamples
 from comem_jax.types import Example, ImageSource, Origin, Task, UserError
 
 _Captions = dict[ImageSource, list[str]]
-_Rows = dict[tuple[str, str | ImageSource], list[str]]  # captions by split and image
+_Rows = dict[str, dict[str | ImageSource, list[str]]]  # captions by split and image
 
 
 def read_task(
@@ -37,13 +38,13 @@ def read_task(
     """
     path, reading = path.expanduser().absolute(), Reading(options or ReadOptions())
     layout = discover(path, reading, years)
-    if held_out_only and set(layout.files.values()) & {"val", "test"}:
-        layout = layout._replace(files={f: s for f, s in layout.files.items() if s != "train"})
-    collector = _Collector(layout, reading)
-    found = collector.streamed() if FORMATS[layout.format].streamed else collector.merged()
+    if held_out_only and any(source.split in ("val", "test") for source in layout.sources):
+        layout = layout._replace(sources=[s for s in layout.sources if s.split != "train"])
+    collector, formats = _Collector(layout, reading), [s.format for s in layout.sources]
+    found = collector.streamed() if FORMATS[formats[0]].streamed else collector.merged()
 
     train, val, test = (found.get(split, []) for split in SPLITS)
-    if train and "" in found:
+    if train and found.get(""):
         reading.note(f"Images that are in no split are left out: {len(found['']):,}.")
     train, share = train or found.get("", []), reading.options.held_out_share
     if not (train or val or test):
@@ -64,7 +65,9 @@ def read_task(
         test = val
 
     source = {"path": str(path), "options": asdict(reading.options), "years": years, "whole": whole}
-    origin = Origin(layout.format, tuple(reading.notes), tuple(collector.skipped))
+    origin = Origin(
+        ", ".join(dict.fromkeys(formats)), tuple(reading.notes), tuple(collector.skipped)
+    )
     return Task(years or task_name(path), train, val, test, source, origin)
 
 
@@ -83,26 +86,26 @@ class _Collector:
 
     def __init__(self, layout: Layout, reading: Reading) -> None:
         self.layout, self.reading = layout, reading
-        self.read = FORMATS[layout.format].read
         self.skipped: list[str] = []
 
     def merged(self) -> dict[str, Sequence[Example]]:
         """Rows that share an image are its captions."""
         splits: dict[str, _Captions] = defaultdict(dict)
         locator, lost, any_found = ImageLocator(self.layout.home, self.reading), None, False
-        for file, file_split in self.layout.files.items():
-            rows = self._rows(file, file_split)
-            names = [image for _, image in rows if isinstance(image, str)]
-            place = locator.locate(file, names) if names else None
-            any_found |= bool(place) or len(names) < len(rows)
-            if names and not place:
-                lost = lost or (file, names[0])
-            place = place or Place(file.parent)
-            for (split, image), captions in rows.items():
-                source = place.image(image) if isinstance(image, str) else image
-                splits[split].setdefault(source, []).extend(captions)
+        for source in self.layout.sources:
+            for split, rows in self._rows(source).items():
+                names = [image for image in rows if isinstance(image, str)]
+                files = locator.locate(source.path, split, names) if names else {}
+                any_found |= bool(files) or len(names) < len(rows)
+                if names and not files:
+                    lost = lost or (source.path, names[0])
+                    files = {name: Place(source.path.parent).image(name) for name in names}
+                for image, captions in rows.items():
+                    located = files[image] if isinstance(image, str) else image
+                    splits[split].setdefault(located, []).extend(captions)
         if lost and not any_found:
             raise self._no_images(*lost)
+        self._keep_held_out_apart(splits)
         return {
             split: [Example(image, tuple(captions)) for image, captions in images.items()]
             for split, images in splits.items()
@@ -110,25 +113,40 @@ class _Collector:
 
     def streamed(self) -> dict[str, Sequence[Example]]:
         shards = defaultdict(list)
-        for file, split in self.layout.files.items():
-            count = len(self._rows(file, split))
-            shards[split].append(Shard.of(partial(self._read_again, file), [True] * count))
+        for source in self.layout.sources:
+            count = len(self._rows(source)[source.split])
+            shards[source.split].append(Shard.of(partial(self._read_again, source), [True] * count))
         return {split: StreamedExamples(parts) for split, parts in shards.items()}
 
-    def _read_again(self, file: Path) -> list[Example]:
-        rows = _Collector(self.layout, self.reading)._rows(file, "").items()
-        return [Example(i, tuple(texts)) for (_, i), texts in rows if not isinstance(i, str)]
+    def _read_again(self, source: Source) -> list[Example]:
+        rows = _Collector(self.layout, self.reading)._rows(source)[source.split].items()
+        return [Example(image, tuple(texts)) for image, texts in rows if not isinstance(image, str)]
 
-    def _rows(self, file: Path, file_split: str) -> _Rows:
-        rows: _Rows = defaultdict(list)
-        for image, captions, place, split in self.read(file, self.reading):
+    def _rows(self, source: Source) -> _Rows:
+        rows: _Rows = defaultdict(dict)
+        for image, captions, place, split in FORMATS[source.format].read(source.path, self.reading):
             if image is None or not captions:
-                self.skipped.append(f"{file}, {place}: no {'caption' if image else 'image'}")
+                self.skipped.append(f"{source.path}, {place}: no {'caption' if image else 'image'}")
                 continue
             if isinstance(image, str) and "://" not in image:
                 image = posixpath.normpath(image.replace("\\", "/"))
-            rows[split or file_split, image].extend(captions)
-        return dict(rows)
+            rows[split or source.split].setdefault(image, []).extend(captions)
+        return rows
+
+    def _keep_held_out_apart(self, splits: dict[str, _Captions]) -> None:
+        """Rows split at random, or an `all.csv` beside `test.csv`, put one file on both sides."""
+
+        def identity(image: ImageSource) -> object:
+            return f"{image.folder}/{image.file}" if isinstance(image, ImageFile) else image
+
+        held_out = {identity(image) for split in ("val", "test") for image in splits.get(split, ())}
+        for train in (splits[name] for name in ("train", "") if held_out and name in splits):
+            if both := [image for image in train if identity(image) in held_out]:
+                self.reading.note(
+                    f"Images that are also held out are not trained on: {len(both):,}."
+                )
+            for image in both:
+                del train[image]
 
     def _no_images(self, file: Path, name: str) -> UserError:
         home = self.layout.home

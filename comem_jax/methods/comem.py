@@ -109,6 +109,12 @@ class CoMem(Method):
             )
             statistics = self._verdict.statistics
             self._remember(student, seeds)
+        if not len(self.memory.episodes[-1].anchors):
+            logger.warning(
+                "Nothing of %r is in the memory, so it will not be rehearsed. That takes at least "
+                "memory.pool_size images, and room in memory.budget_mb.",
+                self._domain,
+            )
         del self._sample, self._verdict, self._sampler
         return statistics
 

@@ -22,7 +22,7 @@ DEFAULTS = {
         "format": "",  # empty to recognise it from the files; docs/data.md has the names
         "image_column": "",  # empty to look for the usual names
         "caption_column": "",  # likewise; several are separated by commas
-        "images": "",  # one more folder to look for images in, after the task's own
+        "images": "",  # a folder to look for images in, before the task's own
         "encoding": "",  # empty for UTF-8, UTF-16 or Windows-1252
         "held_out_share": 0.1,  # for each of val and test, where the data has neither
         "max_skipped_share": 0.05,  # more unusable images or rows than this stop the run

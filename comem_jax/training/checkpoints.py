@@ -89,6 +89,8 @@ class Checkpoints:
                 snapshot = _verified(header, self._restore(local, arrays=ocp.args.PyTreeRestore()))
         except (UserError, MemoryError):
             raise
+        except PermissionError as error:
+            raise UserError(f"Cannot read {path} ({error.strerror}). Check its rights.") from error
         except Exception as error:  # damage shows as almost any error, from several libraries
             raise DamagedCheckpoint(
                 f"The checkpoint {path} is damaged ({_brief(error)})."

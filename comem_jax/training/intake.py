@@ -9,7 +9,8 @@ from pathlib import Path
 from comem_jax.backbones import text_coverage
 from comem_jax.data import sources
 from comem_jax.data.in_memory import Captioned, as_examples
-from comem_jax.data.screening import admitted
+from comem_jax.data.reading import ReadOptions
+from comem_jax.data.screening import admitted, unfit_to_learn
 from comem_jax.data.splits import SPLITS
 from comem_jax.data.task_reader import read_task
 from comem_jax.training.run import Run
@@ -28,7 +29,7 @@ def task_to_learn(run: Run, data: PathLike | Captioned, name: str | None, test: 
         task = Task(f"task {len(run.stages) + 1}", as_examples(data), [], [])
     if held_out:
         task = replace(task, val=held_out, test=held_out, source={})
-    task = replace(task, name=name or task.name)
+    task = replace(task, name=str(name or task.name))
     return _trainable(run, admitted(task, options.max_skipped_share))
 
 
@@ -39,6 +40,12 @@ def rest_of_stream(run: Run) -> list[Task]:
     for column, name in zip(learned, stream.names, strict=False):
         task = stream.to_score(name)
         found = run.board.column(task) if task else column
+        if found.source.get("path", "") == column.source.get("path") and name == column.name:
+            if found.fingerprint != column.fingerprint:
+                logger.warning(
+                    "%r has changed since it was learned, and is not learned again.", name
+                )
+            continue  # and if its files have changed or gone, its new scores are n/a
         if (name, found.fingerprint) != (column.name, column.fingerprint):
             raise UserError(
                 f"{run.workdir.path} has learned {[c.name for c in learned]}, and {name!r} is not "
@@ -52,7 +59,9 @@ def rest_of_stream(run: Run) -> list[Task]:
 def sets_to_watch(run: Run, extra: Sequence[PathLike]) -> list[Task]:
     """`extra`, and those of the config that are not yet watched: the others may have gone."""
     options, known = sources.read_options(run.config.data), run.board.watched
-    listed = sources.listed(run.config.evaluate.watch)
+    # A set that was added when there was nothing to train is in no checkpoint yet.
+    added = [column["path"] for column in run.workdir.last_results().get("watched", [])]
+    listed = [*sources.listed(run.config.evaluate.watch), *(p for p in added if Path(p).exists())]
     new = [path for path in listed if all(path != column.source.get("path") for column in known)]
     tasks = [read_task(Path(p), options, held_out_only=True, whole=True) for p in (*new, *extra)]
     return [admitted(task, options.max_skipped_share, sources.HELD_OUT) for task in tasks]
@@ -66,8 +75,8 @@ def examples_to_score(run: Run, data: PathLike | Captioned, split: str) -> Seque
         path = Path(data).expanduser().resolve()
         files = (column.source for column in run.learned if "path" in column.source)
         learned = [source for source in files if Path(source["path"]).resolve() == path]
-        if learned:  # the same share, so that no training image is scored
-            options = replace(options, held_out_share=learned[-1]["options"]["held_out_share"])
+        if learned:  # read as it was then, so that no training image is scored
+            options = ReadOptions(**learned[-1]["options"])
         task = read_task(path, options, held_out_only=split != "train", whole=not learned)
     else:
         task = Task("the rows", rows := as_examples(data), rows, rows)
@@ -77,14 +86,9 @@ def examples_to_score(run: Run, data: PathLike | Captioned, split: str) -> Seque
 
 
 def _trainable(run: Run, task: Task) -> Task:
-    split, backbone = run.config.evaluate.split, run.backbone
-    if not task.train:
-        raise UserError(
-            f"{task.name} has no training examples. Add a train file; or give one file as the "
-            "task, and it is split by image."
-        )
-    if task.test and not getattr(task, split):
-        raise UserError(f"{task.name} has no {split} split. Add one, or change evaluate.split.")
+    backbone = run.backbone
+    if reason := unfit_to_learn(task, run.config.evaluate.split):
+        raise UserError(reason)
     captions = sources.some_captions(task.train, 256)
     if warning := text_coverage(backbone.tokenizer, backbone.shape.context, captions).warning:
         logger.warning("%r: %s", task.name, warning)

@@ -33,6 +33,7 @@ class Run:
     Attributes:
         stages: the name, data fingerprint and statistics of each finished stage.
         unfinished: the saved progress of the stage after those, if it was begun.
+        logged_lines: the length of `metrics.jsonl` when the last stage finished.
     """
 
     def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
@@ -64,7 +65,8 @@ class Run:
         self.write_reports()
 
         step = trainer.steps + self.mark.steps
-        with closing(MetricLog(workdir.path, workdir.remote, self.logged_lines, step)) as log:
+        lines = self.unfinished.facts["logged_lines"] if self.unfinished else self.logged_lines
+        with closing(MetricLog(workdir.path, workdir.remote, lines, step)) as log:
             for stage in stages:
                 before = self.snapshot()
                 try:
@@ -127,7 +129,7 @@ class Run:
         self.board.restore(snapshot.part("scores"))
         self.stages = list(facts["stages"])
         self.unfinished = snapshot.part("stage") if "stage" in snapshot.facts else None
-        self.logged_lines = (self.unfinished.facts if self.unfinished else facts)["logged_lines"]
+        self.logged_lines = facts["logged_lines"]
 
     def move_to(self, target: Workdir) -> None:
         """Copies the finished stages to `target`, which is this run's workdir from then on."""
@@ -152,8 +154,35 @@ class Run:
         together = self.trainer.method.all_at_once and self.stages
         return self.board.tasks if together else self.board.tasks[: len(self.stages)]
 
-    def has_just_learned(self, task: Task) -> bool:
-        return bool(self.stages) and _identity([task]).items() <= self.stages[-1].items()
+    def has_just_learned(self, task: Task, is_named: bool) -> bool:
+        """Whether to take `task` for a repeat of the last command. It says so if it is."""
+        data = _identity([task])["data"]
+        same = [
+            number
+            for number, stage in enumerate(self.stages, start=1)
+            if stage["data"] == data and (stage["name"] == task.name or not is_named)
+        ]
+        if repeated := len(self.stages) in same:
+            logger.info("This is the task that was learned last. There is nothing to train.")
+        elif same:
+            logger.warning("This data was task %d too, and is now learned again.", same[-1])
+        return repeated
+
+    def check_nothing_is_lost(self, marks: Sequence[Mark], tasks: Sequence[Task]) -> None:
+        """After falling back past a finished task, only that task may come next."""
+        if not marks or marks[-1].tasks <= len(self.stages):
+            return
+        lost = self.workdir.last_results().get("stages", [])[len(self.stages) :]
+        if (
+            lost
+            and not self.trainer.method.all_at_once
+            and lost[0] not in [task.name for task in tasks[:1]]
+        ):
+            raise UserError(
+                f"The checkpoint after {lost[0]!r} is damaged. Restore it; or learn that task "
+                "again; or go on without it, with "
+                f"`comem learn NEW_WORKDIR --start-from {self.workdir.path} --data ...`."
+            )
 
     def _learn_stage(self, tasks: Sequence[Task], before: Snapshot, log: MetricLog) -> None:
         trainer, identity = self.trainer, _identity(tasks)

@@ -117,6 +117,7 @@ class Scoreboard:
             "watched": [
                 {
                     "name": column.name,
+                    "path": column.source.get("path"),
                     "zero_shot": column.headline(0),
                     "scores": [column.headline(model + 1) for model in range(stages)],
                 }

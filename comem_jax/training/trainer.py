@@ -150,6 +150,7 @@ def _checked(metrics: Mapping[str, Any], task: str, step: int) -> Statistics:
     if culprits := terms or [name for name in broken if name.startswith(("loss/", "gradient/"))]:
         raise NonFiniteLoss(
             f"Not finite at step {step + 1} of {task!r}: {', '.join(culprits)}. "
-            "Lower train.learning_rate, or that term's weight under loss."
+            "Lower train.learning_rate, or that term's weight under loss. "
+            "To keep the tasks before this one, branch with `comem learn NEW --start-from OLD`."
         )
     return {name: float(value) for name, value in metrics.items() if name not in broken}

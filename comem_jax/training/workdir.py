@@ -47,13 +47,22 @@ class Workdir:
             ) from error
 
     def _claim(self) -> None:
+        """Other programs also keep a `config.json` beside a `checkpoints` folder."""
+        if (mark := self.checkpoints.folder / "comem-run").exists():
+            return
         names = ("config.json", "results.json", "metrics.jsonl")
         taken = [name for name in names if (self.path / name).exists()]
-        if taken and not self.checkpoints.folder.exists():
+        if taken and not self.checkpoints.marks():
             raise UserError(f"{self.path} holds no run, but has a {taken[0]}. Use a new workdir.")
         self.checkpoints.folder.mkdir(parents=True, exist_ok=True)
-        if self.remote:  # where an empty folder does not exist
-            (self.checkpoints.folder / ".keep").write_text("")
+        mark.write_text("")
+
+    def last_results(self) -> dict[str, Any]:
+        """`results.json`, which may know of more than the newest whole checkpoint does."""
+        try:
+            return {**json.loads((self.path / "results.json").read_text())}
+        except (OSError, ValueError, TypeError):
+            return {}
 
     def write_json(self, name: str, content: Any) -> None:
         """Replaces the file in one move, so that a reader never sees half of it."""

@@ -51,6 +51,15 @@ def test_word_lists_take_the_longest_term_in_any_language(tmp_path):
         ("红色", "colour", "裙子"),
         ("裙子", "touching", "腰带"),
     }
+    assert said(parser, "the rib is smooth, a ground glass, smooth 1.5 cm nodule") == {
+        ("smooth", "margin", "rib"),
+        ("ground-glass", "margin", "nodule"),
+        ("smooth", "margin", "nodule"),
+    }
+    other_scripts = WordListParser(Vocabulary.from_toml('entities = ["कील", "고양이"]', "")).parse(
+        ["काला", "고양이가"]
+    )
+    assert [len(parse.concepts) for parse in other_scripts] == [0, 1]
     assert parser.parse(["a red dog on a sofa"])[0].concepts == ()
     assert [relation.name for relation in parser.relations] == [
         "margin",
@@ -115,6 +124,11 @@ def test_supplied_triplets_replace_the_parser_for_their_caption_only(tmp_path, c
         ("rot", "colour", "auto"),
         ("mann", "riding", "pferd"),
         ("green", "colour", "dog"),
+    }
+    loose = AnnotatedCaption("", (("the cars", "colour", "red"), ("men", "is riding", "a horse")))
+    assert said(extractor(tmp_path), loose) == {
+        ("red", "colour", "car"),
+        ("man", "riding", "horse"),
     }
     assert "no relation for 'tows'" in caplog.text
     assert ("auto", "tows", "boot") in said(extractor(tmp_path, dynamic_schema=True), *captions * 2)

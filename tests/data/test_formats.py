@@ -112,7 +112,6 @@ GOOD = b'{"image": "0.jpg", "captions": ["a cat"]}\n'
     [
         (b"{", "not JSON"),
         (b"[1]", "not a record"),
-        (b'{"filepath": "0.jpg", "Words": 1}', "no caption column. Found: 'filepath', 'Words'"),
         (b'{"image": true, "captions": "a"}', "must be a path"),
         (b'{"image": "0.jpg", "captions": [[1]]}', "must be text"),
         (b'{"image": "0.jpg", "captions": ["\\ud800"]}', "surrogate"),
@@ -126,6 +125,22 @@ GOOD = b'{"image": "0.jpg", "captions": ["a cat"]}\n'
 def test_a_bad_json_line_is_named_with_its_cause(tmp_path, line, cause):
     with pytest.raises(UserError, match=f"m.jsonl, line 2: .*{cause}"):
         read_task(put(tmp_path / "m.jsonl", GOOD + line))
+
+
+def test_a_missing_key_is_refused_in_the_first_record_and_skipped_in_a_later_one(tmp_path):
+    put_images(tmp_path, [0])
+    odd = b'{"image": "0.jpg", "Words": 1}\n'
+    with pytest.raises(UserError, match=r"line 1: no caption column\. Found: 'image', 'Words'"):
+        read_task(put(tmp_path / "m.jsonl", odd + GOOD))
+    [skipped] = read_task(put(tmp_path / "m.jsonl", GOOD + odd)).origin.skipped
+    assert skipped.endswith("line 2: no caption")
+
+
+@pytest.mark.parametrize("column", [list, lambda values: dict(enumerate(values))])
+def test_json_that_pandas_wrote_by_column(tmp_path, column):
+    put_images(tmp_path, [0, 1])
+    path = put(tmp_path / "m.json", {"image": column(["0.jpg", "1.jpg"]), "text": column("ab")})
+    assert content(read_task(path, whole=True).test) == {picture(0): ["a"], picture(1): ["b"]}
 
 
 def test_brackets_in_a_caption_are_not_nesting_and_either_suffix_takes_either_json(tmp_path):
@@ -172,6 +187,7 @@ def test_a_shard_is_never_unpacked_and_its_pickles_stay_shut(tmp_path, monkeypat
             return open, (str(tmp_path / "unpickled"), "w")
 
     members = [
+        ("../up.depth.png", picture(1)),
         ("../up.jpg", picture(0)),
         ("../up.txt", "a"),
         ("../up.pkl", pickle.dumps(Tripwire())),

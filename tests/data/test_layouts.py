@@ -99,6 +99,82 @@ def test_two_folders_with_the_same_names_go_by_split_or_are_refused(tmp_path):
     ].image.read_bytes() == picture(1)
 
 
+@pytest.mark.parametrize("missing", [[], [1]])
+@pytest.mark.parametrize("one_file", [False, True])
+def test_no_split_is_given_the_images_of_another(tmp_path, one_file, missing):
+    rows = {"train": [0, 1, 2, 3], "test": [0, 1, 2]}
+    put_images(tmp_path / "pics/train", rows["train"])
+    for number in set(rows["test"]) - set(missing):
+        put(tmp_path / f"pics/test/{number}.jpg", picture(9))
+    listed = [(f"{n}.jpg", "x", split) for split in rows for n in rows[split]]
+    for name in ["all"] if one_file else rows:
+        own = [row for row in listed if name in ("all", row[2])]
+        put(tmp_path / f"{name}.csv", table([("image", "text", "split"), *own]))
+    task = read_task(tmp_path)
+    assert [{e.image.folder.name for e in part} for part in (task.train, task.test)] == [
+        {"train"},
+        {"test"},
+    ]
+
+
+def test_one_list_may_span_folders_and_suffixes(tmp_path):
+    put_images(tmp_path / "train2014", [0, 1])
+    put_images(tmp_path / "val2014", [2])
+    put(tmp_path / "train2014/3.png", picture(3))
+    task = read_task(manifest(tmp_path / "all.csv", range(4), "{}"), whole=True)
+    assert [e.image.read_bytes() for e in task.test] == [picture(n) for n in range(4)]
+
+
+LOOSE = {  # manifests, then the captions of train and test, and a note
+    "test inside all": ({"all.csv": "0123", "test.csv": "3"}, "012", "3", "not trained on: 1"),
+    "test in a folder": ({"train.csv": "01", "test/l.csv": "3"}, "01", "3", "Images are in"),
+    "a second train": (
+        {"train.csv": "0", "train_2.csv": "1", "test.csv": "3"},
+        "0",
+        "3",
+        "train_2",
+    ),
+    "shards": (
+        {"train-0-of-2-a1.csv": "0", "train-1-of-2-f3.csv": "1", "test.csv": "3"},
+        "01",
+        "3",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LOOSE)
+def test_manifests_win_over_litter_and_nothing_is_dropped_in_silence(tmp_path, case):
+    files, train, test, note = LOOSE[case]
+    put_images(tmp_path, range(4))
+    for name, content in {"0.txt": "0 0.5 0.5", "test.jpg": "", "meta.csv": "a,b\n1,2"}.items():
+        put(tmp_path / name, content)
+    put_tar(tmp_path / "images.tar", [("0.jpg", picture(0))])
+    for name, numbers in files.items():
+        manifest(tmp_path / name, numbers)
+    [task] = stream_of(tmp_path)
+    assert (captions(task.train), captions(task.test)) == (set(train), set(test))
+    assert note in " ".join(task.origin.notes) and "meta.csv" in " ".join(task.origin.notes)
+
+
+def test_two_years_of_coco_are_not_shards_of_one(tmp_path):
+    writers.coco(tmp_path, DATA)
+    folder = tmp_path / "annotations"
+    shutil.copy(folder / "captions_train2017.json", folder / "captions_train2014.json")
+    with pytest.raises(UserError, match="either could be the train split"):
+        read_task(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["scene_text", "labels", "eval", "train", "train_stations"])
+def test_a_task_may_have_any_name(tmp_path, name):
+    for each in ("bus", name):
+        writers.jsonl(tmp_path / "folders" / each, DATA)
+        put_images(tmp_path / "files", [0])
+        manifest(tmp_path / f"files/{each} photos.csv", [0])
+    assert [task.name for task in stream_of(tmp_path / "folders")] == ["bus", name]
+    assert len(stream_of(tmp_path / "files")) == 2
+
+
 def test_a_made_split_survives_moving_reordering_and_growth(tmp_path):
     def splits(folder, numbers):
         put_images(folder, numbers)
@@ -121,9 +197,9 @@ def test_a_tiny_task_keeps_something_to_train_on(tmp_path, count):
 def test_redcaps_and_tic_are_streams_by_year(tmp_path):
     for year in (2018, 2017):
         writers.redcaps(tmp_path / "redcaps", {"train": {year: [str(year)]}}, year)
-        put_images(tmp_path / "tic/images", [year])
-        for split in ("train", "test"):
-            rows = [("path", "caption"), (f"images/{year}.jpg", f"{split} {year}")]
+        put_images(tmp_path / "tic/images", [year, year + 9])
+        for split, number in (("train", year), ("test", year + 9)):
+            rows = [("path", "caption"), (f"images/{number}.jpg", f"{split} {year}")]
             put(tmp_path / f"tic/{split}_batch_{year}.csv", table(rows, delimiter="\t"))
     for folder in (
         "train/2014",

@@ -59,6 +59,10 @@ def test_every_way_to_save_a_table(
         ('image , caption\n"img/0.jpg" , "a, b" ', ["a, b"]),
         ("image,caption\nimg/0.jpg,a\nimage,caption\n./img/0.jpg,b,,", ["a", "b"]),
         ("""image,raw\nimg/0.jpg,"['a', ""it's""]" """, ["a", "it's"]),
+        ("image,caption\nimg/0.jpg,['a dog' 'a cat']", ["a dog", "a cat"]),
+        ("image;caption\nimg/0.jpg;('a', 'b')", ["a", "b"]),
+        ('image_name|comment_number|comment\nimg/0.jpg|0|"a ""big"" dog"', ['a "big" dog']),
+        ("image_name|comment_number|comment|n\nimg/0.jpg|0|a dog|7", ["a dog"]),
         ("image,caption_1,caption 2,caption_3\nimg/0.jpg,a,,c", ["a", "c"]),
     ],
 )

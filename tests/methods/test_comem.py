@@ -128,8 +128,10 @@ def test_no_term_sees_what_is_in_the_padding(setting):
         ),
     )
     terms = partial(jax.jit(lambda *inputs: replay_terms(*inputs, config, 64)[0]), params, teacher)
-    clean = jax.device_get(terms(replay))
-    assert all(clean.values()) and jax.device_get(terms(dirty)) == pytest.approx(clean, rel=1e-5)
+    clean = jax.tree.map(float, terms(replay))
+    assert all(clean.values()) and jax.tree.map(float, terms(dirty)) == pytest.approx(
+        clean, rel=1e-5
+    )
 
 
 def test_the_warm_up_has_no_consistency_and_little_distillation(tiny):

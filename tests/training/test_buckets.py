@@ -43,6 +43,7 @@ class Bucket(fsspec.AbstractFileSystem):
         if self.fails(path, mode):
             raise RuntimeError("503 Slow Down")
         if mode == "rb":
+            self.info(path)
             return io.BytesIO(objects[path])
         assert mode == "wb"
 

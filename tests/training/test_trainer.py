@@ -43,7 +43,7 @@ def full_step(tiny):
 
 
 @pytest.mark.parametrize("case", AWKWARD)
-def test_awkward_tasks_train(tiny, stream, full_step, case):
+def test_awkward_tasks_train(tiny, stream, full_step, caplog, case):
     overrides, change = AWKWARD[case]
     trainer = make_trainer(tiny, quick_config(**ALL_TERMS, **overrides, train__epochs=6))
     trainer.step = full_step
@@ -51,6 +51,7 @@ def test_awkward_tasks_train(tiny, stream, full_step, case):
     assert trainer.history[-1]["loss/task"] < trainer.history[0]["loss/task"]
     assert all(np.isfinite(weights).all() for weights in named_arrays(trainer.params).values())
     assert (trainer.history[-1]["loss/distillation"] > 0) == (case != "an empty graph")
+    assert ("Nothing of 'a' is in the memory" in caplog.text) == (case == "an empty graph")
 
 
 def test_a_task_of_one_image_trains(tiny, stream, full_step):

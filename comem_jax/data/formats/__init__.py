@@ -13,8 +13,8 @@ from comem_jax.data.formats.sidecar import SIDECAR
 from comem_jax.data.formats.webdataset import WEBDATASET
 from comem_jax.data.reading import Format
 
-# The first to claim a file reads the task, so the particular come before the general.
-FORMATS: dict[str, Format] = {
+# A dataset's own layouts, of which the first to claim a file reads the task.
+_LAYOUTS = {
     "karpathy": KARPATHY,
     "redcaps": REDCAPS,
     "coco": COCO,
@@ -22,11 +22,17 @@ FORMATS: dict[str, Format] = {
     "rsicd": RSICD,
     "iapr": IAPR,
     "ecommerce": ECOMMERCE,
+}
+# Records with columns. One task may mix these.
+_TABLES = {
     "imagefolder": IMAGEFOLDER,
-    "webdataset": WEBDATASET,
-    "sidecar": SIDECAR,
     "jsonl": JSON_LINES,
     "parquet": PARQUET,
     "csv": CSV,
     "json": JSON,
 }
+# These count only where no table has captions, as archives and label files look the same.
+_CONTAINERS = {"webdataset": WEBDATASET, "sidecar": SIDECAR}
+
+FORMATS: dict[str, Format] = _LAYOUTS | _TABLES | _CONTAINERS
+LAYOUTS, TABLES, CONTAINERS = tuple(_LAYOUTS), tuple(_TABLES), tuple(_CONTAINERS)

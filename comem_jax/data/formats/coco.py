@@ -72,4 +72,6 @@ def _has_keys(*keys: str) -> Callable[[Path], bool]:
 
 COCO = Format(_has_keys("images", "file_name", "image_id", "caption"), read_coco)
 KARPATHY = Format(_has_keys("images", "filename", "sentences"), read_karpathy)
-REDCAPS = Format(_has_keys("annotations", "subreddit"), read_redcaps, several="parts")
+REDCAPS = Format(
+    _has_keys("annotations", "subreddit"), read_redcaps, several="parts", splits_by_path=False
+)

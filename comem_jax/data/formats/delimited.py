@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from comem_jax.data.columns import find_columns, record_rows
 from comem_jax.data.images import SUFFIXES
-from comem_jax.data.reading import BadRecord, Format, Reading, ReadOptions, Row, refusal
+from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, ReadOptions, Row, refusal
 from comem_jax.data.text_files import MAX_LINE, parse_json, peek, read_lines
 
 _DELIMITERS = "\t,;|"
 _TITLE_LINES = 20  # the header must be among the first this many
 _IMAGE = "|".join(map(re.escape, SUFFIXES))
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 
 
 class _Header(NamedTuple):
@@ -41,7 +42,7 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions) -> _Header:
             try:
                 columns = find_columns(tuple(names), options)
             except BadRecord as error:
-                tried.append((sum(map(bool, names)), -number, str(error)))
+                tried.append((sum(map(bool, names)), -number, error))
                 continue
             if columns.image not in columns.captions:
                 return _Header(number, delimiter, names)
@@ -53,8 +54,9 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions) -> _Header:
             tried = [attempt for attempt in tried if -attempt[1] < number] or tried
             break
     if not any(map(str.strip, lines)):
-        raise refusal(path, "", "is empty. Give a table with the columns image and caption.")
-    _, negated_number, cause = max(tried, default=(0, -1, "has one column for two purposes."))
+        raise refusal(path, "", NoColumns("is empty. Give it the columns image and caption."))
+    same = (0, -1, BadRecord("has one column for both the images and the captions. Name two."))
+    _, negated_number, cause = max(tried, key=lambda attempt: attempt[:2], default=same)
     raise refusal(path, f"line {-negated_number}", cause)
 
 
@@ -123,20 +125,25 @@ def _records(
             cells = [*before, caption]
         record: dict[str, Any] = dict(zip(names, chain(cells, [""] * width), strict=False))
         for name in filter(None, (*columns.captions, columns.triplets)):
-            if record[name].startswith("["):
+            if record[name].startswith(("[", "(")):
                 record[name] = _as_list(record[name])
         yield place, record
 
 
 def _as_list(cell: str) -> Any:
-    """A list as JSON or pandas writes it in a cell. Any other text is left as it is."""
-    if re.match(r"""\[\s*\[?["']""", cell):
-        for parse in (parse_json, ast.literal_eval):
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    return parse(cell)
-            except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-                continue
+    """A list as JSON, pandas or NumPy writes it in a cell. Any other text is left as it is."""
+    marks = _LITERAL.sub("'", cell)
+    if not re.fullmatch(r"[\[(][\s\[({]*'[\s\[\]{}:,']*[\])]", marks):
+        return cell
+    # NumPy writes no commas, and Python would then join the strings into one.
+    flat = not re.search(r"[\[{]", marks[1:])
+    listed = f"[{','.join(_LITERAL.findall(cell))}]" if flat else cell
+    for parse in (parse_json, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return parse(listed)
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            continue
     return cell
 
 

@@ -10,11 +10,11 @@ from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import filled_lines, peek
 
 _TOKEN = re.compile(r"([^\s#]+)#\d+(?:\s+(.*))?", re.DOTALL)
-_KAGGLE_HEADER = re.compile(r"image_name\| ?comment_number\| ?comment")
+_KAGGLE_HEADER = re.compile(r"image_name\| ?comment_number\| ?comment *([\r\n]|$)")
 _KAGGLE = re.compile(r"([^|]+)\| ?\d+(?:[| ](.*))?", re.DOTALL)  # one row has a space for a pipe
 _BENCHMARK = re.compile(r"([^,]+),(.*)", re.DOTALL)
 _BENCHMARK_NAME = re.compile(r"flickr\d+k_\w+_karpathy\.txt")
-_SPLIT_LIST = re.compile(r"Flickr_8k\.(train|dev|test)Images\.txt")
+_SPLIT_LIST = re.compile(r"(?:Flickr_8k\.)?(train|dev|val|test)(?:Images)?\.txt")
 
 
 def read_flickr(path: Path, reading: Reading) -> Iterator[Row]:
@@ -34,7 +34,11 @@ def read_flickr(path: Path, reading: Reading) -> Iterator[Row]:
     for place, line in lines:
         if not (row := layout.fullmatch(line)):
             raise refusal(path, place, f"not a Flickr row. Write it as: {example}")
-        yield Row(row[1].strip(), one_caption(row[2] or ""), place, splits.get(row[1], ""))
+        name, caption = row[1].strip(), row[2] or ""
+        if layout is _KAGGLE and re.fullmatch(r'"([^"]|"")*+"', caption):  # pandas saved it again
+            caption = caption[1:-1].replace('""', '"')
+        split = splits.get(name) or splits.get(name.removesuffix(".jpg"), "")
+        yield Row(name, one_caption(caption), place, split)
 
 
 def _claims(path: Path) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from comem_jax.data.columns import record_rows, split_named
 from comem_jax.data.images import SUFFIXES
-from comem_jax.data.reading import Format, Reading, Row, refusal
+from comem_jax.data.reading import Format, NoColumns, Reading, Row, refusal
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import filled_lines, parse_json, peek, read_json
 from comem_jax.types import UserError
@@ -77,8 +77,16 @@ def _lists_of_records(document: dict[str, Any], path: Path) -> dict[str, list[An
         return splits
     if len(lists) > 1:
         cause = f"has several lists of records ({', '.join(map(repr, lists))}). Keep one of them."
-        raise refusal(path, "", cause)
-    return lists or {"": [document]}
+        raise refusal(path, "", NoColumns(cause))
+    return lists or {"": _by_row(document)}
+
+
+def _by_row(document: dict[str, Any]) -> list[Any]:
+    """The records of a table that pandas wrote column by column; else the document itself."""
+    columns = [dict(enumerate(v)) if type(v) is list else v for v in document.values()]
+    if not columns or any(type(c) is not dict or c.keys() != columns[0].keys() for c in columns):
+        return [document]
+    return [dict(zip(document, (c[row] for c in columns), strict=True)) for row in columns[0]]
 
 
 JSON_LINES = Format(lambda path: path.suffix.lower() in (".jsonl", ".ndjson"), read_json_lines)

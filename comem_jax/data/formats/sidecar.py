@@ -20,7 +20,9 @@ def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
 def _pairs(folder: Path) -> dict[str, str]:
     """Each image's text file, `x.txt` or `x.jpg.txt`; empty where it has none."""
     names = [entry.name for entry in entries(folder)]
-    texts = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
+    texts = {
+        n.rpartition(".")[0]: n for n in sorted(names) if n.lower().endswith((".txt", ".caption"))
+    }
     images = (name for name in names if name.lower().endswith(SUFFIXES))
     return {name: texts.get(name) or texts.get(name.rpartition(".")[0], "") for name in images}
 

@@ -40,7 +40,8 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
     by_line = any(mark.is_file() and b"retrieval" in mark.read_bytes() for mark in marks)
     for key, members in groupby(_members(path), key=_base_name):
         sample = {member.name.removeprefix(key).lower(): member for member in members}
-        image = next((m for suffix, m in sample.items() if suffix.endswith(SUFFIXES)), None)
+        kinds = sorted((kind for kind in sample if kind.endswith(SUFFIXES)), key=len)
+        image = sample[kinds[0]] if kinds else None  # ".jpg" before ".depth.png"
         try:
             captions = _captions(sample, by_line, reading)
         except ValueError as error:

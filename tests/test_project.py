@@ -1,0 +1,92 @@
+"""The docs' examples and links, the installed package, and runs that earlier versions stored."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from comem_jax import Learner, load_config
+from comem_jax.concepts.vocabulary import Vocabulary
+from comem_jax.config import settings_of
+from comem_jax.data.formats import FORMATS
+from comem_jax.training.checkpoints import FORMAT_VERSION
+from tests.support import REPOSITORY, python
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+
+
+def test_the_python_examples_run(stream, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    for name, task in (("shoes", "a"), ("maps", "b")):
+        shutil.copytree(stream / task, tmp_path / "data" / name)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in blocks("docs/python.md", "python"):
+        exec(block, names)
+    assert names["learner"].results["tasks"] == ["shoes", "colours", "maps"]
+    assert names["cosines"].shape == names["probabilities"].shape == (3, 2)
+
+
+def test_the_vocabulary_example_is_valid():
+    [text] = blocks("docs/concepts.md", "toml")
+    assert "left lung" in Vocabulary.from_toml(text, "").entities
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_names_only_files_and_settings_that_exist(page):
+    text, settings = page.read_text(), settings_of(load_config())
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    sections = "|".join({key.partition(".")[0] for key in settings if "." in key})
+    for key in re.findall(rf"(?:`|--config\.)((?:{sections})\.(?!py|csv|json)[a-z_.]+)", text):
+        assert any(setting.startswith(key) for setting in settings), key
+
+
+def test_every_format_is_documented():
+    assert all(f"| `{name}` |" in (REPOSITORY / "docs/data.md").read_text() for name in FORMATS)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_of_each_format_opens_whole_and_goes_on(tmp_path, version):
+    """Each was stopped in its second task. Never regenerate one: add a migration instead."""
+    stored = shutil.copytree(REPOSITORY / f"tests/fixtures/format-{version}", tmp_path / "stored")
+    expected = json.loads((stored / "expected.json").read_text())
+    learner = Learner.load(stored / "run")
+    assert expected["results"].items() <= learner.results.items()
+    np.testing.assert_allclose(learner.embed_texts(["a red star"]), expected["before"], atol=1e-4)
+
+    results = learner.learn(stored / "second")
+    assert (
+        results["tasks"] == ["first", "second"]
+        and results["statistics"][1]["loss/distillation"] > 0
+    )
+    # A later version may train otherwise, but it takes only the one step that was left.
+    np.testing.assert_allclose(learner.embed_texts(["a red star"]), expected["after"], atol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_runs_the_main_job(tmp_path, source):
+    subprocess.run(["git", "clone", "--quiet", REPOSITORY, tmp_path / "clone"], check=True)
+    package = f"git+{(tmp_path / 'clone').as_uri()}"
+    if source == "wheel":
+        python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, tmp_path / "clone", check=True)
+        [package] = tmp_path.glob("*.whl")
+    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package, check=True)
+    shutil.rmtree(tmp_path / "clone")
+
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    assert str(tmp_path) in python("-c", "import comem_jax; print(comem_jax)", **outside).stdout
+    run = python(
+        "-m", "comem_jax.main", "--config=configs/retrieval.py:smoke", "--workdir=run", **outside
+    )
+    assert run.returncode == 0 and "after mosaic" in run.stdout, run.stderr
+    assert python(tmp_path / "site/bin/comem", "export", "run", "model", **outside).returncode == 0
