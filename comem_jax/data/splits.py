@@ -20,7 +20,9 @@ SPLIT_WORDS = {
 
 def split_of(path: PurePath) -> str:
     """The split that a relative path names, as in `val/0.tar` or `captions_val2017.json`."""
-    words = (word for part in path.parts[::-1] for word in re.findall("[a-z]+", part.lower()))
+    words = (
+        w.lower() for part in path.parts[::-1] for w in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)
+    )
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from comem_jax.data.discovery import ANNOTATIONS, Source, contents, is_plain, recognise
 from comem_jax.data.folders import entries, has_images, other_files, subfolders
-from comem_jax.data.formats import TABLES
+from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.splits import SPLIT_WORDS, split_of
 from comem_jax.data.task_reader import task_name
@@ -33,14 +33,17 @@ def find_tasks(root: Path, options: ReadOptions) -> dict[str, Entry]:
     if not any(entries(root)):
         return {}
     below = contents(root)
-    if steps := steps_by_year(path.relative_to(root) for path in below):
+    dated = (p for p in below if p.suffix != ".json" or FORMATS["redcaps"].claims(p))
+    if steps := steps_by_year(path.relative_to(root) for path in dated):
         return {step: Entry(root, step) for step in steps}
 
     inside = {f: [p for p in below if p.is_relative_to(f)] for f in subfolders(root, depth=1)}
-    with_data = [folder for folder in inside if recognise(folder, inside[folder], options)]
+    own = recognise(root, [root, *(p for p in below if p.parent == root and p.is_file())], options)
+    found = {folder: recognise(folder, inside[folder], options) for folder in inside}
+    # Beside a table of captions, text files among the images are more likely labels.
+    with_data = [f for f in inside if found[f] and not (own and found[f][0].format in CONTAINERS)]
     bare = [folder for folder in inside if not any(path.is_file() for path in inside[folder])]
     bare = [folder for folder in bare if folder not in with_data]
-    own = recognise(root, [root, *(p for p in below if p.parent == root and p.is_file())], options)
     whole = {task_name(root): Entry(root)}
     if _belong_together(own, root) or _are_parts(with_data, has_image_folder=bool(bare)):
         return whole

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 _YEAR = r"(?P<year>20\d\d)"
-_REDCAPS = re.compile(rf"annotations/(?!captions_)\w+_{_YEAR}\.json")
+_REDCAPS = re.compile(rf"annotations/\w+_{_YEAR}\.json")
 _TIC_REDCAPS = re.compile(rf"(\w+/)?(train|test)_batch_{_YEAR}\.csv")
 _TIC_SHARDS = re.compile(rf"(train|test|eval/retrieval)/{_YEAR}(\d\d)?/(\d+/)?[^/]+\.tar")
 _FIRST_TIC_STEP = range(2014, 2017)  # the benchmark merges these, as each is small

@@ -134,6 +134,8 @@ LOOSE = {  # manifests, then the captions of train and test, and a note
         "3",
         "train_2",
     ),
+    "camel case": ({"trainSet.csv": "01", "testSet.csv": "3"}, "01", "3", ""),
+    "labels beside": ({"captions.csv": "01"}, "1", "0", ""),
     "shards": (
         {"train-0-of-2-a1.csv": "0", "train-1-of-2-f3.csv": "1", "test.csv": "3"},
         "01",
@@ -147,7 +149,12 @@ LOOSE = {  # manifests, then the captions of train and test, and a note
 def test_manifests_win_over_litter_and_nothing_is_dropped_in_silence(tmp_path, case):
     files, train, test, note = LOOSE[case]
     put_images(tmp_path, range(4))
-    for name, content in {"0.txt": "0 0.5 0.5", "test.jpg": "", "meta.csv": "a,b\n1,2"}.items():
+    for name, content in {
+        "yolo/0.txt": "0 0.5",
+        "yolo/0.png": "",
+        "test.jpg": "",
+        "meta.csv": "a,b\n1,2",
+    }.items():
         put(tmp_path / name, content)
     put_tar(tmp_path / "images.tar", [("0.jpg", picture(0))])
     for name, numbers in files.items():
