@@ -48,7 +48,7 @@ DEFAULTS = {
         "decay": 0.999,  # for "ema"
     },
     "loss": {  # the weights of Eq. 12; 0 removes a term and its cost
-        "distillation": 3.0,  # Eq. 14
+        "distillation": 10.0,  # Eq. 14
         "feature_weight": 0.5,  # beta, within Eq. 14
         "replay_contrast": 0.0,  # the replay half of Eq. 13
         "poe": 0.0,  # Eq. 15
@@ -57,7 +57,7 @@ DEFAULTS = {
         "hull": 0.1,  # Eq. 11
         "edge": 1.0,  # fits edge anchors to the stored edge embeddings
         "warmup_epochs": 1,  # at the start of each task, without Eq. 15 and 16
-        "warmup_distillation": 0.2,  # the share of its weight that Eq. 14 has meanwhile
+        "warmup_distillation": 0.5,  # the share of its weight that Eq. 14 has meanwhile
     },
     "concepts": {
         "parser": "rules",  # or "prompted", which asks a language model
@@ -116,7 +116,7 @@ DEFAULTS = {
         "edge_weight": 0.1,
     },
     "replay": {
-        "samples": 4,  # from each subgraph
+        "samples": 8,  # from each subgraph
         "span_noise": True,  # draw from the anchors' covariance; else from its diagonal
         "spread": 1.0,  # multiplies the noise of the features that the student sees
         "entropy_gate": True,  # Eq. 14
@@ -148,6 +148,8 @@ PRESETS: dict[str, dict[str, object]] = {
         "gate.confidence": 0.5,  # a random model is seldom surer than that
         "memory.budget_mb": 0.02,
         "sampler.subgraphs": 8,
+        "replay.samples": 4,
+        "loss.distillation": 3.0,
     },
     # Appendix A.1.2, with the repairs in docs/method.md and none of the additions.
     "paper": {
