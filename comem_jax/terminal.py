@@ -4,8 +4,10 @@ import argparse
 import io
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
+from PIL.Image import DecompressionBombWarning
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from comem_jax.display import printable
@@ -39,6 +41,8 @@ def run_command(command: Callable[[], None]) -> int:
     logger.propagate = False
     # Orbax logs a traceback for each failure that it also raises, and we report those ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # Our own limit is lower, so this would only come before a refusal.
+    warnings.filterwarnings("ignore", category=DecompressionBombWarning)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _unless_abandoned_write

@@ -43,6 +43,7 @@ def test_the_smoke_preset_learns_with_no_pytorch_or_tensorflow(tmp_path):
         for name in ("average", "transfer", "forgetting", "bwt", "fwt")
     )
     assert 19_000 < results["memory_bytes"] <= 20_000 and results["trainable_parameters"] == 20_864
+    assert "PyTorch" not in process.stderr
     assert "zero-shot" in process.stdout and "learning mosaic" in process.stderr
     assert json.loads((tmp_path / "config.json").read_text())["backbone"] == "tiny"
     first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])

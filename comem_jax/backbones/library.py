@@ -1,5 +1,6 @@
 """Access to transformers, which supplies configs and tokenizers and nothing else."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
     """Imports it late, as that is slow, and holds back its warnings about defaults we never use."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
     import transformers
 
     verbosity = transformers.logging.get_verbosity()

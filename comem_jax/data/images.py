@@ -3,7 +3,6 @@
 import errno
 import io
 import stat
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +19,6 @@ MAX_BYTES = 500_000_000
 # A list, since Pillow would hand some of its other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif")
-
-# Our own limit is lower, so this would only precede a refusal.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class BadImage(UserError):

@@ -92,6 +92,7 @@ BAD = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_bad_images_are_skipped_named_and_counted_until_there_are_too_many(tmp_path, caplog):
     put_images(tmp_path, range(12))
     for name, (content, _) in BAD.items():
