@@ -50,9 +50,9 @@ DEFAULTS = {
     "loss": {  # the weights of Eq. 12; 0 removes a term and its cost
         "distillation": 10.0,  # Eq. 14
         "feature_weight": 0.5,  # beta, within Eq. 14
-        "replay_contrast": 0.0,  # the replay half of Eq. 13
-        "poe": 0.0,  # Eq. 15
-        "relation": 0.0,  # Eq. 16
+        "replay_contrast": 0.0,  # the replay half of Eq. 13; off, as docs/results.md explains
+        "poe": 0.0,  # Eq. 15; likewise
+        "relation": 0.5,  # Eq. 16
         "generator": 0.5,  # Eq. 10
         "hull": 0.1,  # Eq. 11
         "edge": 1.0,  # fits edge anchors to the stored edge embeddings
