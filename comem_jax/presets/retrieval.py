@@ -36,7 +36,7 @@ DEFAULTS = {
         "keep": 2,  # mid-task checkpoints older than this many are removed
     },
     "train": {
-        "learning_rate": 3e-4,  # the student's peak; it decays on a cosine within each task
+        "learning_rate": 2e-4,  # the student's peak; it decays on a cosine within each task
         "epochs": 10,  # for each task
         "batch_size": 120,  # real pairs in a step, over all devices
         "weight_decay": 1e-4,
