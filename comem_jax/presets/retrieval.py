@@ -36,7 +36,7 @@ DEFAULTS = {
         "keep": 2,  # mid-task checkpoints older than this many are removed
     },
     "train": {
-        "learning_rate": 2e-4,  # the student's peak; it decays on a cosine within each task
+        "learning_rate": 3e-4,  # the student's peak; it decays on a cosine within each task
         "epochs": 10,  # for each task
         "batch_size": 120,  # real pairs in a step, over all devices
         "weight_decay": 1e-4,
@@ -52,7 +52,7 @@ DEFAULTS = {
         "feature_weight": 0.5,  # beta, within Eq. 14
         "replay_contrast": 0.0,  # the replay half of Eq. 13; off, as docs/results.md explains
         "poe": 0.0,  # Eq. 15; likewise
-        "relation": 0.5,  # Eq. 16
+        "relation": 0.0,  # Eq. 16; likewise
         "generator": 0.5,  # Eq. 10
         "hull": 0.1,  # Eq. 11
         "edge": 1.0,  # fits edge anchors to the stored edge embeddings
