@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from comem_jax.data.stream import read_stream
 from comem_jax.training.cache import ArrayCache
 from comem_jax.training.features import FeatureExtractor
+from tests.support import read_stream
 
 
 @pytest.fixture
