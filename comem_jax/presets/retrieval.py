@@ -1,6 +1,6 @@
 """A stream of retrieval domains. Every setting is here, with its default and its meaning.
 
-python -m comem_jax.main --config=configs/retrieval.py           SigLIP B/16, about 8 minutes
+python -m comem_jax.main --config=configs/retrieval.py           SigLIP B/16, about 6 minutes
 python -m comem_jax.main --config=configs/retrieval.py:smoke     no download, under a minute
 python -m comem_jax.main --config=configs/retrieval.py:paper     the paper's hyperparameters
 """
