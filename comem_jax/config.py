@@ -45,7 +45,10 @@ _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
-FOR_ONE_DATASET = {f"data.{f.name}": "" for f in fields(ReadOptions) if f.default == ""}
+FOR_ONE_DATASET = {
+    f"data.{name}": ""
+    for name in ("format", "image_column", "caption_column", "label_column", "images", "encoding")
+}
 # These may differ in a run that starts from another's state.
 _TUNABLE: tuple[str, ...] = (
     "seed",

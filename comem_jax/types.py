@@ -19,6 +19,7 @@ import jax
 import numpy as np
 
 Array = np.ndarray | jax.Array  # built on the host, then used on the device
+Scoring = Literal["vqa", "vqacl", "normalised", "tdiuc"]  # `tasks/answers.py` has each one's rules
 
 
 class UserError(Exception):
@@ -46,11 +47,55 @@ class AnnotatedCaption(str):
         return caption
 
 
+class Statement(str):
+    """A text of a matching task, which is true or false of its image.
+
+    Attributes:
+        foil: the false statement that a true one is paired with, which the image also lists.
+    """
+
+    true: bool
+    foil: str
+
+    def __new__(cls, text: str, true: bool = True, foil: str = "") -> Self:
+        statement = super().__new__(cls, text)
+        statement.true, statement.foil = true, foil
+        return statement
+
+
+class Question(str):
+    """A text of a VQA task, with the answers that people gave, as they spelled them."""
+
+    answers: tuple[str, ...]
+    question_type: str
+    answer_type: str
+    scoring: Scoring
+
+    def __new__(
+        cls,
+        text: str,
+        answers: tuple[str, ...] = (),
+        question_type: str = "",
+        answer_type: str = "",
+        scoring: Scoring = "normalised",
+    ) -> Self:
+        question = super().__new__(cls, text)
+        question.answers, question.scoring = answers, scoring
+        question.question_type, question.answer_type = question_type, answer_type
+        return question
+
+
 class Example(NamedTuple):
-    """One image and all of its captions."""
+    """One image and all of its texts: captions, `Statement`s or `Question`s, and never a mix."""
 
     image: ImageSource
     captions: tuple[str, ...]
+
+
+def kind_of(examples: Sequence[Example]) -> str:
+    """The kind of task that the examples make: "retrieval", "matching" or "vqa"."""
+    text = examples[0].captions[0] if examples else ""
+    return {Statement: "matching", Question: "vqa"}.get(type(text), "retrieval")
 
 
 class Origin(NamedTuple):
@@ -70,7 +115,11 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """One step of a stream. A split that the data lacks is empty."""
+    """One step of a stream. A split that the data lacks is empty.
+
+    Attributes:
+        unseen: test examples of a combination of concepts that no task of the stream trains on.
+    """
 
     name: str
     train: Sequence[Example]
@@ -78,6 +127,11 @@ class Task:
     test: Sequence[Example]
     source: Mapping[str, Any] = field(default_factory=dict)  # how to find it again, as JSON
     origin: Origin = field(default_factory=Origin)
+    unseen: Sequence[Example] = ()
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.train or self.test or self.val)
 
 
 class ArrayStore(Protocol):

@@ -19,6 +19,8 @@ class ReadOptions:
     encoding: str = ""
     held_out_share: float = 0.1
     max_skipped_share: float = 0.05
+    label_column: str = ""
+    kind: str = ""
 
 
 @dataclass

@@ -18,14 +18,30 @@ DEFAULTS = {
     "data": {
         "root": "",  # a folder with a subfolder or file per task; empty for the built-in scenes
         "tasks": "",  # which, in order, separated by commas; empty for all
+        "builtin": "retrieval",  # the scenes' stream; or "svlc", "vqacl", "clove", "mixed"
         "scenes": {"train": 120, "val": 48, "test": 48},  # images in each built-in domain
         "format": "",  # empty to recognise it from the files; docs/data.md has the names
         "image_column": "",  # empty to look for the usual names
         "caption_column": "",  # likewise; several are separated by commas
+        "label_column": "",  # likewise, for whether a statement is true or for a question's answer
+        "kind": "",  # "matching" or "vqa", for a table whose columns fit retrieval too
         "images": "",  # a folder to look for images in, before the task's own
         "encoding": "",  # empty for UTF-8, UTF-16 or Windows-1252
         "held_out_share": 0.1,  # for each of val and test, where the data has neither
         "max_skipped_share": 0.05,  # more unusable images or rows than this stop the run
+        "interleave": "",  # a second folder of tasks, to be spread evenly among the first's
+        "length": 0,  # above 0, the retrieval tasks are cut until the stream has this many
+        "order": "default",  # or "long_tail_first", "low_to_high_npmi"
+        "svlc": {"splits": ""},  # the authors' split as JSON; empty to split by a hash
+        "vqacl": {
+            "skills": "ten",  # or "four": recognition, judge, count and color
+            "by_group": True,  # a task for each skill and object group; else for each skill
+            "unseen_group": 5,  # trained in the first skill only, and tested in the rest; 0 for none
+        },
+        "clove": {
+            "stream": "scene",  # or "function"
+            "order": "",  # the stages' letters; empty for abcdef or oarlks
+        },
     },
     "evaluate": {
         "split": "test",  # choose settings on "val"
