@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ModelShape
 from comem_jax.backbones.model import DualEncoder, Family
 from comem_jax.backbones.preprocess import ImageRules, tokenize
@@ -24,6 +25,7 @@ class Backbone:
         config, image_settings: the checkpoint's transformers config and its image processor's.
         logit_scale, logit_bias: the checkpoint's own; the training loss has a separate scale.
         fingerprints: hashes of the weights of the "trunks" and of the "heads".
+        compute: how the trunks run, frozen or in training.
     """
 
     name: str
@@ -36,6 +38,7 @@ class Backbone:
     logit_scale: float
     logit_bias: float
     fingerprints: dict[str, str]
+    compute: Compute = PLAIN
 
     @cached_property
     def image_rules(self) -> ImageRules:
@@ -44,32 +47,35 @@ class Backbone:
     def image_features(self, images: Sequence[Image.Image]) -> tuple[jax.Array, jax.Array]:
         """RGB images to pooled features [N, Di] and regions [N, P, Di] at the cut."""
         pixels = np.stack([self.image_rules.pixels(image) for image in images])
-        return _run_image_trunk(self.model.image_trunk, pixels, self.image_rules, self.shape)
+        trunk = self.model.image_trunk
+        return _run_image_trunk(trunk, pixels, self.image_rules, self.shape, self.compute)
 
     def text_features(self, texts: Sequence[str]) -> jax.Array:
         """Raw text to features [N, Dt] at the cut."""
         ids = tokenize(self.tokenizer, texts, self.shape.context)
-        return _run_text_trunk(self.model.text_trunk, ids)
+        return _run_text_trunk(self.model.text_trunk, ids, self.compute)
 
     @cached_property
     def feature_fingerprint(self) -> str:
         """A hash of all that decides the features at the cut, and of nothing above it."""
         inputs = (self.shape, self.image_rules, sorted(self.tokenizer.get_vocab().items()))
         described = ascii((self.fingerprints["trunks"], inputs))
+        if self.compute.dtype != PLAIN.dtype:
+            described += self.compute.dtype
         return hashlib.sha256(described.encode()).hexdigest()[:24]
 
 
-@partial(jax.jit, static_argnames=("rules", "shape"))
+@partial(jax.jit, static_argnames=("rules", "shape", "compute"))
 def _run_image_trunk(
-    trunk: Any, pixels: jax.Array, rules: ImageRules, shape: ModelShape
+    trunk: Any, pixels: jax.Array, rules: ImageRules, shape: ModelShape, compute: Compute
 ) -> tuple[jax.Array, jax.Array]:
-    pooled, tokens = trunk(rules.normalise(pixels))
+    pooled, tokens = trunk(rules.normalise(pixels), compute)
     side, grid = math.isqrt(shape.patches), math.isqrt(shape.regions)
     cells = np.arange(side) * grid // side
     members = (cells[:, None] * grid + cells).ravel() == np.arange(shape.regions)[:, None]
     return pooled, members / members.sum(axis=1, keepdims=True) @ tokens
 
 
-@jax.jit
-def _run_text_trunk(trunk: Any, ids: jax.Array) -> jax.Array:
-    return trunk(ids)
+@partial(jax.jit, static_argnames="compute")
+def _run_text_trunk(trunk: Any, ids: jax.Array, compute: Compute) -> jax.Array:
+    return trunk(ids, compute)

@@ -5,20 +5,29 @@ import jax.numpy as jnp
 from flax import nnx
 
 from comem_jax.backbones import layers
+from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ModelShape
 from comem_jax.backbones.model import DualEncoder, Family, Heads
 
 
 class ImageTrunk(nnx.Module):
+    STEM = ("embeddings", "pre_layernorm")
+
     def __init__(self, shape: ModelShape, rngs: nnx.Rngs) -> None:
         self.embeddings = layers.PatchEmbeddings(shape, class_token=True, rngs=rngs)
         self.pre_layernorm = layers.layer_norm(shape.image, rngs)
         self.encoder = layers.Encoder(shape.image, causal=False, rngs=rngs)
         self.post_layernorm = layers.layer_norm(shape.image, rngs)
 
-    def __call__(self, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        tokens = self.post_layernorm(self.encoder(self.pre_layernorm(self.embeddings(pixels))))
+    def __call__(self, pixels: jax.Array, compute: Compute = PLAIN) -> tuple[jax.Array, jax.Array]:
+        tokens = self.post_layernorm(self.encoder(self.stem(pixels, compute), compute))
         return tokens[:, 0], tokens[:, 1:]
+
+    def stem(self, pixels: jax.Array, compute: Compute) -> jax.Array:
+        return self.pre_layernorm(self.embeddings(pixels, compute))
+
+    def pooled(self, states: jax.Array, compute: Compute) -> jax.Array:
+        return self.post_layernorm(self.encoder.at(states, jnp.zeros(len(states), int), compute))
 
 
 class TextTrunk(layers.TextTransformer):
@@ -26,9 +35,8 @@ class TextTrunk(layers.TextTransformer):
         super().__init__(shape, causal=True, rngs=rngs)
         self.end_token = shape.end_token
 
-    def __call__(self, ids: jax.Array) -> jax.Array:
-        end = jnp.argmax(ids if self.end_token is None else ids == self.end_token, axis=1)
-        return self.states(ids)[jnp.arange(len(ids)), end]
+    def feature_positions(self, ids: jax.Array) -> jax.Array:
+        return jnp.argmax(ids if self.end_token is None else ids == self.end_token, axis=1)
 
 
 def build(shape: ModelShape, rngs: nnx.Rngs) -> DualEncoder:

@@ -9,6 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from comem_jax.backbones import precision
+from comem_jax.backbones.attention import attend, attend_once
+from comem_jax.backbones.compute import PLAIN, Compute
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": partial(jax.nn.gelu, approximate=True),
@@ -58,17 +62,6 @@ def layer_norm(shape: TowerShape, rngs: nnx.Rngs) -> nnx.LayerNorm:
     return nnx.LayerNorm(shape.width, epsilon=shape.epsilon, use_fast_variance=False, rngs=rngs)
 
 
-def attend(
-    query: jax.Array, key: jax.Array, value: jax.Array, heads: int, causal: bool = False
-) -> jax.Array:
-    """Multi-head attention of `query` [B, Q, D] over `key` and `value` [B, L, D]."""
-    # On a CPU, heads-first matrix products beat `jax.nn.dot_product_attention`'s layout.
-    q, k, v = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (query, key, value))
-    logits = q @ k.swapaxes(2, 3) * q.shape[-1] ** -0.5
-    visible = jnp.tri(q.shape[2], dtype=bool) if causal else None
-    return (jax.nn.softmax(logits, where=visible) @ v).swapaxes(1, 2).reshape(query.shape)
-
-
 class Mlp(nnx.Module):
     def __init__(self, shape: TowerShape, rngs: nnx.Rngs) -> None:
         self.activation = shape.activation
@@ -76,7 +69,8 @@ class Mlp(nnx.Module):
         self.fc2 = nnx.Linear(shape.mlp_width, shape.width, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.fc2(ACTIVATIONS[self.activation](self.fc1(x)))
+        hidden = precision.activate(ACTIVATIONS[self.activation], precision.linear(self.fc1, x))
+        return precision.linear(self.fc2, hidden)
 
 
 class SelfAttention(nnx.Module):
@@ -87,8 +81,22 @@ class SelfAttention(nnx.Module):
         self.v_proj = nnx.Linear(shape.width, shape.width, rngs=rngs)
         self.out_proj = nnx.Linear(shape.width, shape.width, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        mixed = attend(self.q_proj(x), self.k_proj(x), self.v_proj(x), self.heads, self.causal)
+    def __call__(self, x: jax.Array, fused: bool) -> jax.Array:
+        q, k, v = (precision.linear(layer, x) for layer in (self.q_proj, self.k_proj, self.v_proj))
+        return precision.linear(self.out_proj, attend(q, k, v, self.heads, self.causal, fused))
+
+    def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """The output [B, D] at one position [B] of each row, in float32."""
+        assert self.v_proj.bias is not None
+        mixed = attend_once(
+            self.q_proj(_select(x, positions)),
+            x,
+            self.k_proj.kernel[...],
+            self.v_proj.kernel[...],
+            self.v_proj.bias[...],
+            self.heads,
+            visible=jnp.arange(x.shape[1]) <= positions[:, None] if self.causal else None,
+        )
         return self.out_proj(mixed)
 
 
@@ -99,21 +107,65 @@ class Block(nnx.Module):
         self.layer_norm2 = layer_norm(shape, rngs)
         self.mlp = Mlp(shape, rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.self_attn(self.layer_norm1(x))
+    def __call__(self, x: jax.Array, fused: bool) -> jax.Array:
+        x = x + self.self_attn(precision.normalise(self.layer_norm1, x), fused)
+        return x + self.mlp(precision.normalise(self.layer_norm2, x))
+
+    def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """The output [B, D] at one position [B] of each row, in float32."""
+        mixed = self.self_attn.at(precision.normalise(self.layer_norm1, x), positions)
+        x = _select(x, positions) + mixed
         return x + self.mlp(self.layer_norm2(x))
 
 
+def _select(x: jax.Array, positions: jax.Array) -> jax.Array:
+    # A masked sum, since a gather's gradient is a scatter, which a GPU adds up in no fixed order.
+    chosen = jnp.arange(x.shape[1]) == positions[:, None]
+    return jnp.where(chosen[..., None], x, 0).sum(1, dtype=jnp.float32)
+
+
 class Encoder(nnx.Module):
-    """Blocks stacked on a leading axis and scanned, so depth costs no compile time."""
+    """Blocks stacked on a leading axis, so that a scan makes depth cost no compile time."""
 
     def __init__(self, shape: TowerShape, causal: bool, rngs: nnx.Rngs) -> None:
         keys = jax.random.split(rngs.params(), shape.depth)
         self.layers = nnx.vmap(lambda key: Block(shape, causal, nnx.Rngs(key)))(keys)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        block, stacked = nnx.split(self.layers)
-        return jax.lax.scan(lambda x, layer: (nnx.merge(block, layer)(x), None), x, stacked)[0]
+    @property
+    def depth(self) -> int:
+        return len(jax.tree.leaves(self.layers)[0])
+
+    def __call__(self, x: jax.Array, compute: Compute = PLAIN) -> jax.Array:
+        """States [B, L, D] through every block."""
+        return _run_blocks(self.layers, self.depth, x, compute)
+
+    def at(self, x: jax.Array, positions: jax.Array, compute: Compute = PLAIN) -> jax.Array:
+        """The output [B, D] at one position [B] of each row, which spares most of the top block."""
+        x = _run_blocks(self.layers, self.depth - 1, x, compute)
+        return _unstacked(self.layers)[-1].at(x, positions)
+
+
+def _run_blocks(stacked: Block, count: int, x: jax.Array, compute: Compute) -> jax.Array:
+    """`x` through the first `count` blocks."""
+
+    def run(block: Block, x: jax.Array) -> jax.Array:
+        return block(x, compute.fused_attention)
+
+    if compute.remat:
+        run = jax.checkpoint(run, prevent_cse=compute.unroll)
+    x = x.astype(compute.dtype)
+    if compute.unroll:
+        for block in _unstacked(stacked)[:count]:
+            x = run(block, x)
+        return x
+    blocks = jax.tree.map(lambda weights: weights[:count], stacked)
+    return jax.lax.scan(lambda x, block: (run(block, x), None), x, blocks)[0]
+
+
+def _unstacked(stacked: Block) -> list[Block]:
+    # The gradient of `unstack` is one concatenation, where indexing would pad and add each layer.
+    leaves, structure = jax.tree.flatten(stacked)
+    return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 class PatchEmbeddings(nnx.Module):
@@ -127,13 +179,28 @@ class PatchEmbeddings(nnx.Module):
         self.class_embedding = nnx.Param(jnp.zeros(width)) if class_token else None
         self.position_embedding = nnx.Embed(shape.patches + class_token, width, rngs=rngs)
 
-    def __call__(self, pixels: jax.Array) -> jax.Array:
-        grid = self.patch_embedding(pixels)
+    def __call__(self, pixels: jax.Array, compute: Compute = PLAIN) -> jax.Array:
+        if compute.dtype == "float32":
+            grid = self.patch_embedding(pixels)
+        else:
+            grid = self._as_matrix_product(pixels.astype(compute.dtype))
         tokens = grid.reshape(len(grid), -1, grid.shape[-1])
         if self.class_embedding is not None:
             first = jnp.broadcast_to(self.class_embedding[...], tokens[:, :1].shape)
             tokens = jnp.concatenate([first, tokens], axis=1)
         return tokens + self.position_embedding.embedding[...]
+
+    def _as_matrix_product(self, pixels: jax.Array) -> jax.Array:
+        """The convolution, in the form that suits an accelerator when there are three channels."""
+        kernel, bias = self.patch_embedding.kernel[...], self.patch_embedding.bias
+        patch, width = len(kernel), kernel.shape[-1]
+        rows, side = len(pixels), pixels.shape[1] // patch
+        strips = pixels[:, : side * patch, : side * patch].reshape(rows, side, patch, side, -1)
+        return precision.affine(
+            strips.swapaxes(2, 3).reshape(rows, side, side, -1),
+            kernel.reshape(-1, width),
+            jnp.zeros(width) if bias is None else bias[...],
+        )
 
 
 class TokenEmbeddings(nnx.Module):
@@ -148,12 +215,25 @@ class TokenEmbeddings(nnx.Module):
 
 
 class TextTransformer(nnx.Module):
-    """Token ids [B, L] to normalised states [B, L, D]. Each family pools them its own way."""
+    """A text trunk. Each family says which position holds the feature."""
+
+    STEM = ("embeddings",)
 
     def __init__(self, shape: ModelShape, causal: bool, rngs: nnx.Rngs) -> None:
         self.embeddings = TokenEmbeddings(shape, rngs)
         self.encoder = Encoder(shape.text, causal, rngs)
         self.final_layer_norm = layer_norm(shape.text, rngs)
 
-    def states(self, ids: jax.Array) -> jax.Array:
-        return self.final_layer_norm(self.encoder(self.embeddings(ids)))
+    def __call__(self, ids: jax.Array, compute: Compute = PLAIN) -> jax.Array:
+        states = self.final_layer_norm(self.encoder(self.stem(ids, compute), compute))
+        return states[jnp.arange(len(ids)), self.feature_positions(ids)]
+
+    def stem(self, ids: jax.Array, compute: Compute) -> jax.Array:
+        return self.embeddings(ids)
+
+    def pooled(self, states: jax.Array, ids: jax.Array, compute: Compute) -> jax.Array:
+        return self.final_layer_norm(self.encoder.at(states, self.feature_positions(ids), compute))
+
+    def feature_positions(self, ids: jax.Array) -> jax.Array:
+        """Token ids [B, L] to the position [B] that is read out."""
+        raise NotImplementedError

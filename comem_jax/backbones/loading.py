@@ -12,6 +12,7 @@ from flax import nnx
 from comem_jax.backbones import tiny
 from comem_jax.backbones.backbone import Backbone
 from comem_jax.backbones.clip import CLIP
+from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ACTIVATIONS, ModelShape, TowerShape
 from comem_jax.backbones.library import quiet_transformers
 from comem_jax.backbones.model import Family
@@ -25,7 +26,7 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors", "flax_model.msgpack"]  # in order of preference
 
 
-def load_backbone(name: str) -> Backbone:
+def load_backbone(name: str, compute: Compute = PLAIN) -> Backbone:
     """Loads a CLIP or SigLIP checkpoint from a folder or the Hugging Face hub, or "tiny"."""
     if name == tiny.NAME:
         tokenizer = tiny.letter_pair_tokenizer()
@@ -36,7 +37,7 @@ def load_backbone(name: str) -> Backbone:
         config = _load_config(folder, name)
         image_settings, tokenizer = _image_settings(folder, name), _load_tokenizer(folder, name)
     family = FAMILIES[config.model_type]
-    shape = _model_shape(config, family, name)
+    shape = model_shape(config, family, name)
     model = nnx.eval_shape(lambda: family.build(shape, nnx.Rngs(0)))
 
     if name == tiny.NAME:
@@ -61,6 +62,7 @@ def load_backbone(name: str) -> Backbone:
         logit_scale=float(np.exp(scale)),
         logit_bias=bias,
         fingerprints=fingerprints(model, tensors, family.prefixes),
+        compute=compute,
     )
 
 
@@ -140,7 +142,8 @@ def _from_pretrained(loader: str, folder: Path, subject: str) -> Any:
             ) from error
 
 
-def _model_shape(config: Any, family: Family, name: str) -> ModelShape:
+def model_shape(config: Any, family: Family, name: str) -> ModelShape:
+    """The sizes in a transformers config. Errors call the checkpoint `name`."""
     vision, text = config.vision_config, config.text_config
     return ModelShape(
         image=_tower_shape(vision, name),

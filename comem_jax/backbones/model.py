@@ -34,6 +34,10 @@ class Heads(nnx.Module):
 class DualEncoder(nnx.Module):
     """A whole image-text model.
 
+    For training, a trunk also runs in pieces. `stem` embeds the input as states [B, L, D], with
+    the layers named in `STEM`; `encoder` is the stack of blocks; and `pooled` takes states through
+    that stack to the pooled feature, skipping whatever the feature does not depend on.
+
     Attributes:
         image_trunk: normalised pixels [B, S, S, 3] to a pooled feature [B, Di] and patch tokens
             [B, patches, Di], both at the cut.

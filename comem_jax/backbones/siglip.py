@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from comem_jax.backbones import layers
+from comem_jax.backbones import layers, precision
+from comem_jax.backbones.attention import attend, attend_once
+from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ModelShape, TowerShape
 from comem_jax.backbones.model import DualEncoder, Family, Heads
 
@@ -20,19 +22,36 @@ class AttentionPool(nnx.Module):
         """Returns the pooled feature, and each token as the pool would give it on its own."""
         query = jnp.split(self.in_proj(self.probe[...]), 3, axis=-1)[0]
         _, keys, values = jnp.split(self.in_proj(tokens), 3, axis=-1)
-        pooled = layers.attend(jnp.repeat(query, len(tokens), axis=0), keys, values, self.heads)
+        pooled = attend(jnp.repeat(query, len(tokens), axis=0), keys, values, self.heads)
         return self.out_proj(pooled[:, 0]), self.out_proj(values)
+
+    def pooled(self, tokens: jax.Array) -> jax.Array:
+        """The pooled feature [B, D] alone, for which no token has to be projected."""
+        assert self.in_proj.bias is not None
+        to_query, to_keys, to_values = jnp.split(self.in_proj.kernel[...], 3, axis=-1)
+        query_bias, _, value_bias = jnp.split(self.in_proj.bias[...], 3)
+        query = jnp.repeat(self.probe[0] @ to_query + query_bias, len(tokens), axis=0)
+        return self.out_proj(attend_once(query, tokens, to_keys, to_values, value_bias, self.heads))
 
 
 class ImageTrunk(nnx.Module):
+    STEM = ("embeddings",)
+
     def __init__(self, shape: ModelShape, rngs: nnx.Rngs) -> None:
         self.embeddings = layers.PatchEmbeddings(shape, class_token=False, rngs=rngs)
         self.encoder = layers.Encoder(shape.image, causal=False, rngs=rngs)
         self.post_layernorm = layers.layer_norm(shape.image, rngs)
         self.pool = AttentionPool(shape.image, rngs)
 
-    def __call__(self, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.pool(self.post_layernorm(self.encoder(self.embeddings(pixels))))
+    def __call__(self, pixels: jax.Array, compute: Compute = PLAIN) -> tuple[jax.Array, jax.Array]:
+        return self.pool(self.post_layernorm(self.encoder(self.stem(pixels, compute), compute)))
+
+    def stem(self, pixels: jax.Array, compute: Compute) -> jax.Array:
+        return self.embeddings(pixels, compute)
+
+    def pooled(self, states: jax.Array, compute: Compute) -> jax.Array:
+        states = self.encoder(states, compute)
+        return self.pool.pooled(precision.normalise(self.post_layernorm, states))
 
 
 class ImageHead(nnx.Module):
@@ -48,9 +67,9 @@ class TextTrunk(layers.TextTransformer):
     def __init__(self, shape: ModelShape, rngs: nnx.Rngs) -> None:
         super().__init__(shape, causal=False, rngs=rngs)
 
-    def __call__(self, ids: jax.Array) -> jax.Array:
+    def feature_positions(self, ids: jax.Array) -> jax.Array:
         # SigLIP attends to padding and reads the last position, so ids must fill the context.
-        return self.states(ids)[:, -1]
+        return jnp.full(len(ids), ids.shape[1] - 1)
 
 
 def build(shape: ModelShape, rngs: nnx.Rngs) -> DualEncoder:

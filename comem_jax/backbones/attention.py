@@ -1,0 +1,58 @@
+"""Multi-head attention, for all positions and for one."""
+
+import jax
+import jax.numpy as jnp
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    heads: int,
+    causal: bool = False,
+    fused: bool = False,
+) -> jax.Array:
+    """Attention of `query` [B, Q, D] over `key` and `value` [B, L, D]."""
+    q, k, v = (x.reshape(*x.shape[:2], heads, -1) for x in (query, key, value))
+    if fused and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128:  # the head widths that cuDNN takes
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn")
+        return mixed.reshape(query.shape)
+    # On a CPU, heads-first matrix products beat `jax.nn.dot_product_attention`'s layout.
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    logits = jnp.matmul(q, k.swapaxes(2, 3), preferred_element_type=jnp.float32)
+    visible = jnp.tri(q.shape[2], dtype=bool) if causal else None
+    weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5, where=visible)
+    return (weights.astype(v.dtype) @ v).swapaxes(1, 2).reshape(query.shape)
+
+
+def attend_once(
+    query: jax.Array,
+    tokens: jax.Array,
+    key_kernel: jax.Array,
+    value_kernel: jax.Array,
+    value_bias: jax.Array,
+    heads: int,
+    visible: jax.Array | None = None,
+) -> jax.Array:
+    """`attend` for one query a row, without projecting the tokens to keys and values.
+
+    The key map moves onto the query and the value map onto the weighted mean, which divides the
+    work by the width of a head. A key bias adds the same to every logit, so it is not needed.
+
+    Args:
+        query: [B, D], already projected.
+        tokens: [B, L, D].
+        key_kernel, value_kernel, value_bias: [D, D], [D, D] and [D].
+        visible: [B, L], the tokens that each row's query may see; all of them by default.
+
+    Returns:
+        [B, D] in float32.
+    """
+    rows, _, width = tokens.shape
+    to_keys, to_values = (w.reshape(width, heads, -1) for w in (key_kernel, value_kernel))
+    q = query.reshape(rows, heads, -1) * (width // heads) ** -0.5
+    probes = jnp.einsum("bhc,dhc->bhd", q, to_keys).astype(tokens.dtype)
+    logits = jnp.einsum("bhd,bld->bhl", probes, tokens, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(logits, where=None if visible is None else visible[:, None])
+    means = jnp.einsum("bhl,bld->bhd", weights.astype(tokens.dtype), tokens)
+    return jnp.einsum("bhd,dhc->bhc", means, to_values).reshape(rows, width) + value_bias

@@ -1,0 +1,51 @@
+"""How the trunks run on a device. The weights stay in float32 whatever is chosen here."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import jax
+
+from comem_jax.types import UserError
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The defaults are the plain float32 path, which every other is tested against.
+
+    Attributes:
+        dtype: of activations and matrix products. Norms' statistics, softmaxes, the weights'
+            gradients and the features at the cut are float32 either way.
+        fused_attention: use cuDNN's kernel, which needs bfloat16 and an Ampere GPU or later.
+        unroll: compile each block on its own instead of scanning: slower to compile, faster to run.
+        remat: keep only each block's input, and run the block again for the backward pass.
+    """
+
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    fused_attention: bool = False
+    unroll: bool = False
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype not in ("float32", "bfloat16"):
+            raise UserError(f"The trunks cannot run in {self.dtype!r}. Use float32 or bfloat16.")
+        if self.fused_attention and self.dtype == "float32":
+            raise UserError("Fused attention has no float32 kernel. Use bfloat16, or turn it off.")
+
+    @classmethod
+    def for_device(cls, device: Any = None) -> Self:
+        """The fastest choice for `device`, by default this process's first."""
+        device = device or jax.local_devices()[0]
+        if device.platform == "tpu":
+            return cls("bfloat16")
+        if _is_ampere_or_later(device):
+            return cls("bfloat16", fused_attention=True, unroll=True)
+        return cls()
+
+
+def _is_ampere_or_later(device: Any) -> bool:
+    # NVIDIA's capabilities read "9.0", and AMD's "gfx942". Before 8.0 there is no bfloat16.
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return device.platform == "gpu" and major.isdigit() and int(major) >= 8
+
+
+PLAIN = Compute()
