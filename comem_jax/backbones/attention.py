@@ -15,14 +15,26 @@ def attend(
     """Attention of `query` [B, Q, D] over `key` and `value` [B, L, D]."""
     q, k, v = (x.reshape(*x.shape[:2], heads, -1) for x in (query, key, value))
     if fused and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128:  # the head widths that cuDNN takes
-        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn")
-        return mixed.reshape(query.shape)
+        return _attend_with_cudnn(q, k, v, causal).reshape(query.shape)
     # On a CPU, heads-first matrix products beat `jax.nn.dot_product_attention`'s layout.
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     logits = jnp.matmul(q, k.swapaxes(2, 3), preferred_element_type=jnp.float32)
     visible = jnp.tri(q.shape[2], dtype=bool) if causal else None
     weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5, where=visible)
     return (weights.astype(v.dtype) @ v).swapaxes(1, 2).reshape(query.shape)
+
+
+def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:
+    """Self-attention of [B, L, heads, C]."""
+    rows, length = q.shape[:2]
+    key_lengths = None
+    if length % 2:  # JAX refuses the backward pass at odd lengths, such as CLIP's 197 and 77
+        q, k, v = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in (q, k, v))
+        key_lengths = None if causal else jnp.full(rows, length, jnp.int32)
+    mixed = jax.nn.dot_product_attention(
+        q, k, v, is_causal=causal, key_value_seq_lengths=key_lengths, implementation="cudnn"
+    )
+    return mixed[:, :length]
 
 
 def attend_once(
