@@ -1,0 +1,109 @@
+"""What trains below the cut, and the step that trains it."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+
+from comem_jax import UserError
+from comem_jax.backbones import Compute, Tuning
+from comem_jax.backbones.tuning import lora_rank_within
+from comem_jax.training.tuned_step import TunedState, cut_features, make_tuned_step
+from comem_jax.trees import filled_like, named_arrays
+from tests.backbones.models import SMALL, plain_features, random_case, relative_error, trunks_of
+
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3, weight_decay=0.1))
+
+
+def start(kind, shape=SMALL, **settings):
+    model, rules, pairs = random_case(kind, shape)
+    tuning = Tuning(rules, **settings)
+    trunks, frozen = tuning.split(model, np.random.default_rng(0))
+    params = jax.tree.map(jnp.array, {"trunks": trunks, "heads": model.heads})
+    return tuning, TunedState(params, OPTIMIZER.init(params)), frozen, pairs
+
+
+@pytest.mark.parametrize("blocks", [None, 1, 2, 99])
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_merging_undoes_splitting(blocks, lora_rank):
+    tuning, state, frozen, _ = start("clip", blocks=blocks, lora_rank=lora_rank)
+    restored = filled_like(state.params["trunks"], named_arrays(state.params["trunks"]))
+    merged = tuning.merged(restored, frozen, state.params["heads"])
+    np.testing.assert_equal(named_arrays(merged), named_arrays(random_case("clip")[0]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "blocks", "lora_rank"), [("siglip", None, 0), ("clip", 2, 0), ("siglip", 1, 2)]
+)
+def test_training_changes_only_what_it_should_and_merges_exactly(kind, blocks, lora_rank):
+    tuning, first, frozen, pairs = start(kind, blocks=blocks, lora_rank=lora_rank)
+    step, state, losses = make_tuned_step(tuning, OPTIMIZER, 10.0), first, []
+    for _ in range(5):
+        state, loss = step(state, frozen, pairs)
+        losses.append(loss)
+    assert losses[-1] < losses[0]
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first.params))
+
+    merged = trunks_of(tuning.merged(state.params["trunks"], frozen, state.params["heads"]))
+    before = named_arrays(trunks_of(random_case(kind)[0]))
+    for name, after in named_arrays(merged).items():
+        changed = after != before[name]
+        is_adapted = "self_attn" in name and name.endswith("kernel")
+        if lora_rank and not is_adapted:
+            assert not changed.any(), name
+        elif blocks and "encoder" in name:
+            assert not changed[:-blocks].any() and all(map(np.any, changed[-blocks:])), name
+        else:
+            is_stem = "embeddings" in name or "pre_layernorm" in name
+            assert changed.any() == (blocks is None or not is_stem), name
+
+    trained = jax.jit(cut_features, static_argnums=0)(tuning, state.params["trunks"], frozen, pairs)
+    plain = jax.jit(plain_features, static_argnums=1)(merged, tuning.rules, pairs)
+    assert relative_error(trained, plain) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["siglip", "clip"])
+def test_cached_states_stand_in_for_the_lower_part(kind):
+    tuning, state, frozen, pairs = start(kind, blocks=1)
+    cached = pairs._replace(
+        images=jax.jit(tuning.image_states)(frozen, pairs.images),
+        text_states=jax.jit(tuning.text_states)(frozen, pairs.tokens),
+    )
+    features, trunks = jax.jit(cut_features, static_argnums=0), state.params["trunks"]
+    from_cache = features(tuning, trunks, frozen._replace(lower={}), cached)
+    assert relative_error(from_cache, features(tuning, trunks, frozen, pairs)) < 1e-5
+
+
+@pytest.mark.parametrize("blocks", [None, 1, 99])
+def test_the_lora_rank_fills_a_budget(blocks):
+    def parameters(rank):
+        state = start("siglip", blocks=blocks, lora_rank=rank)[1]
+        return sum(leaf.size for leaf in jax.tree.leaves(state.params["trunks"]))
+
+    rank = lora_rank_within(2000, SMALL, blocks)
+    assert parameters(rank) <= 2000 < parameters(rank + 1)
+
+
+def test_impossible_settings_are_refused():
+    with pytest.raises(UserError, match="0 blocks"):
+        start("siglip", blocks=0)
+    with pytest.raises(UserError, match="rank of -1"):
+        start("siglip", lora_rank=-1)
+    with pytest.raises(UserError, match="over the budget of 10"):
+        lora_rank_within(10, SMALL)
+
+
+@pytest.mark.parametrize(("target", "platform"), [("cuda", "gpu"), ("tpu", "tpu")])
+def test_the_step_lowers_for_an_accelerator_without_one(target, platform, monkeypatch):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    compute = Compute.for_device(SimpleNamespace(platform=platform, compute_capability="9.0"))
+    tuning, *arguments = start("clip", replace(SMALL, image_size=8), compute=compute)  # odd lengths
+    traced = make_tuned_step(tuning, OPTIMIZER, 10.0).trace(*arguments)
+    program = traced.lower(lowering_platforms=(target,)).as_text()
+    assert "bf16" in program
+    assert ("CustomSPMDPartitioning" in program or "cudnn" in program) == (target == "cuda")
