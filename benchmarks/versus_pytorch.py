@@ -1,0 +1,295 @@
+"""Times encoding and the full fine-tuning step against transformers in PyTorch, side by side.
+
+python benchmarks/versus_pytorch.py [--model siglip|clip|tiny|CHECKPOINT] [--batch N]
+
+Both sides get the same weights, the same uint8 images and token ids already on the device, and the
+same loss and clipped AdamW. `siglip` and `clip` are B/16 with random weights, so nothing is
+downloaded. The last line is JSON; its ratios are our speed over that of PyTorch's faster mode.
+"""
+
+import argparse
+import copy
+import dataclasses
+import gc
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import transformers
+from flax import nnx
+
+from comem_jax import load_config
+from comem_jax.backbones import Compute, ModelShape, Tuning, tiny
+from comem_jax.backbones.layers import TowerShape
+from comem_jax.backbones.loading import FAMILIES, model_shape
+from comem_jax.backbones.model import DualEncoder
+from comem_jax.backbones.preprocess import ImageRules
+from comem_jax.backbones.weights import assign_weights
+from comem_jax.training.step import make_optimizers
+from comem_jax.training.tuned_step import RawPairs, TunedState, cut_features, make_tuned_step
+
+# Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name.
+PEAKS = {"H100 80GB HBM3": 989, "A100": 312}
+CONFIG = load_config()
+
+
+class Workload(NamedTuple):
+    """One model in both libraries, and one batch."""
+
+    theirs: Any
+    ours: DualEncoder
+    shape: ModelShape
+    rules: ImageRules
+    pairs: RawPairs
+
+
+class Contender(NamedTuple):
+    """`run` starts one call. It returns the loss, or the image and text embeddings."""
+
+    task: str
+    name: str
+    run: Callable[[], Any]
+
+
+def load_workload(name: str, batch: int) -> Workload:
+    torch.manual_seed(0)
+    configs = {
+        "siglip": transformers.SiglipConfig,
+        "clip": lambda: transformers.CLIPConfig(vision_config={"patch_size": 16}),
+        "tiny": lambda: tiny.config(tiny.letter_pair_tokenizer()),
+    }
+    options = {"attn_implementation": "sdpa", "dtype": torch.float32}
+    if name in configs:
+        theirs = transformers.AutoModel.from_config(configs[name](), **options)
+    else:
+        theirs = transformers.AutoModel.from_pretrained(name, use_safetensors=True, **options)
+    family = FAMILIES[theirs.config.model_type]
+    shape = model_shape(theirs.config, family, name)
+    ours = nnx.eval_shape(lambda: family.build(shape, nnx.Rngs(0)))
+    tensors = {key: value.numpy() for key, value in theirs.state_dict().items()}
+    assign_weights(ours, tensors, family.prefixes, name)
+
+    rng, side = np.random.default_rng(0), shape.image_size
+    pixels = rng.integers(256, size=(batch, side, side, 3), dtype=np.uint8)
+    tokens = rng.integers(shape.vocabulary - 1, size=(batch, shape.context), dtype=np.int32)
+    tokens[:, -1] = min(shape.end_token or shape.vocabulary, shape.vocabulary - 1)
+    pairs = RawPairs(pixels, tokens, np.arange(batch), np.ones(batch, bool))
+    return Workload(theirs, ours, shape, ImageRules.from_settings({}, family, side), pairs)
+
+
+def pair_flops(shape: ModelShape, model_type: str) -> tuple[int, int]:
+    """The matrix-product FLOPs to encode one pair: the whole model's, and those that we run.
+
+    We skip what the pooled features do not depend on, and take no credit for it in our share of
+    peak. A causal attention counts half. The heads, under 0.1% of B/16, are left out.
+    """
+
+    def block(tower: TowerShape, length: int, causal: bool) -> int:
+        weights = 4 * tower.width**2 + 2 * tower.width * tower.mlp_width
+        return length * (2 * weights + (2 if causal else 4) * length * tower.width)
+
+    is_clip = model_type == "clip"
+    image = block(shape.image, shape.patches + is_clip, causal=False)
+    text = block(shape.text, shape.context, causal=is_clip)
+    patches = 2 * shape.patches * 3 * shape.patch_size**2 * shape.image.width
+    pool = 0 if is_clip else 4 * shape.patches * shape.image.width**2
+    whole = patches + shape.image.depth * image + pool + shape.text.depth * text
+    return whole, whole - text - (image if is_clip else pool)
+
+
+def our_contenders(work: Workload, compute: Compute) -> Iterator[Contender]:
+    tuning, pairs = Tuning(work.rules, compute), jax.device_put(work.pairs)
+    trunks, frozen = tuning.split(work.ours, np.random.default_rng(0))
+    params = {"trunks": trunks, "heads": work.ours.heads}
+
+    @jax.jit
+    def encode(params: dict[str, Any], pairs: RawPairs) -> tuple[jax.Array, jax.Array]:
+        images, texts = cut_features(tuning, params["trunks"], frozen, pairs)
+        return params["heads"].embed_images(images), params["heads"].embed_texts(texts)
+
+    yield Contender("encode", "ours", lambda: encode(params, pairs))
+
+    optimizer = make_optimizers(CONFIG)["student"]
+    step = make_tuned_step(tuning, optimizer, CONFIG.train.logit_scale)
+    state = TunedState(jax.tree.map(jnp.copy, params), optimizer.init(params))
+
+    def train() -> jax.Array:
+        nonlocal state
+        state, loss = step(state, frozen, pairs)
+        return loss
+
+    yield Contender("train", "ours", train)
+
+
+def pytorch_contender(work: Workload, task: str, mode: str, device: str, half: bool) -> Contender:
+    """`mode` is "eager", or one of `torch.compile`'s."""
+    # Inference needs no master weights, and runs faster without autocast's float32 residuals.
+    dtype = torch.bfloat16 if half and task == "encode" else torch.float32
+    model = copy.deepcopy(work.theirs).to(device, dtype).train(task == "train")
+    pixels = torch.as_tensor(work.pairs.images, device=device)
+    tokens = torch.as_tensor(work.pairs.tokens, device=device).long()
+    mean, std = (torch.tensor(x, device=device) for x in (work.rules.mean, work.rules.std))
+
+    def embed(pixels: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values = ((pixels / 255 - mean) / std).to(dtype).permute(0, 3, 1, 2)
+        with torch.autocast(device, torch.bfloat16, enabled=half and task == "train"):
+            outputs = model(input_ids=tokens, pixel_values=values)
+        return outputs.image_embeds.float(), outputs.text_embeds.float()
+
+    def info_nce(pixels: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        images, texts = embed(pixels, tokens)
+        logits = CONFIG.train.logit_scale * images @ texts.T
+        return -(logits.log_softmax(0) + logits.log_softmax(1)).diagonal().mean() / 2
+
+    forward = embed if task == "encode" else info_nce
+    if mode != "eager":
+        forward = torch.compile(forward, mode=mode)
+    name = "PyTorch eager" if mode == "eager" else "PyTorch compiled"
+    if task == "encode":
+        return Contender(task, name, torch.no_grad()(lambda: forward(pixels, tokens)))
+
+    rate, decay = CONFIG.train.learning_rate, CONFIG.train.weight_decay
+    optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
+
+    def train() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = forward(pixels, tokens)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CONFIG.train.clip_norm, foreach=True)
+        optimizer.step()
+        return loss.detach()
+
+    return Contender(task, name, train)
+
+
+def wait_for(result: Any) -> None:
+    jax.block_until_ready(result)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def seconds_per_call(run: Callable[[], Any], rounds: int, calls: int) -> list[float]:
+    """The mean of each round, after one that is not counted. Calls queue up, as in training."""
+    seconds = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = run()
+        wait_for(result)
+        seconds.append((time.perf_counter() - start) / calls)
+    return seconds[1:]
+
+
+def measure(contender: Contender, rounds: int, calls: int) -> dict[str, Any]:
+    start = time.perf_counter()
+    first = contender.run()
+    wait_for(first)
+    first_call = time.perf_counter() - start
+    output = np.array(jax.tree.map(lambda x: x.tolist(), first))
+    seconds = seconds_per_call(contender.run, rounds, calls)
+    median = statistics.median(seconds)
+    print(
+        f"{contender.task:7}{contender.name:17}{1e3 * median:9.2f} ms "
+        f"({1e3 * min(seconds):.2f} to {1e3 * max(seconds):.2f}), first call {first_call:.0f} s",
+        flush=True,
+    )
+    return {"seconds": median, "output": output}
+
+
+def matrix_rate(size: int, dtype: str, rounds: int, calls: int) -> float:
+    """TFLOP/s on square matrices of random values; zeros would run faster."""
+    left, right = jax.random.normal(jax.random.key(0), (2, size, size), dtype)
+    product = jax.jit(jnp.matmul)
+    seconds = seconds_per_call(lambda: product(left, right), rounds, calls)
+    return 2 * size**3 / statistics.median(seconds) / 1e12
+
+
+def summarise(
+    results: dict[str, dict[str, Any]], work: Workload, matrix: float, peak: float | None
+) -> dict[str, Any]:
+    """Prints a table of rates, and returns them with the ratios."""
+    whole, executed = pair_flops(work.shape, work.theirs.config.model_type)
+    summary: dict[str, Any] = {"matrix_tflops": round(matrix, 3), "peak_tflops": peak}
+    print(f"\nGFLOP to encode a pair: {whole / 1e9:.1f}, of which we run {executed / 1e9:.1f}")
+    print(f"matrix product: {matrix:.4g} TFLOP/s\n")
+    print(f"{'':24}{'pairs/s':>10}{'TFLOP/s':>10}{'of matrix':>11}{'of peak':>9}")
+    for task, passes in (("encode", 1), ("train", 3)):
+        speeds = {name: len(work.pairs.mask) / r["seconds"] for name, r in results[task].items()}
+        for name, speed in speeds.items():
+            rate = speed * passes * (executed if name == "ours" else whole) / 1e12
+            of_peak = f"{rate / peak:9.1%}" if peak else ""
+            print(f"{task:7}{name:17}{speed:10.1f}{rate:10.4g}{rate / matrix:11.1%}{of_peak}")
+            if name == "ours":
+                summary[f"{task}_share_of_matrix"] = round(rate / matrix, 3)
+                summary[f"{task}_share_of_peak"] = round(rate / peak, 3) if peak else None
+        summary[f"{task}_pairs_per_second"] = {name: round(s, 2) for name, s in speeds.items()}
+        summary[f"{task}_ratio"] = round(speeds.pop("ours") / max(speeds.values()), 3)
+        # Of the embeddings, or of the first loss: it shows that both sides did the same work.
+        ours, theirs = (results[task][name]["output"] for name in ("ours", "PyTorch eager"))
+        summary[f"{task}_difference"] = float(f"{np.abs(ours - theirs).max():.2g}")
+    return summary
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    switch = argparse.BooleanOptionalAction
+    parser.add_argument("--model", default="siglip", help="siglip, clip, tiny, or a checkpoint")
+    parser.add_argument("--batch", type=int, help="default: 256 on a GPU, 8 on a CPU")
+    parser.add_argument("--rounds", type=int, default=5, help="timings to take the median of")
+    parser.add_argument("--peak", type=float, help="the device's dense bfloat16 TFLOP/s")
+    parser.add_argument("--unroll", action=switch, help="default: the platform's")
+    parser.add_argument("--remat", action=switch, help="default: off")
+    parser.add_argument("--compile-mode", default="default", help="torch.compile's, or none")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments, device = parse_arguments(), jax.devices()[0]
+    on_gpu = device.platform == "gpu"
+    if device.platform != "cpu" and not (on_gpu and torch.cuda.is_available()):
+        raise SystemExit(f"PyTorch cannot use JAX's {device.device_kind}. Set JAX_PLATFORMS=cpu.")
+    chosen = {
+        key: value for key in ("unroll", "remat") if (value := vars(arguments)[key]) is not None
+    }
+    compute = dataclasses.replace(Compute.for_device(device), **chosen)
+    batch, calls = arguments.batch or (256 if on_gpu else 8), 10 if on_gpu else 1
+    print(f"{arguments.model}, batch {batch}, on {device.device_kind}; {compute}")
+    print(", ".join(f"{lib.__name__} {lib.__version__}" for lib in (jax, torch, transformers)))
+    transformers.logging.set_verbosity_error()
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # as JAX does
+    torch.backends.cudnn.benchmark = True
+
+    work = load_workload(arguments.model, batch)
+    results: dict[str, dict[str, Any]] = {"encode": {}, "train": {}}
+    modes = ["eager"] if arguments.compile_mode == "none" else ["eager", arguments.compile_mode]
+    half = compute.dtype == "bfloat16"
+    # PyTorch goes first, since it can hand the GPU's memory back and JAX cannot.
+    for task in results:
+        for mode in modes:
+            contender = pytorch_contender(work, task, mode, "cuda" if on_gpu else "cpu", half)
+            results[task][contender.name] = measure(contender, arguments.rounds, calls)
+            del contender
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+    for contender in our_contenders(work, compute):
+        results[contender.task][contender.name] = measure(contender, arguments.rounds, calls)
+
+    matrix = matrix_rate(8192 if on_gpu else 2048, compute.dtype, arguments.rounds, 2 * calls)
+    known = next((peak for name, peak in PEAKS.items() if name in device.device_kind), None)
+    summary = summarise(results, work, matrix, arguments.peak or known)
+    setting = {"model": arguments.model, "batch": batch, "device": device.device_kind}
+    print(json.dumps(setting | summary))
+
+
+if __name__ == "__main__":
+    main()
