@@ -165,7 +165,8 @@ def _run_blocks(stacked: Block, count: int, x: jax.Array, compute: Compute) -> j
 def _unstacked(stacked: Block) -> list[Block]:
     # The gradient of `unstack` is one concatenation, where indexing would pad and add each layer.
     leaves, structure = jax.tree.flatten(stacked)
-    return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    layers = zip(*map(jnp.unstack, leaves), strict=True)
+    return [jax.tree.unflatten(structure, layer) for layer in layers]
 
 
 class PatchEmbeddings(nnx.Module):
