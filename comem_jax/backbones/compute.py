@@ -16,7 +16,7 @@ class Compute:
         dtype: of activations and matrix products. Norms' statistics, softmaxes, the weights'
             gradients and the features at the cut are float32 either way.
         fused_attention: use cuDNN's kernel, which needs bfloat16 and an Ampere GPU or later.
-        unroll: compile each block on its own instead of scanning: slower to compile, faster to run.
+        unroll: compile each block on its own instead of scanning, which takes longer to compile.
         remat: keep only each block's input, and run the block again for the backward pass.
     """
 
@@ -33,7 +33,7 @@ class Compute:
 
     @classmethod
     def for_device(cls, device: Any = None) -> Self:
-        """The fastest choice for `device`, by default this process's first."""
+        """The default for `device`, or else for this process's first."""
         device = device or jax.local_devices()[0]
         if device.platform == "tpu":
             return cls("bfloat16")
