@@ -3,12 +3,15 @@
 import io
 import itertools
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from comem_jax.data import painting
+from comem_jax.data.splits import SPLITS
 from comem_jax.types import Example, Task, UserError
 
 INVERSE_RELATION = {
@@ -18,7 +21,6 @@ INVERSE_RELATION = {
     "below": "above",
 }
 
-_SPLITS = ("train", "val", "test")
 _CLEARANCE = 4  # Pixels between an object and the edge of its half of the image.
 _MAX_SKEW = 9  # Pixels off the line that both objects share: too few to suggest a second relation.
 
@@ -69,6 +71,12 @@ class SceneObject:
         return f"a {self.size} {self.colour} {self.material} {self.shape}"
 
 
+class View(NamedTuple):
+    subject: SceneObject
+    relation: str
+    other: SceneObject
+
+
 @dataclass(frozen=True)
 class Scene:
     """`first` stands in `relation` to `second`. Centres are (x, y) pixels from the top left."""
@@ -79,12 +87,16 @@ class Scene:
     centres: tuple[painting.Point, painting.Point]
 
     @property
-    def captions(self) -> tuple[str, str]:
+    def views(self) -> tuple[View, View]:
         """The same fact, told from each object's side."""
         return (
-            f"{self.first} {self.relation} {self.second}",
-            f"{self.second} {INVERSE_RELATION[self.relation]} {self.first}",
+            View(self.first, self.relation, self.second),
+            View(self.second, INVERSE_RELATION[self.relation], self.first),
         )
+
+    @property
+    def captions(self) -> tuple[str, ...]:
+        return tuple(" ".join(map(str, view)) for view in self.views)
 
 
 @dataclass(frozen=True)
@@ -122,34 +134,41 @@ class _Meaning(NamedTuple):
 
 
 def scene_task(domain: str, *, train: int, val: int, test: int) -> Task:
-    """A task of one domain's scenes, with the given number in each split.
+    """A retrieval task of one domain's scenes, with the given number in each split."""
+    splits = (
+        tuple(Example(image, image.scene.captions) for image in scene_images(domain, split, count))
+        for split, count in zip(SPLITS, (train, val, test), strict=True)
+    )
+    return Task(domain, next(splits), next(splits), next(splits))
 
-    No two of its scenes mean the same. Each split is a prefix of its own fixed sequence, so it
-    depends on no seed and on no other split's size.
+
+def scene_images(
+    domain: str, split: str, count: int, wanted: Callable[[Scene], bool] = lambda scene: True
+) -> list[SceneImage]:
+    """The first `count` scenes of a split that are `wanted`. No two of a domain mean the same.
+
+    Each split is a fixed sequence, so it depends on no seed and on no other split's size.
     """
     if domain not in DOMAINS:
         raise UserError(f"There is no scene domain {domain!r}. Use one of: {', '.join(DOMAINS)}.")
-    meanings = _all_meanings(DOMAINS[domain])
-    shares = np.array_split(_fixed_rng(domain).permutation(len(meanings)), len(_SPLITS))
-
-    examples = {}
-    for split, count, share in zip(_SPLITS, (train, val, test), shares, strict=True):
-        if not 0 <= count <= len(share):
-            raise UserError(
-                f"Cannot make {count} {split} scenes: {domain!r} has {len(share)} distinct scenes "
-                f"for each split. Set {split} to a number from 0 to {len(share)}."
-            )
-        rng = _fixed_rng(f"{domain}/{split}")
-        scenes = (_arrange(meanings[index], rng) for index in share[:count])
-        examples[split] = tuple(Example(SceneImage(domain, s), s.captions) for s in scenes)
-    return Task(domain, examples["train"], examples["val"], examples["test"])
+    meanings, rng = _all_meanings(DOMAINS[domain]), fixed_rng(f"{domain}/{split}")
+    shares = np.array_split(fixed_rng(domain).permutation(len(meanings)), len(SPLITS))
+    share = shares[SPLITS.index(split)]
+    if not 0 <= count <= len(share):
+        raise UserError(
+            f"Cannot make {count} {split} scenes: {domain!r} has {len(share)} distinct scenes "
+            f"for each split. Set {split} to a number from 0 to {len(share)}."
+        )
+    scenes = filter(wanted, (_arrange(meanings[index], rng) for index in share))
+    return [SceneImage(domain, scene) for scene in itertools.islice(scenes, count)]
 
 
-def _fixed_rng(name: str) -> np.random.RandomState:
+def fixed_rng(name: str) -> np.random.RandomState:
     # NumPy promises that RandomState, unlike Generator, gives the same stream in every release.
     return np.random.RandomState(zlib.crc32(name.encode()))
 
 
+@cache
 def _all_meanings(domain: Domain) -> list[_Meaning]:
     """Every scene whose objects differ in shape and colour, so either word picks out one object."""
     words = itertools.product(painting.RADII, domain.colours, painting.MATERIALS, domain.shapes)
