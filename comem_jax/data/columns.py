@@ -6,10 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from comem_jax.data.cells import brief, image_in, texts_in, triplets_in
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, ReadOptions, Row, refusal
 from comem_jax.data.splits import SPLIT_WORDS
-from comem_jax.data.text_files import parse_json
-from comem_jax.types import AnnotatedCaption, ImageSource
+from comem_jax.types import AnnotatedCaption
 
 # In order of preference, and without case, spaces or punctuation: "File Name" is "filename".
 IMAGE_NAMES = """image filepath filename imagepath imagefile imagename image.*filename .+filename
@@ -32,7 +32,7 @@ class Columns(NamedTuple):
         split = split_named(record[self.split]) if self.split else ""
         images = record[self.image]
         for image in images if images and isinstance(images, list) else [images]:
-            yield Row(_image(image), captions, place, split)
+            yield Row(image_in(image), captions, place, split)
 
 
 def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading) -> Iterator[Row]:
@@ -73,31 +73,16 @@ def captions_in(
     record: Mapping[str, Any], columns: Sequence[str], triplets: str | None
 ) -> tuple[str, ...]:
     captions = [text for column in columns for text in texts_in(record[column])]
-    if triplets and (supplied := _triplets(record[triplets])):
+    if triplets and (supplied := triplets_in(record[triplets])):
         return tuple(AnnotatedCaption(text, supplied) for text in captions)
     return tuple(captions)
-
-
-def texts_in(value: Any) -> list[str]:
-    """A caption, or a list of them, less the blank ones. "NA" and "null" are captions."""
-    texts = []
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, dict):  # a sentence with its tokens, as in Karpathy's files
-            item = next((item[key] for key in ("raw", "caption", "text") if key in item), item)
-        if item is None or item != item:  # pandas writes NaN for a missing value
-            continue
-        if type(item) not in (str, int, float):
-            raise BadRecord(f"a caption must be text, or a list of texts, not {_brief(item)}.")
-        if text := str(item).strip():
-            texts.append(_whole(text))
-    return texts
 
 
 def split_named(value: Any) -> str:
     if not (word := "" if value is None else str(value).strip().lower()):
         return ""
     if word not in SPLIT_WORDS:
-        raise BadRecord(f"{_brief(value)} is not a split. Write train, val or test.")
+        raise BadRecord(f"{brief(value)} is not a split. Write train, val or test.")
     return SPLIT_WORDS[word]
 
 
@@ -113,7 +98,7 @@ def _choose(
     patterns = ["|".join(re.escape(plain_name(name)) for name in listed)] if wanted else usual
     matches = [[n for n in names if re.fullmatch(p, plain_name(n))] for p in patterns]
     if not (found := list(filter(None, matches))):
-        shown = ", ".join(map(_brief, names[:20])) or "none"
+        shown = ", ".join(map(brief, names[:20])) or "none"
         missing = f"no column {wanted!r}" if wanted else f"no {role} column"
         raise NoColumns(f"{missing}. Found: {shown}. Name the one with data.{role}_column.")
     chosen = found[0]
@@ -130,40 +115,3 @@ def _choose(
 
 def _only(names: Sequence[str], plain: str) -> str | None:
     return next((name for name in names if plain_name(name) == plain), None)
-
-
-def _image(value: Any) -> str | ImageSource | None:
-    if isinstance(value, dict) and "path" in value:  # as Hugging Face datasets writes an image
-        value = value["path"]
-    if type(value) in (str, int):
-        return _whole(str(value).strip()) or None
-    if value is None or value != value or value == []:
-        return None
-    if not hasattr(value, "read_bytes"):
-        raise BadRecord(f"an image must be a path, not {_brief(value)}. See data.image_column.")
-    return value
-
-
-def _triplets(value: Any) -> tuple[tuple[str, str, str], ...]:
-    try:
-        if isinstance(value, str):
-            value = parse_json(value) if value.strip() else None
-        if value is None or value != value:
-            return ()
-        parts = [[t["head"], t["relation"], t["tail"]] if type(t) is dict else t for t in value]
-        if all(type(part) is list and all(word.strip() for word in part) for part in parts):
-            return tuple((_whole(a), _whole(b), _whole(c)) for a, b, c in parts)
-    except (ValueError, TypeError, KeyError, AttributeError):
-        pass
-    example = '[["red", "colour", "car"], ["man", "riding", "horse"]]'
-    raise BadRecord(f"triplets must look like {example}, not {_brief(value)}.")
-
-
-def _whole(text: str) -> str:
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):  # JSON allows it; nothing else
-        raise BadRecord(f"{_brief(text)} has half of a surrogate pair. Remove it.")
-    return text
-
-
-def _brief(value: Any) -> str:
-    return text if len(text := repr(value)) <= 60 else f"{text[:57]}..."

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from comem_jax.data.folders import has_images, other_files, subfolders
-from comem_jax.data.formats import CONTAINERS, FORMATS, LAYOUTS, TABLES
-from comem_jax.data.reading import NotCaptions, Reading, ReadOptions
+from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
+from comem_jax.data.reading import PICKLES, NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits import SPLIT_WORDS, split_of
 from comem_jax.data.years import in_years
 from comem_jax.types import UserError
@@ -21,7 +21,8 @@ _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|(part|shard)[-_]?\d+|(?<!\d
 _ADVICE = {
     (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".rar", ".7z"): "Unpack {} first.",
     (".xlsx", ".xls", ".ods", ".numbers"): "Save {} as CSV.",
-    (".pkl", ".pickle", ".npy", ".pt", ".pth"): "{} is never opened, as a pickle can run code.",
+    PICKLES: "{} is never opened, as a pickle can run code. Use the dataset's JSON release, such "
+    "as CLOVE-json.zip; or, if you trust the file, load it yourself and save it as JSON Lines.",
     (".arrow",): "Convert {} with Dataset.to_parquet.",
 }
 
@@ -46,10 +47,9 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a task's folder or file.")
     folder, named = path if path.is_dir() else path.parent, reading.options.format
-    apart = ANNOTATIONS.fullmatch(folder.name) and not has_images(folder)
-    home = folder.parent if apart else folder
     if not path.is_dir():
-        return Layout([Source(path, _format_of_file(path, named))], home)
+        source = Source(path, _format_of_file(path, named))
+        return Layout([source], home_of(folder, source.format))
 
     candidates = contents(path)
     if years:
@@ -58,13 +58,32 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
     found = recognise(path, candidates, reading.options) or tables(candidates, named)[:1]
     if not found:
         raise _nothing_to_read(path, candidates, named)
+    if len(tasks := tasks_among(found)) > 1:
+        raise UserError(
+            f"{path} holds {len(tasks)} tasks ({', '.join(tasks[:10])}), not one. Give it as "
+            f"data.root, or give one file, such as {found[0].path.relative_to(path)}."
+        )
     sources = _with_splits(found, path)
     sources = sources if years else _chosen(sources, path)
     used = {source.path for source in sources}
     others = [*found, *(tables(candidates, "") if found[0].format in TABLES else ())]
     if unread := sorted({str(s.path.relative_to(path)) for s in others if s.path not in used}):
         reading.note(f"Not read: {', '.join(unread[:5])}{' and more' * (len(unread) > 5)}.")
-    return Layout(sources, home)
+    return Layout(sources, home_of(folder, sources[0].format))
+
+
+def home_of(folder: Path, format: str) -> Path:
+    """The folder that the images are below, for files of this `format` in `folder`."""
+    if ANNOTATIONS.fullmatch(folder.name) and not has_images(folder):
+        return folder.parent
+    while folder.name in FORMATS[format].inner_folders and not has_images(folder):
+        folder = folder.parent
+    return folder
+
+
+def tasks_among(sources: list[Source]) -> list[str]:
+    """The tasks of a benchmark that the files are for. Other files are all for one task."""
+    return list(dict.fromkeys(FORMATS[source.format].task_of(source.path) for source in sources))
 
 
 def contents(folder: Path) -> list[Path]:
@@ -80,6 +99,7 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
     """
     named, every = options.format, tables(candidates, options.format)
     plain = [source for source in every if is_plain(source.path, folder)]
+    plain = [s for s in plain if not _first_to_claim(BENCHMARKS, [s.path], named)]
     if not any(split_of(Path(source.path.name)) == "train" for source in plain):
         plain = []
         if found := _first_to_claim(LAYOUTS, candidates, named):
@@ -161,6 +181,8 @@ def _chosen(sources: list[Source], folder: Path) -> list[Source]:
 def _format_of_file(path: Path, named: str) -> str:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the data to one.")
+    if path.suffix.lower() in PICKLES:  # whatever data.format says
+        raise UserError(f"{path} is in no format that can be read.{advice_on([path])}")
     if name := named or next((name for name in FORMATS if FORMATS[name].claims(path)), ""):
         return name
     if advice := advice_on([path]):

@@ -40,8 +40,8 @@ class ImageLocator:
     It never looks in the folders beside the task's, where other images may have the same names.
     """
 
-    def __init__(self, home: Path, reading: Reading) -> None:
-        self.home, self.reading = home, reading
+    def __init__(self, home: Path, reading: Reading, folder_is_a_hint: bool = False) -> None:
+        self.home, self.reading, self._folder_is_a_hint = home, reading, folder_is_a_hint
         self._given = [Path(folder) for folder in [reading.options.images] if folder]
 
     def locate(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
@@ -79,7 +79,7 @@ class ImageLocator:
         *folders, _ = name.split("/")
         # The names may be from another machine, or from the folder that their author worked in.
         prefixes = ["/".join(folders[:end]) + "/" for end in range(1, len(folders) + 1)]
-        if _ABSOLUTE.match(name):
+        if self._folder_is_a_hint or _ABSOLUTE.match(name):
             safe = prefixes
         else:
             safe = [prefix for prefix in prefixes if self.home.name in prefix.split("/")]

@@ -1,11 +1,14 @@
 """What a reader is given, and what it yields."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from comem_jax.types import ImageSource, UserError
+
+PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,16 @@ class Reading:
     Attributes:
         notes: each choice that was made on the user's behalf.
         shared: whatever a reader keeps from one of the task's files to the next.
+        dropped: how many records a dataset's own rules leave out, by the reason.
     """
 
     options: ReadOptions = field(default_factory=ReadOptions)
     notes: list[str] = field(default_factory=list)
     shared: dict[str, Any] = field(default_factory=dict)
+    dropped: Counter[str] = field(default_factory=Counter)
+
+    def drop(self, reason: str, count: int = 1) -> None:
+        self.dropped[reason] += count
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -65,6 +73,9 @@ class Format(NamedTuple):
             or "rivals", between which only the user can choose.
         streamed: whether to read each file again when it is needed, and keep nothing of it.
         splits_by_path: whether a word such as "test" in a file's path names its split.
+        task_of: for a benchmark of several tasks, the one that a file belongs to.
+        inner_folders: those that lie between the dataset's top, where its images are, and a file.
+        folder_is_a_hint: whether an image may be elsewhere than in the folder that its name has.
     """
 
     claims: Callable[[Path], bool]
@@ -72,6 +83,9 @@ class Format(NamedTuple):
     several: Literal["parts", "copies", "rivals"] = "rivals"
     streamed: bool = False
     splits_by_path: bool = True
+    task_of: Callable[[Path], str] = lambda _: ""
+    inner_folders: tuple[str, ...] = ()
+    folder_is_a_hint: bool = False
 
 
 class BadRecord(ValueError):

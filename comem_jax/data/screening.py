@@ -24,7 +24,10 @@ _NAMED = 10  # in a run's log; `comem check` names them all
 
 
 def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
-    """`task` less the bad images in `splits`, which are added to `origin.skipped`."""
+    """`task` less the bad images in `splits`, which are added to `origin.skipped`.
+
+    `unseen` is screened with the test split.
+    """
     skipped, notes = list(task.origin.skipped), list(task.origin.notes)
     kept: dict[int, Sequence[Example]] = {}  # by identity, as val and test may be one
     hashes: dict[int, array] = defaultdict(lambda: array("q"))
@@ -45,8 +48,14 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     copies = np.isin(hashes[id(task.test)], hashes[id(task.train)]).sum()
     if copies and task.test is not task.train:
         notes.append(f"Test images with a copy in train, which flatters the scores: {copies:,}.")
-    origin = Origin(task.origin.format, tuple(notes), tuple(skipped), sum(map(len, kept.values())))
     changes: dict[str, Any] = {split: kept[id(getattr(task, split))] for split in splits}
+    if task.unseen and "test" in splits:
+        tested = {example.image for example in task.test}  # these are opened and counted once
+        others = [example for example in task.unseen if example.image not in tested]
+        kept[id(others)] = select(others, usable(others))
+        whole = {example.image for example in (*changes["test"], *kept[id(others)])}
+        changes["unseen"] = [example for example in task.unseen if example.image in whole]
+    origin = Origin(task.origin.format, tuple(notes), tuple(skipped), sum(map(len, kept.values())))
     return replace(task, origin=origin, **changes)
 
 

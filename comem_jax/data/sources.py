@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from comem_jax.data import benchmarks, builtin
+from comem_jax.data.discovery import contents
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.scenes import DOMAINS, scene_task
 from comem_jax.data.screening import admitted, screened
 from comem_jax.data.stream import Entry, find_task, find_tasks
 from comem_jax.data.task_reader import read_task
-from comem_jax.types import AnnotatedCaption, Example, Task, UserError
+from comem_jax.types import AnnotatedCaption, Example, Question, Statement, Task, UserError
 
 HELD_OUT = ("val", "test")
 
 
 class Stream:
     """The tasks that a config's `data` names, each read only when it is asked for.
+
+    A benchmark is parsed at once, as its files decide which tasks it has.
 
     Args:
         learned: the `Task.source` of each finished task, by name. Its files may have gone.
@@ -31,29 +34,46 @@ class Stream:
     """
 
     def __init__(self, data: Any, learned: Mapping[str, Mapping[str, Any]] | None = None) -> None:
-        self._data, self._options, root = data, read_options(data), Path(data.root).expanduser()
-        self.names = listed(data.tasks)
+        self._data, self._options, self.names = data, read_options(data), listed(data.tasks)
         self._entries: dict[str, Entry | None] = {}
+        self._benchmark: benchmarks.Benchmark | None = None
         if not data.root:
-            self.names = self.names or list(DOMAINS)
+            self.names = self.names or builtin.names(data)
+            return
+        root = Path(data.root).expanduser().absolute()
+        below = contents(root) if root.is_dir() else []
+        self._benchmark = benchmarks.find_benchmark(root, below, self._options, data)
+        if self._benchmark:
+            self._choose_among(list(self._benchmark.tasks), root, learned or {})
             return
         paths = {name: Path(source.get("path", "")) for name, source in (learned or {}).items()}
         gone = {name for name, path in paths.items() if path.parent == root and not path.exists()}
-        found = find_tasks(root, self._options)
+        found = find_tasks(root, self._options, below)
         self.names = self.names or sorted({*found, *gone})
         if not self.names:
             raise UserError(f"{root} is empty. Put each task in a subfolder of its own.")
         self._entries = {name: find_task(root, name, found) for name in self.names}
         if missing := [n for n, entry in self._entries.items() if not entry and n not in gone]:
-            raise UserError(
-                f"{root} has no task named {', '.join(missing)}. Choose from: {', '.join(found)}."
-            )
+            raise _no_such_task(root, missing, found)
+
+    def _choose_among(
+        self, found: list[str], root: Path, learned: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        """Names a benchmark's tasks. A finished one keeps its place when its files have gone."""
+        finished = [name for name, source in learned.items() if source.get("path") == str(root)]
+        known = found if set(finished) <= set(found) else list(dict.fromkeys(finished + found))
+        self.names = self.names or known
+        if missing := [name for name in self.names if name not in known]:
+            raise _no_such_task(root, missing, found)
 
     def read(self, name: str, held_out_only: bool = False) -> Task:
         """The task as its files describe it. No image is opened."""
         if not self._data.root:
-            return _scenes({"scenes": name, "sizes": self._data.scenes.to_dict()})
-        if not (entry := self._entries[name]):
+            return builtin.task(builtin.source(self._data, name))
+        if self._benchmark and (task := self._benchmark.tasks.get(name)):
+            shared = self._benchmark.notes if name == self.names[0] else ()  # said once
+            return replace(task, origin=task.origin._replace(notes=shared + task.origin.notes))
+        if not (entry := self._entries.get(name)):
             raise UserError(f"The files of {name} are gone. Restore them, or edit data.tasks.")
         task = read_task(entry.path, self._options, years=entry.years, held_out_only=held_out_only)
         return replace(task, name=name)
@@ -84,23 +104,20 @@ def read_options(data: Any) -> ReadOptions:
 def reopen(source: Mapping[str, Any]) -> Task | None:
     """The held-out splits of the task with this `Task.source`; None if it is no longer there."""
     if "path" not in source:
-        return _scenes(source) if source else None
-    path, options = Path(source["path"]), ReadOptions(**source["options"])
+        return builtin.task(source) if source else None
     try:
-        found = read_task(
-            path, options, years=source["years"], whole=source["whole"], held_out_only=True
-        )
-        return screened(found, HELD_OUT)
+        found = benchmarks.reopen(source) if "protocol" in source else _read_again(source)
+        return found and screened(found, HELD_OUT)
     except UserError:
         return None
 
 
 def fingerprint(examples: Iterable[Example]) -> str:
-    """A hash of the images and captions, in order, wherever their files are."""
+    """A hash of the images, texts, labels and answers, in order, wherever their files are."""
     digest = hashlib.sha256()
     for image, captions in examples:
         digest.update(hashlib.sha256(read_image_bytes(image)).digest())
-        supplied = [c.triplets for c in captions if isinstance(c, AnnotatedCaption)]
+        supplied = [facts for caption in captions for facts in _supplied_with(caption)]
         digest.update(json.dumps([*captions, *supplied]).encode())
     return digest.hexdigest()[:24]
 
@@ -111,5 +128,21 @@ def some_captions(examples: Sequence[Example], images: int = 2048) -> list[str]:
     return [caption for index in chosen for caption in examples[index].captions]
 
 
-def _scenes(source: Mapping[str, Any]) -> Task:
-    return replace(scene_task(source["scenes"], **source["sizes"]), source=source)
+def _supplied_with(text: str) -> list[Any]:
+    if isinstance(text, Statement):
+        return [(bool(text.true), text.foil)]
+    if isinstance(text, Question):
+        return [(text.answers, text.question_type, text.answer_type, text.scoring)]
+    return [text.triplets] if isinstance(text, AnnotatedCaption) else []
+
+
+def _read_again(source: Mapping[str, Any]) -> Task:
+    path, options = Path(source["path"]), ReadOptions(**source["options"])
+    years, whole = source["years"], source["whole"]
+    return read_task(path, options, years=years, whole=whole, held_out_only=True)
+
+
+def _no_such_task(root: Path, missing: list[str], found: Iterable[str]) -> UserError:
+    return UserError(
+        f"{root} has no task named {', '.join(missing)}. Choose from: {', '.join(found)}."
+    )

@@ -26,13 +26,24 @@ def split_of(path: PurePath) -> str:
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
 
 
+def without_split(name: str) -> str:
+    """`color_train` and `color_val` are both "color"."""
+    return "_".join(word for word in re.split(r"[\W_]+", name) if word.lower() not in SPLIT_WORDS)
+
+
+def split_by_hash(name: str, share: float) -> str:
+    """An image's split, as `make_splits` has it for any task that is not tiny."""
+    position = _position(name)
+    return "test" if position < share else "val" if position < 2 * share else "train"
+
+
 def make_splits(examples: Sequence[Example], share: float) -> list[Sequence[Example]]:
     """Train, val and test, of which the last two get about `share` of the images each.
 
     An image's split follows from a hash of its name. So it stays there when rows are added or
     reordered, or the folder moves, and no training image has to be opened to find the test set.
     """
-    positions = np.fromiter(map(_position, examples), float, len(examples))
+    positions = np.fromiter((_position(e.image.name) for e in examples), float, len(examples))
     test_end, last = share, positions.max()
     if share and positions.min() < last and not positions.min() < share <= last:
         test_end = np.unique(positions)[:2].mean()  # a tiny task still gets a score
@@ -42,6 +53,6 @@ def make_splits(examples: Sequence[Example], share: float) -> list[Sequence[Exam
     return [select(examples, (low <= positions) & (positions < high)) for low, high in ranges]
 
 
-def _position(example: Example) -> float:
-    digest = hashlib.sha256(example.image.name.encode(errors="replace")).digest()
+def _position(name: str) -> float:
+    digest = hashlib.sha256(name.encode(errors="replace")).digest()
     return int.from_bytes(digest[:6]) / 2**48

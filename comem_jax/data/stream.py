@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from comem_jax.data.discovery import ANNOTATIONS, Source, contents, is_plain, recognise
+from comem_jax.data.discovery import ANNOTATIONS, Source, contents, is_plain, recognise, tasks_among
 from comem_jax.data.folders import entries, has_images, other_files, subfolders
 from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
 from comem_jax.data.reading import ReadOptions
@@ -24,15 +24,21 @@ class Entry(NamedTuple):
     years: str = ""
 
 
-def find_tasks(root: Path, options: ReadOptions) -> dict[str, Entry]:
-    """The tasks under `root` by name, sorted. A root that is itself one task gives that one."""
+def find_tasks(
+    root: Path, options: ReadOptions, below: list[Path] | None = None
+) -> dict[str, Entry]:
+    """The tasks under `root` by name, sorted. A root that is itself one task gives that one.
+
+    Args:
+        below: the root's `contents`, if they are already listed.
+    """
     if not root.exists():
         raise UserError(f"{root} does not exist. Give a folder with a subfolder for each task.")
     if not root.is_dir():
         return {task_name(root): Entry(root)}
     if not any(entries(root)):
         return {}
-    below = contents(root)
+    below = below or contents(root)
     dated = (p for p in below if p.suffix != ".json" or FORMATS["redcaps"].claims(p))
     if steps := steps_by_year(path.relative_to(root) for path in dated):
         return {step: Entry(root, step) for step in steps}
@@ -69,6 +75,8 @@ def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
 
 def _belong_together(sources: list[Source], root: Path) -> bool:
     """Whether the files at the top are one task's, rather than a task each."""
+    if len(tasks_among(sources)) > 1:
+        return False
     splits = {split_of(Path(source.path.name)) for source in sources}
     plain = any(is_plain(source.path, root) for source in sources)
     particular = any(s.format not in TABLES or s.format == "imagefolder" for s in sources)

@@ -78,6 +78,11 @@ def peek(path: Path, at_end: bool = False) -> str:
         return ""
 
 
+def keys_in(path: Path) -> set[str]:
+    """The keys, at any depth, near the start of a `.json` file. None for another file."""
+    return set(re.findall(r'"(\w+)"\s*:', peek(path))) if path.suffix.lower() == ".json" else set()
+
+
 def _encoding_of(path: Path) -> str:
     """UTF-8 or 16, or else Windows-1252 as Excel writes it. Any other would be a guess."""
     with path.open("rb") as start:

@@ -1,5 +1,6 @@
 """One reader for each way in which datasets are saved. docs/data.md describes them."""
 
+from comem_jax.data.formats.clove import CLOVE
 from comem_jax.data.formats.coco import COCO, KARPATHY, REDCAPS
 from comem_jax.data.formats.delimited import CSV
 from comem_jax.data.formats.ecommerce import ECOMMERCE
@@ -10,6 +11,8 @@ from comem_jax.data.formats.json_records import JSON, JSON_LINES
 from comem_jax.data.formats.parquet import PARQUET
 from comem_jax.data.formats.rsicd import RSICD
 from comem_jax.data.formats.sidecar import SIDECAR
+from comem_jax.data.formats.vl_checklist import VL_CHECKLIST
+from comem_jax.data.formats.vqa import VQA, VQACL
 from comem_jax.data.formats.webdataset import WEBDATASET
 from comem_jax.data.reading import Format
 
@@ -23,6 +26,9 @@ _LAYOUTS = {
     "iapr": IAPR,
     "ecommerce": ECOMMERCE,
 }
+# Files of statements and questions. `protocols` makes streams of them.
+_BENCHMARKS = {"vl_checklist": VL_CHECKLIST, "vqa": VQA, "vqacl": VQACL, "clove": CLOVE}
+_LAYOUTS |= _BENCHMARKS
 # Records with columns. One task may mix these.
 _TABLES = {
     "imagefolder": IMAGEFOLDER,
@@ -36,3 +42,4 @@ _CONTAINERS = {"webdataset": WEBDATASET, "sidecar": SIDECAR}
 
 FORMATS: dict[str, Format] = _LAYOUTS | _TABLES | _CONTAINERS
 LAYOUTS, TABLES, CONTAINERS = tuple(_LAYOUTS), tuple(_TABLES), tuple(_CONTAINERS)
+BENCHMARKS = tuple(_BENCHMARKS)

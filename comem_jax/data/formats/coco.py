@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.columns import split_named, texts_in
-from comem_jax.data.formats.json_records import numbered, read_json_file
-from comem_jax.data.reading import BadRecord, Format, Reading, Row, refusal
+from comem_jax.data.cells import texts_in
+from comem_jax.data.columns import split_named
+from comem_jax.data.formats.json_records import each_record, read_json_file
+from comem_jax.data.reading import Format, Reading, Row
 from comem_jax.data.text_files import peek, read_json
 
 
@@ -15,14 +16,16 @@ def read_coco(path: Path, reading: Reading) -> Iterator[Row]:
     if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
         return read_json_file(path, reading)  # plain records with COCO's column names
     files = dict(
-        _each(document, "images", path, lambda image, _: (str(image["id"]), image["file_name"]))
+        each_record(
+            document, "images", path, lambda image, _: (str(image["id"]), image["file_name"])
+        )
     )
 
     def row(annotation: Any, place: str) -> Row:
         name = files.get(str(annotation["image_id"]))
         return Row(name and str(name), tuple(texts_in(annotation["caption"])), place)
 
-    return _each(document, "annotations", path, row)
+    return each_record(document, "annotations", path, row)
 
 
 def read_karpathy(path: Path, reading: Reading) -> Iterator[Row]:
@@ -31,7 +34,7 @@ def read_karpathy(path: Path, reading: Reading) -> Iterator[Row]:
         captions = tuple(texts_in(image["sentences"]))
         return Row(name or None, captions, place, split_named(image.get("split")))
 
-    return _each(read_json(path, reading.options.encoding), "images", path, row)
+    return each_record(read_json(path, reading.options.encoding), "images", path, row)
 
 
 def read_redcaps(path: Path, reading: Reading) -> Iterator[Row]:
@@ -39,23 +42,7 @@ def read_redcaps(path: Path, reading: Reading) -> Iterator[Row]:
         name = f"images/{post['subreddit']}/{post['image_id']}.jpg"
         return Row(name, tuple(texts_in(post["caption"])), place)
 
-    return _each(read_json(path, reading.options.encoding), "annotations", path, row)
-
-
-def _each(document: Any, key: str, path: Path, read: Callable[[Any, str], Any]) -> Iterator[Any]:
-    if not isinstance(document, dict) or not isinstance(document.get(key), list):
-        raise refusal(path, "", f"has no list of {key!r}. Name its format with data.format.")
-    for place, record in numbered(document[key]):
-        place = f"{place} of {key!r}"
-        try:
-            yield read(record, place)
-        except BadRecord as error:
-            raise refusal(path, place, error) from error
-        except KeyError as error:
-            cause = f"no {error}. Found: {', '.join(map(repr, record))}. Is it the captions file?"
-            raise refusal(path, place, cause) from error
-        except (TypeError, AttributeError) as error:
-            raise refusal(path, place, "not a record of this format. See data.format.") from error
+    return each_record(read_json(path, reading.options.encoding), "annotations", path, row)
 
 
 def _has_keys(*keys: str) -> Callable[[Path], bool]:

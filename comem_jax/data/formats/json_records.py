@@ -1,14 +1,14 @@
 """JSON Lines, and JSON files that hold a list of records or map images to captions."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from comem_jax.data.columns import record_rows, split_named
 from comem_jax.data.images import SUFFIXES
-from comem_jax.data.reading import Format, NoColumns, Reading, Row, refusal
+from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, Row, refusal
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import filled_lines, parse_json, peek, read_json
 from comem_jax.types import UserError
@@ -29,6 +29,29 @@ def read_json_file(path: Path, reading: Reading) -> Iterator[Row]:
 
 def numbered(records: list[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"record {number}", record) for number, record in enumerate(records, start=1))
+
+
+def each_record(
+    document: Any, key: str, path: Path, read: Callable[[Any, str], Any]
+) -> Iterator[Any]:
+    """`read(record, place)` for the list under `key`, or for the document itself if that is ""."""
+    records = (document.get(key) if isinstance(document, dict) else None) if key else document
+    of_key = f" of {key!r}" if key else ""
+    if not isinstance(records, list):
+        cause = f"has no list{of_key or ' of records'}. Name its format with data.format."
+        raise refusal(path, "", cause)
+    for place, record in numbered(records):
+        place += of_key
+        try:
+            yield read(record, place)
+        except BadRecord as error:
+            raise refusal(path, place, error) from error
+        except KeyError as error:
+            found = ", ".join(map(repr, record))
+            cause = f"no {error}. Found: {found}. Add it, or check that this is the right file."
+            raise refusal(path, place, cause) from error
+        except (TypeError, AttributeError, ValueError) as error:
+            raise refusal(path, place, "not a record of this format. See data.format.") from error
 
 
 def _lines(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:

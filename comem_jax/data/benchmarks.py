@@ -1,0 +1,109 @@
+"""Recognises a benchmark's folder, reads it as a stream, and finds its tasks again later."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from comem_jax.data.discovery import Source, contents, is_plain, recognise, tables
+from comem_jax.data.formats import BENCHMARKS
+from comem_jax.data.protocols import PROTOCOLS
+from comem_jax.data.protocols.assembly import Download
+from comem_jax.data.reading import ReadOptions
+from comem_jax.types import Task, UserError
+
+_LARGE = 32_000_000  # bytes. Visual Genome's own JSON is too large to parse on the off chance.
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A stream that has been parsed.
+
+    Attributes:
+        notes: those that are about all of its tasks.
+        stamps: how each file was when it was read.
+    """
+
+    tasks: dict[str, Task]
+    notes: tuple[str, ...]
+    stamps: dict[Path, tuple[int, int] | None]
+
+
+_reopened: list[tuple[dict[str, Any], Benchmark]] = []  # the last two, without training data
+
+
+def find_benchmark(
+    root: Path, below: list[Path], options: ReadOptions, data: Mapping[str, Any]
+) -> Benchmark | None:
+    """The benchmark that `root` is, if any. `below` is its `contents`, and `data` the settings."""
+    download = Download(options, root=root, contents=below)
+    for name, protocol in PROTOCOLS.items():
+        if name not in data or options.format not in ("", *protocol.formats):
+            continue
+        if (sources := protocol.find(download)) and not _has_other_tasks(download, sources):
+            return _read(name, download, sources, dict(data[name]))
+    return None
+
+
+def reopen(source: Mapping[str, Any]) -> Task | None:
+    """The held-out splits of a benchmark's task. Its other tasks then cost no parsing."""
+    stream = {key: value for key, value in source.items() if key != "task"}
+    for known, benchmark in _reopened:
+        if known == stream and all(_stamp(p) == stamp for p, stamp in benchmark.stamps.items()):
+            return benchmark.tasks.get(source["task"])
+    root, name = Path(source["path"]), source["protocol"]
+    download = Download(ReadOptions(**source["options"]), root=root, contents=contents(root))
+    if not (sources := PROTOCOLS[name].find(download)):
+        return None
+    benchmark = _read(name, download, sources, dict(source["settings"]))
+    held_out = {name: replace(task, train=[]) for name, task in benchmark.tasks.items()}
+    _reopened[:] = [(stream, replace(benchmark, tasks=held_out)), *_reopened[:1]]
+    return held_out.get(source["task"])
+
+
+def _read(
+    name: str, download: Download, sources: list[Source], settings: dict[str, Any]
+) -> Benchmark:
+    if settings.get("splits"):
+        settings["splits"] = str(Path(settings["splits"]).expanduser().absolute())
+    protocol, stamps = PROTOCOLS[name], {source.path: _stamp(source.path) for source in sources}
+    if not (tasks := protocol.read(download, sources, settings)):
+        why = " ".join(download.notes)
+        raise UserError(f"{download.root} has too little of {protocol.title} for one task. {why}")
+    source = {
+        "path": str(download.root),
+        "options": asdict(download.options),
+        "protocol": name,
+        "settings": settings,
+    }
+    return Benchmark(
+        {task.name: replace(task, source=source | {"task": task.name}) for task in tasks},
+        (f"The folder is read as {protocol.title}: {len(tasks)} tasks.", *download.notes),
+        stamps,
+    )
+
+
+def _has_other_tasks(download: Download, sources: list[Source]) -> bool:
+    """Whether the benchmark's files are only one item in a folder of the user's own tasks."""
+    root, own = download.root, {source.path for source in sources}
+    tops = {path for path in download.contents if path.parent == root}
+    if any(is_plain(s.path, root) for s in tables(sorted(tops - own), "")):
+        return True
+    if tops & own:
+        return False
+    for top in sorted(top for top in tops if not any(path.is_relative_to(top) for path in own)):
+        inside = [p for p in download.contents if p.is_relative_to(top) and not _is_large_json(p)]
+        found = recognise(top if top.is_dir() else root, inside, download.options)
+        if found and found[0].format == "coco":  # it comes with the images that VQA needs
+            download.note(f"The captions in {top.name} are not read; data.format=coco reads them.")
+        elif found and found[0].format not in BENCHMARKS:
+            return True
+    return False
+
+
+def _is_large_json(path: Path) -> bool:
+    return path.suffix == ".json" and path.stat().st_size > _LARGE
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else None

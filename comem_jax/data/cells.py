@@ -1,0 +1,95 @@
+"""What a record's values mean: texts, images, triplets, labels and answers."""
+
+import re
+import sys
+from typing import Any
+
+from comem_jax.data.reading import BadRecord
+from comem_jax.data.text_files import parse_json
+from comem_jax.types import ImageSource, Question, Scoring
+
+
+def texts_in(value: Any, what: str = "a caption") -> list[str]:
+    """A caption, or a list of them, less the blank ones. "NA" and "null" are captions."""
+    texts = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict):  # a sentence with its tokens, as in Karpathy's files
+            item = next((item[key] for key in ("raw", "caption", "text") if key in item), item)
+        if item is None or item != item:  # pandas writes NaN for a missing value
+            continue
+        if type(item) not in (str, int, float):
+            raise BadRecord(f"{what} must be text, or a list of texts, not {brief(item)}.")
+        if text := str(item).strip():
+            texts.append(_whole(text))
+    return texts
+
+
+def question_in(
+    text: Any,
+    answers: Any,
+    question_type: Any = None,
+    answer_type: Any = None,
+    scoring: Scoring = "normalised",
+) -> tuple[Question, ...]:
+    """The question, as a row's texts: none if it is blank or has no answer."""
+    texts, given = texts_in(text, "a question"), answers_in(answers)
+    if len(texts) > 1:
+        raise BadRecord(f"has {len(texts)} questions. Give each its own row, with its answers.")
+    if not (texts and given):
+        return ()
+    kind, answer_kind = (" ".join(texts_in(v, "a type")) for v in (question_type, answer_type))
+    if scoring == "tdiuc" and not answer_kind:
+        otherwise = "number" if kind == "counting" and given[0] != "doesnotapply" else "other"
+        answer_kind = "yes/no" if given[0] in ("yes", "no") else otherwise
+    return (Question(texts[0], given, kind, answer_kind, scoring),)
+
+
+def answers_in(value: Any) -> tuple[str, ...]:
+    """An answer or a list of them, each bare or as VQA's `{"answer": ...}`."""
+
+    def spelled(item: Any) -> Any:
+        item = item.get("answer", item) if isinstance(item, dict) else item
+        if isinstance(item, bool):
+            return "yes" if item else "no"
+        # pandas turns a column of counts that has a gap into floats.
+        return int(item) if isinstance(item, float) and item.is_integer() else item
+
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(map(sys.intern, texts_in(list(map(spelled, items)), "an answer")))
+
+
+def image_in(value: Any) -> str | ImageSource | None:
+    if isinstance(value, dict) and "path" in value:  # as Hugging Face datasets writes an image
+        value = value["path"]
+    if type(value) in (str, int):
+        return _whole(str(value).strip()) or None
+    if value is None or value != value or value == []:
+        return None
+    if not hasattr(value, "read_bytes"):
+        raise BadRecord(f"an image must be a path, not {brief(value)}. See data.image_column.")
+    return value
+
+
+def triplets_in(value: Any) -> tuple[tuple[str, str, str], ...]:
+    try:
+        if isinstance(value, str):
+            value = parse_json(value) if value.strip() else None
+        if value is None or value != value:
+            return ()
+        parts = [[t["head"], t["relation"], t["tail"]] if type(t) is dict else t for t in value]
+        if all(type(part) is list and all(word.strip() for word in part) for part in parts):
+            return tuple((_whole(a), _whole(b), _whole(c)) for a, b, c in parts)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        pass
+    example = '[["red", "colour", "car"], ["man", "riding", "horse"]]'
+    raise BadRecord(f"triplets must look like {example}, not {brief(value)}.")
+
+
+def _whole(text: str) -> str:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):  # JSON allows it; nothing else
+        raise BadRecord(f"{brief(text)} has half of a surrogate pair. Remove it.")
+    return text
+
+
+def brief(value: Any) -> str:
+    return text if len(text := repr(value)) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,105 @@
+"""Gathers the rows of a task's files into examples, and finds their images."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from comem_jax.data.discovery import Layout, Source, advice_on
+from comem_jax.data.folders import other_files
+from comem_jax.data.formats import FORMATS
+from comem_jax.data.images import ImageFile
+from comem_jax.data.locating import ImageLocator, Place
+from comem_jax.data.reading import Reading
+from comem_jax.data.streamed import Shard, StreamedExamples
+from comem_jax.types import Example, ImageSource, Origin, UserError
+
+_Captions = dict[ImageSource, list[str]]
+_Rows = dict[str, dict[str | ImageSource, list[str]]]  # captions by split and image
+
+
+class Collector:
+    """Gathers a layout's rows into examples, by split."""
+
+    def __init__(self, layout: Layout, reading: Reading) -> None:
+        self.layout, self.reading = layout, reading
+        self.skipped: list[str] = []
+
+    def origin(self) -> Origin:
+        formats = dict.fromkeys(source.format for source in self.layout.sources)
+        dropped = (f"{reason}: {count:,}." for reason, count in (+self.reading.dropped).items())
+        return Origin(", ".join(formats), (*self.reading.notes, *dropped), tuple(self.skipped))
+
+    def merged(self) -> dict[str, Sequence[Example]]:
+        """Rows that share an image are its captions."""
+        splits: dict[str, _Captions] = defaultdict(dict)
+        hinted = FORMATS[self.layout.sources[0].format].folder_is_a_hint
+        locator, lost, any_found = ImageLocator(self.layout.home, self.reading, hinted), None, False
+        for source in self.layout.sources:
+            for split, rows in self._rows(source).items():
+                names = [image for image in rows if isinstance(image, str)]
+                files = locator.locate(source.path, split, names) if names else {}
+                any_found |= bool(files) or len(names) < len(rows)
+                if names and not files:
+                    lost = lost or (source.path, names[0])
+                    files = {name: Place(source.path.parent).image(name) for name in names}
+                for image, captions in rows.items():
+                    located = files[image] if isinstance(image, str) else image
+                    splits[split].setdefault(located, []).extend(captions)
+        if lost and not any_found:
+            raise self._no_images(*lost)
+        self._keep_held_out_apart(splits)
+        return {
+            split: [Example(image, tuple(captions)) for image, captions in images.items()]
+            for split, images in splits.items()
+        }
+
+    def streamed(self) -> dict[str, Sequence[Example]]:
+        shards = defaultdict(list)
+        for source in self.layout.sources:
+            count = len(self._rows(source)[source.split])
+            shards[source.split].append(Shard.of(partial(self._read_again, source), [True] * count))
+        return {split: StreamedExamples(parts) for split, parts in shards.items()}
+
+    def _read_again(self, source: Source) -> list[Example]:
+        rows = Collector(self.layout, self.reading)._rows(source)[source.split].items()
+        return [Example(image, tuple(texts)) for image, texts in rows if not isinstance(image, str)]
+
+    def _rows(self, source: Source) -> _Rows:
+        rows: _Rows = defaultdict(dict)
+        for image, captions, place, split in FORMATS[source.format].read(source.path, self.reading):
+            if image is None or not captions:
+                self.skipped.append(f"{source.path}, {place}: no {'caption' if image else 'image'}")
+                continue
+            if isinstance(image, str) and "://" not in image:
+                image = posixpath.normpath(image.replace("\\", "/"))
+            rows[split or source.split].setdefault(image, []).extend(captions)
+        return rows
+
+    def _keep_held_out_apart(self, splits: dict[str, _Captions]) -> None:
+        """Rows split at random, or an `all.csv` beside `test.csv`, put one file on both sides."""
+
+        def identity(image: ImageSource) -> object:
+            return f"{image.folder}/{image.file}" if isinstance(image, ImageFile) else image
+
+        held_out = {identity(image) for split in ("val", "test") for image in splits.get(split, ())}
+        for train in (splits[name] for name in ("train", "") if held_out and name in splits):
+            if both := [image for image in train if identity(image) in held_out]:
+                self.reading.note(
+                    f"Images that are also held out are not trained on: {len(both):,}."
+                )
+            for image in both:
+                del train[image]
+
+    def _no_images(self, file: Path, name: str) -> UserError:
+        home = self.layout.home
+        if "://" in name:
+            advice = " It lists addresses: download them first, with img2dataset for example."
+        else:
+            advice = advice_on(other_files(home)) or (
+                " Give their folder with data.images, or the right column with data.image_column."
+            )
+        return UserError(
+            f"{file} names images such as {name[:200]!r}, but {home} has none.{advice}"
+        )

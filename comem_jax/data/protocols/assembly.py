@@ -1,0 +1,131 @@
+"""What the protocols share: a benchmark's folder, and the way from its files to split tasks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from comem_jax.data.collecting import Collector
+from comem_jax.data.discovery import Layout, Source, home_of
+from comem_jax.data.formats import FORMATS
+from comem_jax.data.reading import Reading
+from comem_jax.data.splits import SPLITS, split_by_hash, split_of
+from comem_jax.types import Example, ImageSource, Origin, Task
+
+
+@dataclass(kw_only=True)
+class Download(Reading):
+    """A benchmark's folder being read. Its notes are about the whole stream.
+
+    Attributes:
+        contents: the folders below `root`, and their files other than images.
+    """
+
+    root: Path
+    contents: list[Path] = field(default_factory=list)
+
+    def named(self, pattern: str) -> list[Path]:
+        return [path for path in self.contents if re.fullmatch(pattern, path.name, re.IGNORECASE)]
+
+    def sources(self, format: str) -> list[Source]:
+        files = filter(FORMATS[format].claims, self.contents)
+        return [Source(path, format, split_of(path.relative_to(self.root))) for path in files]
+
+
+class Protocol(NamedTuple):
+    """A benchmark's rules for making a stream.
+
+    Attributes:
+        formats: those that its files may be in.
+        find: its files in a folder; none if the folder is something else.
+        read: the stream's tasks, from those files and its section of the `data` settings.
+    """
+
+    title: str
+    formats: tuple[str, ...]
+    find: Callable[[Download], list[Source]]
+    read: Callable[[Download, list[Source], Mapping[str, Any]], list[Task]]
+
+
+def split_alike(
+    download: Download,
+    files: Mapping[str, list[Source]],
+    *,
+    halve_val: bool = False,
+    listed: Callable[[str], str] | None = None,
+) -> list[Task]:
+    """A task for each list of `files`, with no image in two splits anywhere among them.
+
+    Args:
+        halve_val: where the files have train and val only, make half of val the test split.
+        listed: the split of an image's name, or "" to leave it to the hash.
+    """
+    parts = {name: _collected(download, sources) for name, sources in files.items()}
+    given = {split for found, _ in parts.values() for split in found if found[split]}
+    has_splits = "train" in given and bool(given & {"val", "test"})
+    halve_val = halve_val and has_splits and "test" not in given
+    if halve_val:
+        download.note("The val images are halved into val and test, by a hash of their names.")
+    elif not has_splits and not listed:
+        download.note(
+            "The files do not have both a training and a held-out split, so images are held out "
+            "by a hash of their names, alike in every task (data.held_out_share)."
+        )
+
+    def split_for(image: ImageSource, split: str) -> str:
+        if has_splits:
+            halved = halve_val and split == "val"
+            return split_by_hash(image.name, 0.5) if halved else split or "train"
+        chosen = listed(image.name) if listed else ""
+        return chosen or split_by_hash(image.name, download.options.held_out_share)
+
+    placed: dict[tuple[str, str], list[Example]] = defaultdict(list)
+    for name, (found, _) in parts.items():
+        for split, example in ((s, example) for s in found for example in found[s]):
+            placed[name, split_for(example.image, split)].append(example)
+    # An image that the files put in two splits stays in the later one.
+    owner = {e.image.name: split for split in SPLITS for name in parts for e in placed[name, split]}
+    strays = [
+        e for (_, split), some in placed.items() for e in some if owner[e.image.name] != split
+    ]
+    if count := sum(len(example.captions) for example in strays):
+        download.note(f"Texts dropped because another task holds their image out: {count:,}.")
+
+    def task(name: str, origin: Origin) -> Task:
+        kept = (merged(e for e in placed[name, s] if owner[e.image.name] == s) for s in SPLITS)
+        train, val, test = kept
+        return Task(name, train, val, test, origin=origin)
+
+    return [task(name, origin) for name, (_, origin) in parts.items()]
+
+
+def complete(task: Task, others: Sequence[Task]) -> bool:
+    """Whether `task` can be learned, and scored on whichever split its stream is scored on."""
+    wanted = (split for split in SPLITS if any(getattr(other, split) for other in others))
+    return bool(task.train) and all(getattr(task, split) for split in wanted)
+
+
+def complete_ones(download: Download, tasks: list[Task]) -> list[Task]:
+    for task in (task for task in tasks if not complete(task, tasks)):
+        count = sum(len(e.captions) for split in SPLITS for e in getattr(task, split))
+        lacking = " or ".join(split for split in SPLITS if not getattr(task, split))
+        download.note(f"Texts dropped with {task.name}, which has no {lacking} example: {count:,}.")
+    return [task for task in tasks if complete(task, tasks)]
+
+
+def merged(examples: Iterable[Example]) -> list[Example]:
+    """One example for each image."""
+    texts: dict[ImageSource, list[str]] = defaultdict(list)
+    for image, captions in examples:
+        texts[image] += captions
+    return [Example(image, tuple(captions)) for image, captions in texts.items()]
+
+
+def _collected(
+    download: Download, sources: list[Source]
+) -> tuple[dict[str, Sequence[Example]], Origin]:
+    layout = Layout(sources, home_of(download.root, sources[0].format))
+    collector = Collector(layout, Reading(download.options))
+    return collector.merged(), collector.origin()
