@@ -91,13 +91,14 @@ def _has_other_tasks(download: Download, sources: list[Source]) -> bool:
         return True
     if tops & own:
         return False
-    for top in sorted(top for top in tops if not any(path.is_relative_to(top) for path in own)):
+    for top in sorted(filter(Path.is_dir, tops)):
+        if any(path.is_relative_to(top) for path in own):
+            continue
         inside = [p for p in download.contents if p.is_relative_to(top) and not _is_large_json(p)]
-        found = recognise(top if top.is_dir() else root, inside, download.options)
-        if found and found[0].format == "coco":  # it comes with the images that VQA needs
-            download.note(f"The captions in {top.name} are not read; data.format=coco reads them.")
-        elif found and found[0].format not in BENCHMARKS:
-            return True
+        if found := recognise(top, inside, download.options):
+            if found[0].format not in ("coco", *BENCHMARKS):  # COCO's come with VQA's images
+                return True
+            download.note(f"Not read: the {found[0].format} files in {top.name}.")
     return False
 
 

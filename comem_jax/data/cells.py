@@ -4,9 +4,15 @@ import re
 import sys
 from typing import Any
 
-from comem_jax.data.reading import BadRecord
+from comem_jax.data.reading import BadRecord, Reading
+from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import parse_json
-from comem_jax.types import ImageSource, Question, Scoring
+from comem_jax.types import ImageSource, Question, Scoring, Statement
+
+_TRUTHS = {
+    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no"), False),
+}
 
 
 def texts_in(value: Any, what: str = "a caption") -> list[str]:
@@ -22,6 +28,35 @@ def texts_in(value: Any, what: str = "a caption") -> list[str]:
         if text := str(item).strip():
             texts.append(_whole(text))
     return texts
+
+
+def is_filled(value: Any) -> bool:
+    return value is not None and value == value and bool(str(value).strip())
+
+
+def truth_in(value: Any) -> bool | None:
+    return _TRUTHS.get(str(value).strip().lower())
+
+
+def split_named(value: Any) -> str:
+    if not (word := "" if value is None else str(value).strip().lower()):
+        return ""
+    if word not in SPLIT_WORDS:
+        raise BadRecord(f"{brief(value)} is not a split. Write train, val or test.")
+    return SPLIT_WORDS[word]
+
+
+def paired(true: list[str], false: list[str], reading: Reading) -> tuple[Statement, ...] | None:
+    """Each true text, and then its foil. Empty if either is missing; None if all are dropped."""
+    if not (true and false and all(true + false)):
+        return ()
+    true = true * len(false) if len(true) == 1 else true
+    if len(true) != len(false):
+        raise BadRecord(f"has {len(true)} true texts and {len(false)} false. Give as many of each.")
+    pairs = [(pos, neg) for pos, neg in zip(true, false, strict=True) if pos != neg]
+    reading.drop("Pairs dropped because their two texts are the same", len(true) - len(pairs))
+    both = ((Statement(pos, True, foil=neg), Statement(neg, False)) for pos, neg in pairs)
+    return tuple(statement for pair in both for statement in pair) or None
 
 
 def question_in(

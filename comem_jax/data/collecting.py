@@ -11,7 +11,7 @@ from comem_jax.data.folders import other_files
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.images import ImageFile
 from comem_jax.data.locating import ImageLocator, Place
-from comem_jax.data.reading import Reading
+from comem_jax.data.reading import Reading, Row
 from comem_jax.data.streamed import Shard, StreamedExamples
 from comem_jax.types import Example, ImageSource, Origin, UserError
 
@@ -25,6 +25,7 @@ class Collector:
     def __init__(self, layout: Layout, reading: Reading) -> None:
         self.layout, self.reading = layout, reading
         self.skipped: list[str] = []
+        self._kinds: dict[str, str] = {}  # where each was first seen
 
     def origin(self) -> Origin:
         formats = dict.fromkeys(source.format for source in self.layout.sources)
@@ -68,14 +69,25 @@ class Collector:
 
     def _rows(self, source: Source) -> _Rows:
         rows: _Rows = defaultdict(dict)
-        for image, captions, place, split in FORMATS[source.format].read(source.path, self.reading):
+        for row in FORMATS[source.format].read(source.path, self.reading):
+            image, captions, place, split, lacks = row
             if image is None or not captions:
-                self.skipped.append(f"{source.path}, {place}: no {'caption' if image else 'image'}")
+                self.skipped.append(f"{source.path}, {place}: no {lacks if image else 'image'}")
                 continue
+            self._check_kind(row, source.path)
             if isinstance(image, str) and "://" not in image:
                 image = posixpath.normpath(image.replace("\\", "/"))
             rows[split or source.split].setdefault(image, []).extend(captions)
         return rows
+
+    def _check_kind(self, row: Row, path: Path) -> None:
+        if row.kind not in self._kinds:
+            self._kinds[row.kind] = f"{path}, {row.place} is {row.kind} data"
+        if len(self._kinds) > 1:
+            raise UserError(
+                f"{', but '.join(self._kinds.values())}. A task is of one kind: give all of its "
+                "rows the same columns, or make two tasks."
+            )
 
     def _keep_held_out_apart(self, splits: dict[str, _Captions]) -> None:
         """Rows split at random, or an `all.csv` beside `test.csv`, put one file on both sides."""

@@ -1,14 +1,12 @@
-"""Finds the image and the captions in a record, whatever its columns are called."""
+"""Finds the image and the texts among a table's columns, and so which kind of task it holds."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from comem_jax.data.cells import brief, image_in, texts_in, triplets_in
-from comem_jax.data.reading import BadRecord, NoColumns, Reading, ReadOptions, Row, refusal
-from comem_jax.data.splits import SPLIT_WORDS
+from comem_jax.data.cells import brief, texts_in, triplets_in
+from comem_jax.data.reading import BadRecord, NoColumns, ReadOptions
 from comem_jax.types import AnnotatedCaption
 
 # In order of preference, and without case, spaces or punctuation: "File Name" is "filename".
@@ -16,57 +14,83 @@ IMAGE_NAMES = """image filepath filename imagepath imagefile imagename image.*fi
     imgpath img path file filenames images photo picture jpg png imageid""".split()  # noqa: SIM905
 CAPTION_NAMES = """caption captions text texts sentences sentence caption\\d+ text\\d+
     sentence\\d+ raw title description comment alttext alt prompt txt""".split()  # noqa: SIM905
+_NAMES = {
+    "image": IMAGE_NAMES,
+    "caption": CAPTION_NAMES,
+    "question": ["question", "questiontext", "query"],
+    "answer": ["answers", "answer", r"answer\d+", "multiplechoiceanswer"],
+    "positive": ["positives?", "pos", "(positive|pos|true)(caption|text)", *CAPTION_NAMES],
+    "negative": [r"negative(s|\d*)", "neg", "(negative|neg|false)(caption|text)", "foil"],
+    "statement": ["statement", *CAPTION_NAMES],
+    "label": ["label", "(is)?match", "istrue"],
+}
+# The roles that a table must fill, its text first, and the kind of task that it then is.
+_SHAPES = {
+    ("caption",): "retrieval",
+    ("question", "answer"): "vqa",
+    ("positive", "negative"): "matching",
+    ("statement", "label"): "matching",
+}
+_SETTINGS = {
+    "image": "image_column",
+    **dict.fromkeys(("caption", "question", "positive", "statement"), "caption_column"),
+    **dict.fromkeys(("answer", "label"), "label_column"),
+}
+_OPTIONAL = {
+    "split": ("split",),
+    "triplets": ("triplets",),
+    "question_type": ("questiontype", "type"),
+    "answer_type": ("answertype",),
+}
 
 
 class Columns(NamedTuple):
-    """Which of a record's keys hold what."""
+    """One way to read a table.
 
+    Attributes:
+        roles: the columns of its text, and of whatever goes with that, such as the answers.
+        optional: the columns that it has of "split", "triplets", "question_type" and "answer_type".
+    """
+
+    kind: str
     image: str
-    captions: tuple[str, ...]
-    split: str | None
-    triplets: str | None
+    roles: Mapping[str, tuple[str, ...]]
+    optional: Mapping[str, str]
     notes: tuple[str, ...]
 
-    def rows(self, record: Mapping[str, Any], place: str) -> Iterator[Row]:
-        captions = captions_in(record, self.captions, self.triplets)
-        split = split_named(record[self.split]) if self.split else ""
-        images = record[self.image]
-        for image in images if images and isinstance(images, list) else [images]:
-            yield Row(image_in(image), captions, place, split)
-
-
-def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading) -> Iterator[Row]:
-    """The rows of `records`, each given after its place in the file `path`."""
-    keys: tuple[str, ...] | None = None
-    for place, record in records:
-        try:
-            if not isinstance(record, Mapping):
-                raise NoColumns('not a record such as {"image": "x.jpg", "caption": "a cat"}.')
-            if tuple(record) != keys:
-                columns, keys = find_columns(tuple(record), reading.options), tuple(record)
-                for note in columns.notes:
-                    reading.note(note)
-            yield from columns.rows(record, place)
-        except BadRecord as error:
-            if not (keys and isinstance(error, NoColumns) and isinstance(record, Mapping)):
-                raise refusal(path, place, error) from error
-            # Earlier records had the columns, so this one merely lacks a value.
-            yield Row(str(record.get(columns.image, "")) or None, (), place)
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(name for names in self.roles.values() for name in names)
 
 
 @lru_cache(maxsize=64)
-def find_columns(names: tuple[str, ...], options: ReadOptions) -> Columns:
-    [image, *_], image_note = _choose(names, "image", options.image_column, IMAGE_NAMES)
-    captions, caption_note = _choose(names, "caption", options.caption_column, CAPTION_NAMES)
-    notes = tuple(filter(None, (image_note, caption_note)))
-    return Columns(image, captions, _only(names, "split"), _only(names, "triplets"), notes)
+def find_columns(names: tuple[str, ...], options: ReadOptions) -> tuple[Columns, ...]:
+    """Each way to read the table, of which there is at least one. The preferred is first."""
+    [image, *_], image_note = _choose(names, "image", options)
+    optional = {role: found for role in _OPTIONAL if (found := _optional(names, role))}
+    ways: list[Columns] = []
+    faults: list[tuple[bool, int, BadRecord]] = []
+    for shape in _shapes(names, options):
+        try:
+            chosen, notes = zip(*(_choose(names, role, options) for role in shape), strict=True)
+        except BadRecord as error:
+            if not (ways or isinstance(error, NoColumns)):
+                raise
+            meant = any(_is_named_for(names, role) for role in shape if role != "label")
+            faults.append((not meant, len(faults), error))
+            continue
+        roles, notes = dict(zip(shape, chosen, strict=True)), (image_note, *notes)
+        ways.append(Columns(_SHAPES[shape], image, roles, optional, tuple(filter(None, notes))))
+    if not ways:
+        raise min(faults)[2]  # what it lacks for the kind that it seems meant to be
+    return tuple(sorted(ways, key=lambda columns: columns.kind != options.kind))
 
 
 def described_captions(record: Mapping[str, Any], options: ReadOptions) -> tuple[str, ...]:
     """The captions in a record that describes an image beside it, and so need not name one."""
     names = tuple(record)
-    captions, _ = _choose(names, "caption", options.caption_column, CAPTION_NAMES)
-    return captions_in(record, captions, _only(names, "triplets"))
+    captions, _ = _choose(names, "caption", options)
+    return captions_in(record, captions, _optional(names, "triplets"))
 
 
 def captions_in(
@@ -78,40 +102,48 @@ def captions_in(
     return tuple(captions)
 
 
-def split_named(value: Any) -> str:
-    if not (word := "" if value is None else str(value).strip().lower()):
-        return ""
-    if word not in SPLIT_WORDS:
-        raise BadRecord(f"{brief(value)} is not a split. Write train, val or test.")
-    return SPLIT_WORDS[word]
-
-
 def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _choose(
-    names: Sequence[str], role: str, wanted: str, usual: Sequence[str]
-) -> tuple[tuple[str, ...], str]:
+def _shapes(names: Sequence[str], options: ReadOptions) -> Sequence[tuple[str, ...]]:
+    """Those that the settings allow, the likeliest first."""
+    if not options.label_column:
+        return list(_SHAPES)
+    asks = _is_named_for(names, "question") or _is_named_for([options.label_column], "answer")
+    return [("question", "answer"), ("statement", "label")][:: 1 if asks else -1]
+
+
+def _is_named_for(names: Sequence[str], role: str) -> bool:
+    """Whether a column has one of the role's own names, which a caption would not have."""
+    own = "|".join(name for name in _NAMES[role] if name not in CAPTION_NAMES)
+    return bool(own) and any(re.fullmatch(own, plain_name(name)) for name in names)
+
+
+def _choose(names: Sequence[str], role: str, options: ReadOptions) -> tuple[tuple[str, ...], str]:
     """The columns for `role`, and a note if there were others that it could have been."""
+    setting = _SETTINGS.get(role)
+    wanted = getattr(options, setting) if setting else ""
     listed = [wanted] if wanted in names else filter(None, wanted.split(","))
-    patterns = ["|".join(re.escape(plain_name(name)) for name in listed)] if wanted else usual
+    named = "|".join(re.escape(plain_name(name)) for name in listed)
+    patterns = [named] if wanted else _NAMES[role]
     matches = [[n for n in names if re.fullmatch(p, plain_name(n))] for p in patterns]
     if not (found := list(filter(None, matches))):
         shown = ", ".join(map(brief, names[:20])) or "none"
         missing = f"no column {wanted!r}" if wanted else f"no {role} column"
-        raise NoColumns(f"{missing}. Found: {shown}. Name the one with data.{role}_column.")
+        fix = f"Name the one with data.{setting}." if setting else f"Call it {role!r}."
+        if role == "answer" and "question_id" in names:
+            fix += " For VQA v2 or TDIUC, give the annotations file, or the folder that has both."
+        raise NoColumns(f"{missing}. Found: {shown}. {fix}")
     chosen = found[0]
     if len({plain_name(name) for name in chosen}) < len(chosen):
         raise BadRecord(f"{' and '.join(map(repr, chosen))} are one name. Rename or remove one.")
-    chosen = chosen[:1] if role == "image" else chosen
+    chosen = chosen[:1] if role in ("image", "label") else chosen
     others = dict.fromkeys(name for match in found for name in match if name not in chosen)
-    note = (
-        f"The {role}s are in {', '.join(map(repr, chosen))}, not {', '.join(map(repr, others))}; "
-        f"data.{role}_column changes that."
-    )
+    note = f"The {role}s are in {', '.join(map(repr, chosen))}, not {', '.join(map(repr, others))}"
+    note += f"; data.{setting} changes that." if setting else "."
     return tuple(chosen), note if others else ""
 
 
-def _only(names: Sequence[str], plain: str) -> str | None:
-    return next((name for name in names if plain_name(name) == plain), None)
+def _optional(names: Sequence[str], role: str) -> str | None:
+    return next((n for plain in _OPTIONAL[role] for n in names if plain_name(n) == plain), None)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ ANNOTATIONS = re.compile(
 )
 _BOOKKEEPING = re.compile(r"(sizes|state|config|dataset_infos?|dataset_dict|.*_stats)\.json")
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|(part|shard)[-_]?\d+|(?<!\d)0\d*|^\d+$")
+_GLANCE = 20  # rows
 _ADVICE = {
     (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".rar", ".7z"): "Unpack {} first.",
     (".xlsx", ".xls", ".ods", ".numbers"): "Save {} as CSV.",
@@ -63,7 +65,7 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
             f"{path} holds {len(tasks)} tasks ({', '.join(tasks[:10])}), not one. Give it as "
             f"data.root, or give one file, such as {found[0].path.relative_to(path)}."
         )
-    sources = _with_splits(found, path)
+    sources = _with_splits(_of_one_kind(found, path, reading.options), path)
     sources = sources if years else _chosen(sources, path)
     used = {source.path for source in sources}
     others = [*found, *(tables(candidates, "") if found[0].format in TABLES else ())]
@@ -104,7 +106,7 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
         plain = []
         if found := _first_to_claim(LAYOUTS, candidates, named):
             return found
-    usable = [source for source in every if source in plain or _has_captions(source, options)]
+    usable = [source for source in every if source in plain or _kind_in(source, options)]
     return usable or _first_to_claim(CONTAINERS, candidates, named)
 
 
@@ -135,12 +137,26 @@ def _first_to_claim(names: tuple[str, ...], candidates: list[Path], named: str) 
     return []
 
 
-def _has_captions(source: Source, options: ReadOptions) -> bool:
+def _kind_in(source: Source, options: ReadOptions) -> str:
+    """The kind of task that a table starts as; empty if it has no texts for images."""
     try:
-        next(FORMATS[source.format].read(source.path, Reading(options)), None)
+        rows = islice(FORMATS[source.format].read(source.path, Reading(options)), _GLANCE)
+        return next((row.kind for row in rows if row.captions), "retrieval")
     except UserError as error:  # any other fault is for the real reading to report
-        return not isinstance(error, NotCaptions)
-    return True
+        return "" if isinstance(error, NotCaptions) else "retrieval"
+
+
+def _of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> list[Source]:
+    """Where `captions.csv` lies beside `questions.csv`, data.kind chooses."""
+    if len(sources) == 1 or any(
+        s.format not in TABLES or is_plain(s.path, folder) for s in sources
+    ):
+        return sources
+    kinds = {source: _kind_in(source, options) for source in sources}
+    if len({split_of(source.path.relative_to(folder)) for source in sources}) == len(sources):
+        return sources  # each is a split, so that a mix of kinds is a mistake to report
+    preferred = options.kind if options.kind in kinds.values() else "retrieval"
+    return [source for source in sources if kinds[source] == preferred] or sources
 
 
 def _with_splits(sources: list[Source], folder: Path) -> list[Source]:

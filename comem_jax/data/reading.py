@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from comem_jax.types import ImageSource, UserError
+from comem_jax.types import Example, ImageSource, UserError, kind_of
 
 PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
+_ANY_IMAGE = Path()
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,18 @@ class Row(NamedTuple):
         image: a path as the file spells it, or the image itself if the file holds it.
         place: where the record is in its file, such as "line 3".
         split: "train", "val" or "test", if the record says.
+        lacks: what to call the missing value, if it has no captions.
     """
 
     image: str | ImageSource | None
     captions: tuple[str, ...]
     place: str
     split: str = ""
+    lacks: str = "caption"
+
+    @property
+    def kind(self) -> str:
+        return kind_of([Example(_ANY_IMAGE, self.captions)]) if self.captions else ""
 
 
 class Format(NamedTuple):

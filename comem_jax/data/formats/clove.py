@@ -42,10 +42,10 @@ def read_clove(path: Path, reading: Reading) -> Iterator[Row]:
         if isinstance(image, str):
             image += "" if image.lower().endswith(SUFFIXES) else ".jpg"
             image = f"{source}/{image}" if (source := record.get("image_source")) else image
-        answers = record.get("answers") or record.get("answer", record.get("answers", ()))
+        answers = record.get("answers") or record.get("answer")
         asked = question_in(record["question"], answers, kind if type(kind) is str else None)
         split = "" if named_split else SPLIT_WORDS.get(str(record.get("set_name")), "")
-        return Row(image, asked, place, split)
+        return Row(image, asked, place, split, lacks="question or answer")
 
     records = _records(read_json(path, reading.options.encoding))
     return filter(None, each_record(records, "", path, row))

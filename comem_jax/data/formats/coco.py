@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.cells import texts_in
-from comem_jax.data.columns import split_named
+from comem_jax.data.cells import split_named, texts_in
 from comem_jax.data.formats.json_records import each_record, read_json_file
 from comem_jax.data.reading import Format, Reading, Row
 from comem_jax.data.text_files import peek, read_json

@@ -1,4 +1,4 @@
-"""CSV and its relatives. The header is the first line that names an image and a caption column."""
+"""CSV and its relatives. The header is the first line that names an image and a text column."""
 
 import ast
 import csv
@@ -9,9 +9,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from comem_jax.data.columns import find_columns, record_rows
+from comem_jax.data.columns import find_columns
 from comem_jax.data.images import SUFFIXES
 from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, ReadOptions, Row, refusal
+from comem_jax.data.records import record_rows
 from comem_jax.data.text_files import MAX_LINE, parse_json, peek, read_lines
 
 _DELIMITERS = "\t,;|"
@@ -40,11 +41,11 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions) -> _Header:
         for delimiter in _DELIMITERS:
             names = [name.strip() for name in next(_reader([line], delimiter, strict=False), [])]
             try:
-                columns = find_columns(tuple(names), options)
+                columns, *_ = find_columns(tuple(names), options)
             except BadRecord as error:
                 tried.append((sum(map(bool, names)), -number, error))
                 continue
-            if columns.image not in columns.captions:
+            if columns.image not in columns.texts:
                 return _Header(number, delimiter, names)
         if row := re.match(rf'"?[^"\t,;|]+(?:{_IMAGE})"?([\t,;|])', line, re.IGNORECASE):
             two_columns = len(next(_reader([line], row[1], strict=False))) == 2
@@ -111,8 +112,10 @@ def _records(
     rows: Iterator[tuple[str, list[str], str]], header: _Header, path: Path, options: ReadOptions
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     names, width = header.names, len(header.names)
-    columns = find_columns(tuple(names), options)
-    ends_in_caption = columns.captions == (names[-1],)
+    ways = find_columns(tuple(names), options)
+    ends_in_caption = ways[0].texts == (names[-1],)
+    lists = {name for way in ways for name in way.texts} | {ways[0].optional.get("triplets")}
+    answers = ways[0].roles.get("answer", ())
     for place, cells, line in rows:
         if not "".join(cells).strip() or cells == names:  # files that were joined repeat the header
             continue
@@ -124,27 +127,36 @@ def _records(
                 raise refusal(path, place, f"{cause} that has {header.delimiter!r} in it.")
             cells = [*before, caption]
         record: dict[str, Any] = dict(zip(names, chain(cells, [""] * width), strict=False))
-        for name in filter(None, (*columns.captions, columns.triplets)):
+        for name in filter(None, lists):
             if record[name].startswith(("[", "(")):
-                record[name] = _as_list(record[name])
+                record[name] = _as_list(record[name], of_anything=name in answers)
         yield place, record
 
 
-def _as_list(cell: str) -> Any:
-    """A list as JSON, pandas or NumPy writes it in a cell. Any other text is left as it is."""
+def _as_list(cell: str, of_anything: bool) -> Any:
+    """A list as JSON, pandas or NumPy writes it in a cell. Any other text is left as it is.
+
+    Args:
+        of_anything: whether it may hold numbers too, as a list of answers may.
+    """
     marks = _LITERAL.sub("'", cell)
+    if of_anything and cell.startswith("[") and re.search(r"\d", marks):
+        return _parsed(cell, cell)
     if not re.fullmatch(r"[\[(][\s\[({]*'[\s\[\]{}:,']*[\])]", marks):
         return cell
     # NumPy writes no commas, and Python would then join the strings into one.
     flat = not re.search(r"[\[{]", marks[1:])
-    listed = f"[{','.join(_LITERAL.findall(cell))}]" if flat else cell
+    return _parsed(f"[{','.join(_LITERAL.findall(cell))}]" if flat else cell, cell)
+
+
+def _parsed(listed: str, otherwise: str) -> Any:
     for parse in (parse_json, ast.literal_eval):
         try:
             with warnings.catch_warnings(action="ignore"):
                 return parse(listed)
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             continue
-    return cell
+    return otherwise
 
 
 def _open_quote(path: Path, number: int) -> Exception:

@@ -6,9 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.columns import record_rows, split_named
+from comem_jax.data.cells import split_named
 from comem_jax.data.images import SUFFIXES
 from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, Row, refusal
+from comem_jax.data.records import record_rows
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import filled_lines, parse_json, peek, read_json
 from comem_jax.types import UserError

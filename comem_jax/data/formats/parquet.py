@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.columns import find_columns, record_rows
+from comem_jax.data.columns import find_columns
 from comem_jax.data.reading import BadRecord, Format, Reading, Row, refusal
+from comem_jax.data.records import record_rows
 from comem_jax.types import UserError
 
 _BATCH = 64  # rows in memory at once
@@ -63,10 +64,12 @@ def _records(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]
     cursor, number = reading.shared.setdefault("parquet", _Cursor()), 0
     with _errors(path):
         file = _open(path)
-        columns = find_columns(tuple(file.schema_arrow.names), reading.options)
-        for note in columns.notes:
+        ways = find_columns(tuple(file.schema_arrow.names), reading.options)
+        columns, texts = ways[0], (name for way in ways for name in way.texts)
+        used = {columns.image, *texts, *columns.optional.values()}
+        for note in columns.notes:  # on the columns that are left unread
             reading.note(note)
-        wanted = list(filter(None, (columns.image, *columns.captions, *columns[2:4])))
+        wanted = [name for name in file.schema_arrow.names if name in used]
         for group in range(file.num_row_groups):
             batches = file.iter_batches(_BATCH, [group], wanted)
             for row, record in enumerate(r for batch in batches for r in batch.to_pylist()):

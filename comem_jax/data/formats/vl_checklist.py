@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.cells import image_in, texts_in
+from comem_jax.data.cells import image_in, paired, texts_in
 from comem_jax.data.formats.json_records import each_record
 from comem_jax.data.reading import BadRecord, Format, Reading, Row
 from comem_jax.data.splits import without_split
 from comem_jax.data.text_files import keys_in, peek, read_json
-from comem_jax.types import Statement
 
 TASK_FILES = {
     "spatial_relation": ("Relation/vg/spatial.json",),
@@ -26,23 +25,17 @@ _EXAMPLE = '["VG_100K/1.jpg", {"POS": ["red car"], "NEG": ["blue car"]}]'
 
 
 def read_vl_checklist(path: Path, reading: Reading) -> Iterator[Row]:
-    def rows(record: Any, place: str) -> list[Row]:
+    def row(record: Any, place: str) -> Row | None:
         if not (type(record) is list and len(record) == 2 and type(record[1]) is dict):
             raise BadRecord(f"not an image and its texts. Write it as {_EXAMPLE}.")
         if missing := [key for key in ("POS", "NEG") if key not in record[1]]:
             raise BadRecord(f"no {missing[0]!r}. Write it as {_EXAMPLE}.")
         image = image_in(record[0])
         true, false = (list(map(_cleaned, texts_in(record[1][key]))) for key in ("POS", "NEG"))
-        if not (true and false and all(true + false)):
-            return [Row(image, (), place)]
-        if len(true) != len(false):
-            raise BadRecord(f"has {len(true)} POS and {len(false)} NEG. Give as many of each.")
-        pairs = [(pos, neg) for pos, neg in zip(true, false, strict=True) if pos != neg]
-        reading.drop("Pairs dropped because POS and NEG are the same", len(true) - len(pairs))
-        return [Row(image, (Statement(p, True, n), Statement(n, False)), place) for p, n in pairs]
+        texts = paired(true, false, reading)
+        return None if texts is None else Row(image, texts, place, lacks="POS or NEG")
 
-    records = each_record(read_json(path, reading.options.encoding), "", path, rows)
-    return (row for found in records for row in found)
+    return filter(None, each_record(read_json(path, reading.options.encoding), "", path, row))
 
 
 def _cleaned(text: str) -> str:

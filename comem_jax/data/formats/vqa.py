@@ -12,6 +12,7 @@ from comem_jax.data.formats.json_records import each_record
 from comem_jax.data.reading import Format, Reading, Row, refusal
 from comem_jax.data.splits import split_of, without_split
 from comem_jax.data.text_files import keys_in, peek, read_json
+from comem_jax.types import Scoring
 
 _TDIUC_TYPES = """absurd activity_recognition attribute color counting object_presence
     object_recognition positional_reasoning scene_recognition sentiment_understanding
@@ -42,11 +43,11 @@ def read_vqa(path: Path, reading: Reading) -> Iterator[Row]:
         image, kind = image_in(record["image_id"]), record.get("question_type")
         if isinstance(image, str) and image.isdecimal():
             image = f"COCO_{subset[0]}_{image:0>12}.jpg" if subset else f"{image:0>12}.jpg"
-        scoring = "tdiuc" if kind in _TDIUC_TYPES else "vqa"
+        scoring: Scoring = "tdiuc" if kind in _TDIUC_TYPES else "vqa"
         asked = question_in(
             questions[key], record["answers"], kind, record.get("answer_type"), scoring
         )
-        return Row(image, asked, place)
+        return Row(image, asked, place, lacks="question or answer")
 
     yield from filter(None, each_record(document, "annotations", path, row))
     if not answered:
@@ -58,9 +59,11 @@ def read_vqa(path: Path, reading: Reading) -> Iterator[Row]:
 
 def read_partition(path: Path, reading: Reading) -> Iterator[Row]:
     def row(record: Any, place: str) -> Row:
-        image, kinds = image_in(record["img_id"]), map(record.get, ("question_type", "answer_type"))
-        asked = question_in(record["sent"], record["answers"], next(kinds), next(kinds), "vqacl")
-        return Row(image and f"{image}.jpg", asked, place)
+        image, kind = image_in(record["img_id"]), record.get("question_type")
+        asked = question_in(
+            record["sent"], record["answers"], kind, record.get("answer_type"), "vqacl"
+        )
+        return Row(image and f"{image}.jpg", asked, place, lacks="question or answer")
 
     return each_record(read_json(path, reading.options.encoding), "", path, row)
 

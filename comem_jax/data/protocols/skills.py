@@ -43,7 +43,7 @@ SETS = {"ten": TEN, "four": ("recognition", "judge", "count", "color")}
 
 
 def one_of_ten(question: Question) -> str:
-    kind = question.question_type
+    kind = question.question_type.lower()
     return _BY_TDIUC_TYPE.get(kind) or _by_longest_opening(kind or question.lower())
 
 
