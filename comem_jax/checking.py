@@ -6,7 +6,7 @@ import logging
 import os
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -18,8 +18,9 @@ from comem_jax.data.images import read_image_bytes
 from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
 from comem_jax.data.splits import SPLITS
 from comem_jax.display import printable
+from comem_jax.tasks.answers import normalised
 from comem_jax.training.cache import feature_cache
-from comem_jax.types import Example, Task, UserError
+from comem_jax.types import Example, Statement, Task, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
         tokenizer = None
 
     reports: list[dict[str, Any]] = []
+    answers: set[str] = set()  # the vocabulary grows along the stream
     for name in stream.names:
         try:
             task = screened(stream.read(name))
@@ -55,12 +57,17 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
         coverage = backbones.text_coverage(*tokenizer, captions) if tokenizer else None
         share = concepts.triplet_share(parser.parse(captions))
         stops = too_many_skipped(task, config.data.max_skipped_share)
-        warnings = [concepts.parser_warning(share), coverage.warning if coverage else ""]
+        # A question states nothing until its answer is put in.
+        few_triplets = "" if task.kind == "vqa" else concepts.parser_warning(share)
+        warnings = [few_triplets, coverage.warning if coverage else ""]
         reports.append(
             {
                 "name": name,
                 "format": task.origin.format,
+                "kind": task.kind,
                 **_counts(task),
+                **(_labels(task) if task.kind == "matching" else {}),
+                **(_answers(task, answers) if task.kind == "vqa" else {}),
                 "skipped": list(task.origin.skipped),
                 "truncated_share": coverage.truncated if coverage else None,
                 "triplet_share": share,
@@ -75,20 +82,21 @@ def report_text(report: Mapping[str, Any]) -> str:
     rows = []
     if "format" in report:
         truncated, overlap = report["truncated_share"], report["overlap"]
-        splits = (
-            (split, "{images:,} images, {captions:,} captions".format(**counts))
-            for split, counts in report["splits"].items()
-        )
+        noun = {"matching": "statements", "vqa": "questions"}.get(report["kind"], "captions")
+
+        def sizes(counts: Mapping[str, int]) -> str:
+            return f"{counts['images']:,} images, {counts['captions']:,} {noun}"
+
         rows = [
             ("format", report["format"]),
-            *splits,
-            (
-                "duplicates",
-                "{images:,} images, {captions:,} captions".format(**report["duplicates"]),
-            ),
+            ("kind", report["kind"]),
+            *((split, sizes(counts)) for split, counts in report["splits"].items()),
+            *([("unseen", sizes(report["unseen"]))] if report["unseen"]["images"] else []),
+            *_rows_of_kind(report),
+            ("duplicates", sizes(report["duplicates"])),
             ("also in train", f"{overlap['val']:,} val images, {overlap['test']:,} test images"),
-            ("truncated", "n/a" if truncated is None else f"{truncated:.1%} of captions"),
-            ("triplets", f"from {report['triplet_share']:.1%} of captions"),
+            ("truncated", "n/a" if truncated is None else f"{truncated:.1%} of {noun}"),
+            ("triplets", f"from {report['triplet_share']:.1%} of {noun}"),
             ("skipped", f"{len(report['skipped']):,}"),
             *(("", line) for line in report["skipped"]),
             *(("note", note) for note in report["notes"]),
@@ -97,12 +105,50 @@ def report_text(report: Mapping[str, Any]) -> str:
     return "\n".join(map(printable, [report["name"], *(f"  {k:<15}{text}" for k, text in rows)]))
 
 
+def _rows_of_kind(report: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if report["kind"] == "matching":
+        shares = (f"{share:.1%} of {split}" for split, share in report["true_share"].items())
+        both = f"{report['contradictions']:,} statements are both true and false of one image"
+        return [("true", ", ".join(shares)), ("contradictions", both)]
+    if report["kind"] == "vqa":
+        share = report["unanswerable_share"]
+        new = "n/a" if share is None else f"{share:.1%} of test questions have no trained answer"
+        return [("answers", f"{report['answers']:,} distinct in train"), ("unanswerable", new)]
+    return []
+
+
+def _labels(task: Task) -> dict[str, Any]:
+    labels = {s: [text.true for text in _texts(getattr(task, s))] for s in SPLITS}
+    said = {
+        (image, str(text), cast(Statement, text).true)
+        for image, texts in (*task.train, *task.val, *task.test)
+        for text in texts
+    }
+    return {
+        "true_share": {split: float(np.mean(some)) for split, some in labels.items() if some},
+        "contradictions": len(said) - len({(image, text) for image, text, _ in said}),
+    }
+
+
+def _answers(task: Task, known: set[str]) -> dict[str, Any]:
+    """Adds the task's training answers to `known`, which has those of the tasks before it."""
+    own = {normalised(answer) for question in _texts(task.train) for answer in question.answers}
+    known |= own
+    new = [known.isdisjoint(map(normalised, question.answers)) for question in _texts(task.test)]
+    return {"answers": len(own), "unanswerable_share": float(np.mean(new)) if new else None}
+
+
+def _texts(examples: Sequence[Example]) -> Iterable[Any]:
+    return (text for example in examples for text in example.captions)
+
+
 def _counts(task: Task) -> dict[str, Any]:
     """Images are compared by content, so a copy under another name is found."""
     hashes = {split: _hashes(getattr(task, split)) for split in SPLITS}
     distinct = [hashes[s] for s in SPLITS if s != "val" or task.val is not task.test]
     return {
         "splits": {s: {"images": len(i), "captions": len(c)} for s, (i, c) in hashes.items()},
+        "unseen": {"images": len(task.unseen), "captions": sum(1 for _ in _texts(task.unseen))},
         "duplicates": {
             kind: sum(len(pair[index]) - len(np.unique(pair[index])) for pair in distinct)
             for index, kind in enumerate(("images", "captions"))

@@ -12,6 +12,7 @@ from comem_jax.data.sources import read_options
 from comem_jax.display import printable
 from comem_jax.index import Index
 from comem_jax.learner import Learner
+from comem_jax.report.table import scores_text
 from comem_jax.terminal import CONFIG_HELP, parse_with_overrides, run_command
 from comem_jax.training.checkpoints import Mark
 from comem_jax.training.workdir import Workdir
@@ -45,8 +46,19 @@ def learn(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     """Score the model on any data."""
     scores = _load(options).evaluate(options.data, split=options.split)
-    lines = (f"{name:<20}{value:6.2f}" for name, value in scores.items())
-    print(json.dumps(scores) if options.json else "\n".join(lines))
+    print(json.dumps(scores) if options.json else scores_text(scores))
+
+
+def answer(options: Namespace) -> None:
+    """Answer a question about an image."""
+    print(printable(_load(options).answer(options.image, options.question)))
+
+
+def match(options: Namespace) -> None:
+    """Give the probability that each statement is true of an image."""
+    learner = _load(options)
+    for text in options.text:
+        print(f"{learner.match(options.image, text):.4f}\t{printable(text)}")
 
 
 def embed(options: Namespace) -> None:
@@ -150,6 +162,14 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--data", type=Path, required=True, help="a task's folder, or one file")
     sub.add_argument("--split", default="test", choices=("train", "val", "test"))
     sub.add_argument("--json", action="store_true", help="print JSON")
+
+    sub = command(answer)
+    sub.add_argument("--image", type=Path, required=True, metavar="FILE")
+    sub.add_argument("--question", required=True)
+
+    sub = command(match)
+    sub.add_argument("--image", type=Path, required=True, metavar="FILE")
+    sub.add_argument("--text", action="append", required=True, help="a statement; may be repeated")
 
     sub = command(embed)
     collection(sub)

@@ -17,12 +17,14 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from comem_jax import presets
+from comem_jax.data.builtin import STREAMS
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.sources import listed
 from comem_jax.methods import METHODS
 from comem_jax.presets.retrieval import DEFAULTS
-from comem_jax.types import UserError
+from comem_jax.training.ordering import ORDERS
+from comem_jax.types import KIND_NAMES, UserError
 
 _DEFAULTS = flatten_dict(DEFAULTS, sep=".")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -34,6 +36,11 @@ _CHOICES = {
     "tune": ("head",),
     "evaluate.split": ("test", "val"),
     "data.format": ("", *FORMATS),
+    "data.kind": ("", *KIND_NAMES),
+    "data.builtin": STREAMS,
+    "data.order": ("default", *ORDERS),
+    "data.vqacl.skills": ("ten", "four"),
+    "data.clove.stream": ("scene", "function"),
     "concepts.parser": ("rules", "prompted"),
     "teacher.kind": ("previous", "initial", "ema"),
     "verifier.model": ("teacher", "student"),
@@ -42,7 +49,7 @@ _CHOICES = {
 }
 # These may differ each time a run is opened. Weights and data are checked by content instead.
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
-_FREE |= {"checkpoint.every_steps", "checkpoint.keep"}
+_FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
 FOR_ONE_DATASET = {
@@ -50,22 +57,17 @@ FOR_ONE_DATASET = {
     for name in ("format", "image_column", "caption_column", "label_column", "images", "encoding")
 }
 # These may differ in a run that starts from another's state.
-_TUNABLE: tuple[str, ...] = (
-    "seed",
-    "train.",
-    "loss.",
-    "teacher.",
-    "gate.",
-    "sampler.",
-    "memory.budget_mb",
+_TUNABLE = tuple(
+    """seed train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
+    fusion.new_answers concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
-_TUNABLE += ("concepts.parser", "concepts.model", "concepts.vocabulary")
 # No number may be negative. These have a narrower range.
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "above 0": (
         lambda value: value > 0,
         """checkpoint.every_steps checkpoint.keep data.scenes.train data.scenes.test
         train.epochs train.batch_size train.clip_norm
+        fusion.hidden fusion.new_answers
         train.logit_scale verifier.images verifier.held_out_share verifier.max_concepts
         verifier.rank verifier.temperature gate.tail_weight memory.pool_size memory.anchor_decay
         memory.count_half_life sampler.subgraphs sampler.max_edges sampler.negatives replay.rank
@@ -73,6 +75,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "at least 2": (lambda value: value >= 2, "sampler.max_nodes replay.samples"),
     "below 1": (lambda value: value < 1, "sampler.current_share"),
+    "at most 5": (lambda value: value <= 5, "data.vqacl.unseen_group"),
     "at most 64": (lambda value: value <= 64, "sampler.negatives"),
     "below 0.5": (lambda value: value < 0.5, "data.held_out_share"),
     "at most 1": (
@@ -91,6 +94,7 @@ def load_config(spec: str = "retrieval", overrides: Mapping[str, Any] | None = N
         overrides: values by dotted key. Text is converted to the setting's type.
     """
     config = _from_spec(spec)
+    _add_missing(config, DEFAULTS)
     for key, value in (overrides or {}).items():
         config.update_from_flattened_dict({key: _converted(key, value)})
     check_config(config)
@@ -103,9 +107,10 @@ def settings_of(config: ConfigDict) -> dict[str, Any]:
 
 
 def check_config(config: ConfigDict) -> None:
-    """Raises `UserError` for an unknown or missing key, or a value that cannot work."""
+    """Raises `UserError` for an unknown key, or a value that cannot work."""
     if not isinstance(config, ConfigDict):
         raise UserError(f"{config!r} is not a config. Make one with load_config.")
+    _add_missing(config, DEFAULTS)
     settings = settings_of(config)
     for key, value in settings.items():
         _converted(key, value)
@@ -114,8 +119,6 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(f"{key}={value} is not available. Choose from: {choices}.")
         if not isinstance(value, str) and not 0 <= value < math.inf:
             raise UserError(f"{key}={value} must be a finite number, 0 or more.")
-    if missing := sorted(_DEFAULTS.keys() - settings.keys()):
-        raise UserError(f"The config lacks {', '.join(missing)}. Start from configs/retrieval.py.")
     for wanted, (holds, keys) in _RANGES.items():
         for key in keys.split():
             if not holds(settings[key]):
@@ -165,7 +168,9 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
             section[key] = str(folder.absolute())
     for section, key in (
         (config.data, "root"),
+        (config.data, "interleave"),
         (config.data, "images"),
+        (config.data.svlc, "splits"),
         (config.concepts, "vocabulary"),
     ):
         if path := section[key]:
@@ -173,6 +178,16 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     watched = (Path(path).expanduser().absolute() for path in listed(config.evaluate.watch))
     config.evaluate.watch = ",".join(map(str, watched))
     return config
+
+
+def _add_missing(config: ConfigDict, defaults: Mapping[str, Any]) -> None:
+    """A config that was written out in full still works once there are more settings."""
+    for key, default in defaults.items():
+        if key not in config:
+            with config.unlocked():
+                config[key] = default
+        elif isinstance(default, Mapping) and isinstance(config[key], ConfigDict):
+            _add_missing(config[key], default)
 
 
 def _from_spec(spec: str) -> ConfigDict:

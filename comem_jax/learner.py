@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from ml_collections import ConfigDict
+from scipy import special
 
 from comem_jax import backbones
 from comem_jax import config as configs
@@ -16,14 +17,14 @@ from comem_jax.data.in_memory import Captioned, ImageLike, as_image_source
 from comem_jax.data.pairs import Pairs
 from comem_jax.files import new_folder
 from comem_jax.report.table import score_table
-from comem_jax.tasks import retrieval
+from comem_jax.tasks import KINDS, Matching, Vqa
 from comem_jax.tasks.probabilities import fit_scale_and_bias
 from comem_jax.training import intake
 from comem_jax.training.checkpoints import Mark
 from comem_jax.training.run import Run
 from comem_jax.training.workdir import Workdir
 from comem_jax.trees import named_arrays
-from comem_jax.types import Snapshot, Task, UserError
+from comem_jax.types import Example, Snapshot, Task, UserError, kind_of
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +116,8 @@ class Learner:
         A task that was interrupted is resumed. One that has just been learned is not repeated.
 
         Args:
-            data: a task's folder or file, or rows of (image, caption or captions).
+            data: a task's folder or file, or rows of (image, caption or captions), of
+                (image, statement, True or False), or of (image, question, answer or answers).
             name: by default the folder's. A name that comes again is a new step of that domain.
             test: held-out rows to score the task on, in place of the folder's.
             watch: evaluation-only sets, to be scored from now on beside `evaluate.watch`.
@@ -132,12 +134,23 @@ class Learner:
         return self._learn(intake.rest_of_stream(self._run), ())
 
     def evaluate(self, data: PathLike | Captioned, *, split: str = "test") -> dict[str, float]:
-        """mR, mAP and each recall, on a task's folder, one file, or rows as in `learn`.
+        """All the scores of the data's kind, on a task's folder, one file, or rows as in `learn`.
 
         Data without splits is scored whole, unless this run has learned from it.
         """
         examples = intake.examples_to_score(self._run, data, split)
-        return retrieval.evaluate(self._heads, Pairs.encode(examples, self._run.encoder))
+        pairs = Pairs.encode(examples, self._run.encoder)
+        return KINDS[kind_of(examples)].evaluate(self._run.trainer.predictor, pairs)
+
+    def answer(self, image: ImageLike, question: str) -> str:
+        """The likeliest of the answers that the model has met in its VQA tasks."""
+        pairs = self._one_pair(image, question, Vqa.name)
+        return Vqa().answers(self._run.trainer.predictor, pairs)[0]
+
+    def match(self, image: ImageLike, statement: str) -> float:
+        """The probability that a statement is true of an image, once a matching task is learned."""
+        pairs = self._one_pair(image, statement, Matching.name)
+        return float(special.expit(Matching().log_odds(self._run.trainer.predictor, pairs)[0]))
 
     def embed_images(self, images: Iterable[ImageLike]) -> np.ndarray:
         """Unit vectors [N, width] for paths, Pillow images or uint8 arrays."""
@@ -173,6 +186,12 @@ class Learner:
         scale, bias = fit or (run.backbone.logit_scale, run.backbone.logit_bias)
         with new_folder(folder) as staging:
             backbones.export_model(run.backbone, self._heads, scale, bias, staging)
+        if kinds := " and ".join(run.trainer.labels):
+            logger.warning(
+                "transformers has no place for the %s head, so the export gives embeddings only. "
+                "Keep the workdir for `comem answer` and `comem match`.",
+                kinds,
+            )
 
     @property
     def results(self) -> dict[str, Any]:
@@ -193,6 +212,16 @@ class Learner:
     @property
     def _heads(self) -> backbones.Heads:
         return self._run.trainer.student
+
+    def _one_pair(self, image: ImageLike, text: str, kind: str) -> Pairs:
+        if kind not in self._run.trainer.labels:
+            raise UserError(
+                f"This model has learned no {kind} task, so it has no head for that. "
+                "Add one with `comem learn`; docs/data.md shows the columns."
+            )
+        if not isinstance(text, str) or not text.strip():
+            raise UserError(f"Give one question or statement, as text, not {text!r}.")
+        return Pairs.encode([Example(as_image_source(image), (text.strip(),))], self._run.encoder)
 
     def _open(
         self, config: ConfigDict, workdir: Workdir, marks: list[Mark], snapshot: Snapshot | None

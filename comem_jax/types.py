@@ -8,7 +8,7 @@ Shapes use the same letters everywhere:
     M   subgraphs in a batch            K, E    nodes and typed edges in a subgraph
     A   anchors                         S       samples drawn from a subgraph
     V   concepts in a replay batch      Q       negatives for an edge
-    R   relations in the schema
+    R   relations in the schema         L       right labels of one example
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,7 @@ import jax
 import numpy as np
 
 Array = np.ndarray | jax.Array  # built on the host, then used on the device
+KIND_NAMES = ("retrieval", "matching", "vqa")
 Scoring = Literal["vqa", "vqacl", "normalised", "tdiuc"]  # `tasks/answers.py` has each one's rules
 
 
@@ -93,7 +94,7 @@ class Example(NamedTuple):
 
 
 def kind_of(examples: Sequence[Example]) -> str:
-    """The kind of task that the examples make: "retrieval", "matching" or "vqa"."""
+    """The kind of task that the examples make: one of `KIND_NAMES`."""
     text = examples[0].captions[0] if examples else ""
     return {Statement: "matching", Question: "vqa"}.get(type(text), "retrieval")
 
@@ -213,6 +214,24 @@ class PairBatch(NamedTuple):
     mask: Array  # [N] False on padding
 
 
+class LabelledBatch(NamedTuple):
+    """Real images, each with a statement or a question, padded to a fixed size."""
+
+    images: Array  # [N, Di]
+    texts: Array  # [N, Dt]
+    labels: Array  # [N, L] the right outputs of the task's head
+    credits: Array  # [N, L] what each would earn; 0 on padding
+    mask: Array  # [N] False on padding
+
+
+class LabelledTexts(NamedTuple):
+    """A row for each image and each label that its texts have."""
+
+    images: np.ndarray  # [n]
+    labels: np.ndarray  # [n]
+    features: np.ndarray  # [n, Dt] the mean of those texts
+
+
 class Evidence(NamedTuple):
     """What the verifier accepted from one task: all that the memory is ever shown.
 
@@ -226,6 +245,8 @@ class Evidence(NamedTuple):
     confidence: np.ndarray  # [mentions] Eq. 3
     grounded: np.ndarray  # [mentions, Di] the regions that show the concept (Eq. 4)
     triplets: np.ndarray  # [triplets, 4] image, head concept, relation, tail concept
+    kind: str = "retrieval"
+    labelled: LabelledTexts | None = None  # where the texts fall into classes
 
 
 class SubgraphBatch(NamedTuple):
@@ -247,3 +268,4 @@ class SubgraphBatch(NamedTuple):
     anchor_mask: Array  # [M, A] a subgraph with no anchor is padding
     anchor_nodes: Array  # [M, A, K] whether the anchor is in the node's reservoir
     finished: Array  # [M] whether the anchors are from a finished task
+    kinds: Array  # [M] that task's kind, as a position in `KIND_NAMES`

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from comem_jax import Learner, UserError, check_data, cli
+from comem_jax.checking import report_text
 from comem_jax.data.scenes import scene_task
 from comem_jax.data.sources import Stream
 from tests.data.writers import picture, put, put_images, put_tar, table
@@ -38,6 +39,8 @@ def test_check_counts_what_is_there_and_goes_on_past_a_bad_task(root):
     assert shop == {
         "name": "shop",
         "format": "csv",
+        "kind": "retrieval",
+        "unseen": {"images": 0, "captions": 0},
         "splits": {
             "train": {"images": 17, "captions": 19},
             "val": {"images": 0, "captions": 0},
@@ -52,6 +55,23 @@ def test_check_counts_what_is_there_and_goes_on_past_a_bad_task(root):
         "error": None,
     }
     assert "Found: 'photo', 'words'" in wrong["error"]
+
+
+def test_check_reports_on_labels_and_on_answers(tmp_path):
+    for name in "abc":
+        put_images(tmp_path / name, range(4))
+    said = "image,statement,label\n0.jpg,Red,1\n0.jpg,red,0\n1.jpg,red,0\n1.jpg,big,0"
+    put(tmp_path / "a/train.csv", said)
+    put(tmp_path / "a/test.csv", "image,positive,negative\n2.jpg,red,blue")
+    for name, answers in (("b", ("Two", "2")), ("c", ("red", "blue"))):
+        rows = [(f"{n}.jpg", "What?", answer) for n, answer in enumerate((*answers, "2", "red"))]
+        for split, some in (("train", rows[:2]), ("test", rows[2:])):
+            put(tmp_path / f"{name}/{split}.csv", table([("image", "question", "answer"), *some]))
+    a, b, c = check_data(tmp_path, quick_config())
+    assert (a["true_share"], a["contradictions"]) == ({"train": 0.25, "test": 0.5}, 1)
+    assert [(r["answers"], r["unanswerable_share"]) for r in (b, c)] == [(1, 0.5), (2, 0)]
+    assert "25.0% of train" in report_text(a) and "2 images, 2 questions" in report_text(b)
+    json.dumps([a, b, c])
 
 
 def test_the_command_fails_with_one_message_where_a_run_would_stop(root, capsys):

@@ -78,7 +78,7 @@ sys.exit(main(flags))
 """
 IN_A_SAVE = "comem_jax.training.checkpoints.Checkpoints.save"
 AT_A_BOUNDARY = "comem_jax.training.trainer.Stage.finish"
-IN_EVALUATION = "comem_jax.tasks.retrieval.evaluate"
+IN_EVALUATION = "comem_jax.tasks.retrieval.Retrieval.evaluate"
 IN_A_STEP = "comem_jax.report.logs.MetricLog.write"
 ELSEWHERE = [
     "comem_jax.training.cache.ArrayCache.put",
@@ -316,15 +316,15 @@ def test_every_relative_path_resumes_with_the_same_settings(stream, tmp_path, mo
 
 
 def test_a_newer_format_is_refused_and_left_alone(stream, workdir, capsys):
-    edit_header(workdir / "checkpoints/task-0003", '"format": 1', '"format": 2')
+    edit_header(workdir / "checkpoints/task-0003", '"format": 2', '"format": 3')
     before = files_of(workdir)
     assert main(quick_flags(stream, workdir)) == 1
-    assert "in format 2" in capsys.readouterr().err and files_of(workdir) == before
+    assert "in format 3" in capsys.readouterr().err and files_of(workdir) == before
 
 
 def test_an_older_format_goes_through_its_migrations(workdir, monkeypatch):
-    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 2)
-    monkeypatch.setitem(checkpoints._MIGRATIONS, 1, lambda old: old._replace(facts={"new": True}))
+    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 3)
+    monkeypatch.setitem(checkpoints.MIGRATIONS, 2, lambda old: old._replace(facts={"new": True}))
     assert last_checkpoint(workdir).facts == {"new": True}
 
 

@@ -1,7 +1,9 @@
 """From raw alignment scores to confidences, and how well they separate."""
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
+
+from comem_jax.ranking import auroc
 
 _RIDGE = 1e-3  # keeps the fit finite when the classes separate perfectly
 
@@ -32,9 +34,6 @@ def mean_auroc(scores: np.ndarray, labels: np.ndarray) -> float | None:
 
     Ranking within a concept gives no credit for knowing which words are frequent.
     """
-    positives, negatives = labels.sum(axis=0), (~labels).sum(axis=0)
-    scored = (positives > 0) & (negatives > 0)
-    if not scored.any():
-        return None
-    wins = (stats.rankdata(scores, axis=0) * labels).sum(axis=0) - positives * (positives + 1) / 2
-    return float(np.mean(wins[scored] / (positives * negatives)[scored]))
+    scored = np.flatnonzero(labels.any(axis=0) & ~labels.all(axis=0))
+    found = [auroc(scores[:, column], labels[:, column]) for column in scored]
+    return float(np.mean(found)) if found else None

@@ -60,7 +60,9 @@ def _built(stream: str, settings: str) -> dict[str, Task]:
     elif stream == "vqacl":  # the five shapes are the object groups
         groups = list(enumerate(DOMAINS["studio"].shapes, start=1))
         cells = {
-            skill: {g: question_task(skill, "studio", [skill], shape, **sizes) for g, shape in groups}
+            skill: {
+                g: question_task(skill, "studio", [skill], shape, **sizes) for g, shape in groups
+            }
             for skill in (_FOUR_SKILLS if options["skills"] == "four" else SKILLS)
         }
         tasks = arranged(cells, options["by_group"], options["unseen_group"])

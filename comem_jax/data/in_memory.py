@@ -11,10 +11,11 @@ import numpy as np
 from PIL import Image
 
 from comem_jax.data.images import BadImage, as_viewed
-from comem_jax.types import Example, ImageSource, UserError
+from comem_jax.types import Example, ImageSource, Question, Statement, UserError, kind_of
 
 ImageLike = str | os.PathLike | Image.Image | np.ndarray
-Captioned = Iterable[tuple[ImageLike, str | Sequence[str]]]
+_Texts = str | Sequence[str]
+Captioned = Iterable[tuple[ImageLike, _Texts] | tuple[ImageLike, str, bool | _Texts]]
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,42 @@ def as_image_source(image: ImageLike) -> ImageSource:
 
 
 def as_examples(rows: Captioned) -> list[Example]:
-    """Rows of (image, one caption or several). Rows that share an image are merged."""
+    """Rows that share an image are merged. All have one of these forms:
+
+    retrieval   (image, a caption or several)
+    matching    (image, statement, True or False)
+    vqa         (image, question, an answer or several)
+    """
     merged: dict[ImageSource, list[str]] = {}
+    kinds = set()
     for index, row in enumerate(rows):
-        if not isinstance(row, tuple | list) or len(row) != 2:
+        texts = _texts(row, index)
+        kinds.add(kind_of([Example(Path(), tuple(texts))]))
+        if len(kinds) > 1:
             raise UserError(
-                f"Row {index} is not a pair. Give (image, caption) or (image, [captions])."
+                f"Row {index} mixes {' and '.join(sorted(kinds))}. Give each its own task."
             )
-        texts: list[Any] = list(row[1]) if isinstance(row[1], tuple | list) else [row[1]]
-        if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
-            raise UserError(f"Row {index} needs a caption, or a list of them, but has {row[1]!r}.")
-        merged.setdefault(as_image_source(row[0]), []).extend(text.strip() for text in texts)
+        merged.setdefault(as_image_source(row[0]), []).extend(texts)
     return [Example(image, tuple(texts)) for image, texts in merged.items()]
+
+
+def _texts(row: Any, index: int) -> list[str]:
+    if not isinstance(row, tuple | list) or len(row) not in (2, 3):
+        raise UserError(
+            f"Row {index} is not a pair or a triple. Give (image, caption), (image, [captions]), "
+            "(image, statement, True or False) or (image, question, answer)."
+        )
+    if len(row) == 2:
+        return _filled(row[1], f"Row {index} needs a caption, or a list of them")
+    [text] = _filled([row[1]], f"Row {index} needs one statement or question")
+    if isinstance(row[2], bool | np.bool_):
+        return [Statement(text.lower(), bool(row[2]))]
+    answers = _filled(row[2], f"Row {index} needs True or False, or answers as text")
+    return [Question(text, tuple(answers))]
+
+
+def _filled(value: Any, need: str) -> list[str]:
+    texts = list(value) if isinstance(value, tuple | list) else [value]
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise UserError(f"{need}, but has {value!r}.")
+    return [text.strip() for text in texts]

@@ -1,12 +1,14 @@
 """One split's features at the cut, and the padded batches drawn from them."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from comem_jax.types import Encoder, Example, PairBatch
+from comem_jax.types import Encoder, Example, LabelledBatch, PairBatch
+
+_MOST_LABELS = 10  # as many as VQA has people
 
 
 class Pairs(NamedTuple):
@@ -16,6 +18,7 @@ class Pairs(NamedTuple):
     texts: np.ndarray  # [distinct captions, Dt]
     caption_texts: np.ndarray  # [captions] rows of `texts`, image by image
     caption_counts: np.ndarray  # [N]
+    captions: Sequence[Any] = ()  # the texts themselves, with any labels
 
     @classmethod
     def encode(cls, examples: Sequence[Example], encoder: Encoder) -> Self:
@@ -26,6 +29,7 @@ class Pairs(NamedTuple):
             texts=encoder.texts(list(rows)),
             caption_texts=np.array(caption_texts),
             caption_counts=np.array([len(example.captions) for example in examples]),
+            captions=[text for example in examples for text in example.captions],
         )
 
     @property
@@ -51,3 +55,35 @@ class Pairs(NamedTuple):
         images, texts = np.resize(rows, (size, 2)).T
         mask = np.arange(size) < len(rows)
         return PairBatch(self.images[images], self.texts[texts], texts.astype(np.int32), mask)
+
+
+class LabelledPairs(NamedTuple):
+    """Pairs that are each an example of their own, with a target, to draw from as from `Pairs`."""
+
+    pairs: Pairs
+    images: np.ndarray  # [captions] the image of each
+    labels: np.ndarray  # [captions, L]
+    credits: np.ndarray  # [captions, L]
+
+    @classmethod
+    def of(cls, pairs: Pairs, targets: Iterable[Mapping[int, float]]) -> Self:
+        """`targets` gives, for each caption, the credit of each right label."""
+        labels = np.zeros((len(pairs.captions), _MOST_LABELS), np.int32)
+        credits = np.zeros(labels.shape, np.float32)
+        for row, target in enumerate(targets):
+            best = sorted(target, key=lambda label: -target[label])[:_MOST_LABELS]
+            labels[row, : len(best)], credits[row, : len(best)] = best, [target[b] for b in best]
+        return cls(pairs, pairs.caption_images, labels, credits)
+
+    def batch_count(self, batch_size: int) -> int:
+        return math.ceil(len(self.labels) / batch_size)
+
+    def epoch(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Every caption once, as batches [n] of rows."""
+        return np.array_split(rng.permutation(len(self.labels)), self.batch_count(batch_size))
+
+    def batch(self, rows: np.ndarray, size: int) -> LabelledBatch:
+        mask, rows = np.arange(size) < len(rows), np.resize(rows, size)
+        images, texts = self.images[rows], self.pairs.caption_texts[rows]
+        features = self.pairs.images[images], self.pairs.texts[texts]
+        return LabelledBatch(*features, self.labels[rows], self.credits[rows], mask)

@@ -31,7 +31,9 @@ def _asked(image: SceneImage, skills: Sequence[str], shape: str) -> Example:
     for view in views:
         for skill, (text, answer) in _questions(image, view).items():
             if skill in skills:
-                questions.append(Question(text, (answer,), skill, _ANSWER_TYPES.get(skill, "other")))
+                questions.append(
+                    Question(text, (answer,), skill, _ANSWER_TYPES.get(skill, "other"))
+                )
     return Example(image, tuple(questions))
 
 

@@ -11,11 +11,11 @@ _DOMAIN = "studio"
 # Each gives a statement with a gap, and the word that fills it. A colour or a shape picks out one
 # object of a scene, so any other word in the gap makes the statement false.
 FAMILIES: dict[str, Callable[[View], tuple[str, str]]] = {
-    "spatial": lambda v: (f"a {v.subject.shape} {{}} a {v.other.shape}", v.relation),
-    "size": lambda v: (f"a {{}} {v.subject.colour} {v.subject.shape}", v.subject.size),
-    "material": lambda v: (f"a {{}} {v.subject.colour} {v.subject.shape}", v.subject.material),
-    "color": lambda v: (f"a {{}} {v.subject.shape}", v.subject.colour),
-    "shape": lambda v: (f"a {v.subject.colour} {{}}", v.subject.shape),
+    "spatial": lambda v: (f"the {v.subject.shape} {{}} the {v.other.shape}", v.relation),
+    "size": lambda v: (f"the {{}} {v.subject.colour} {v.subject.shape}", v.subject.size),
+    "material": lambda v: (f"the {{}} {v.subject.colour} {v.subject.shape}", v.subject.material),
+    "color": lambda v: (f"the {{}} {v.subject.shape}", v.subject.colour),
+    "shape": lambda v: (f"the {v.subject.colour} {{}}", v.subject.shape),
 }
 
 
@@ -33,7 +33,9 @@ def matching_task(family: str, *, train: int, val: int, test: int) -> Task:
 
     novel = scene_images(_DOMAIN, "test", test, lambda s: is_unseen(s.first) & is_unseen(s.second))
     unseen = _balanced(family, novel)
-    return Task(family, split("train", train), split("val", val), split("test", test), unseen=unseen)
+    return Task(
+        family, split("train", train), split("val", val), split("test", test), unseen=unseen
+    )
 
 
 def is_unseen(item: SceneObject) -> bool:

@@ -1,5 +1,6 @@
 """The paper's losses, as pure functions of arrays. Each ignores padding."""
 
+from comem_jax.losses.classification import cross_entropy
 from comem_jax.losses.composition import product_of_experts, relation_contrast
 from comem_jax.losses.contrastive import info_nce
 from comem_jax.losses.distillation import (
@@ -19,6 +20,7 @@ from comem_jax.losses.masking import masked_mean, masked_softmax
 
 __all__ = [
     "candidate_entropy",
+    "cross_entropy",
     "feature_distillation",
     "hull_distance",
     "info_nce",

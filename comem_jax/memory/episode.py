@@ -32,6 +32,7 @@ class Episode:
     anchors: np.ndarray  # [A, D]
     anchor_images: np.ndarray  # [A] images averaged into each
     reservoirs: np.ndarray  # [memberships, 2] anchor, a concept that most of its images show
+    kind: str = "retrieval"  # of the task, which says what head to rehearse
 
     @property
     def vector_bytes(self) -> int:

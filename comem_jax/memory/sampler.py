@@ -10,7 +10,7 @@ from scipy import sparse
 from comem_jax.memory.memory import ConceptMemory
 from comem_jax.memory.settings import SamplerSettings
 from comem_jax.memory.subgraphs import TaskGraph
-from comem_jax.types import SubgraphBatch
+from comem_jax.types import KIND_NAMES, SubgraphBatch
 
 _DISTRACTORS = 32  # slots of the vocabulary that no subgraph can take
 
@@ -91,6 +91,7 @@ class Sampler:
             member[slot, : len(nodes)] = [node in task.anchor_nodes[anchor] for node in nodes]
 
         batch.finished[row] = episode.task < self.current_task
+        batch.kinds[row] = KIND_NAMES.index(episode.kind)
         batch.anchors[row, : len(anchors)] = episode.anchors[anchors]
         batch.anchor_mask[row, : len(anchors)] = True
         batch.nodes[row, : len(nodes)] = task.vertices[nodes]
@@ -165,4 +166,5 @@ class Sampler:
             anchor_mask=np.zeros((m, a), bool),
             anchor_nodes=np.zeros((m, a, k), bool),
             finished=np.zeros(m, bool),
+            kinds=np.zeros(m, np.int32),
         )

@@ -1,14 +1,14 @@
 """Condenses one task's evidence into an episode. Nothing per image is left in the result."""
 
 from collections.abc import Sequence
-from itertools import islice
 
 import numpy as np
 
-from comem_jax.memory.anchors import Anchor, Supports, choose_anchors, decayed_gaps
+from comem_jax.memory.anchors import Anchor
 from comem_jax.memory.episode import STORED, Episode
+from comem_jax.memory.pooling import task_anchors
 from comem_jax.memory.settings import MemorySettings
-from comem_jax.types import Concept, Evidence
+from comem_jax.types import Evidence
 
 _MIN_LINK_IMAGES = 2  # one sighting of a pair of concepts is mostly the parser's noise
 
@@ -29,7 +29,7 @@ def write_episode(
     if settings.paired:
         features = np.concatenate([features, evidence.text_features], axis=1)
 
-    anchors = _anchors(task, evidence, features, earlier, settings)
+    anchors = task_anchors(task, evidence, features, earlier, settings)
     vectors = np.reshape([anchor.feature for anchor in anchors], (-1, features.shape[1]))
     if settings.noise and anchors:
         vectors = vectors + settings.noise * features.std(axis=0) * rng.normal(size=vectors.shape)
@@ -47,6 +47,7 @@ def write_episode(
         anchors=vectors.astype(STORED),
         anchor_images=np.array([len(anchor.images) for anchor in anchors], np.int32),
         reservoirs=_reservoirs(anchors, shown, settings.paired),
+        kind=evidence.kind,
     )
 
 
@@ -81,44 +82,6 @@ def prototypes(evidence: Evidence, settings: MemorySettings) -> np.ndarray:
         for seen, group in enumerate(groups, start=1):
             prototype += max(settings.prototype_rate, 1 / seen) * (group.mean(axis=0) - prototype)
     return result
-
-
-def _anchors(
-    task: int,
-    evidence: Evidence,
-    features: np.ndarray,
-    earlier: Sequence[Episode],
-    settings: MemorySettings,
-) -> list[Anchor]:
-    supports = []
-    for index, concept in enumerate(evidence.concepts):
-        rows = evidence.mentions[:, 1] == index
-        images = evidence.mentions[rows, 0]
-        vectors = features[images] if settings.paired else evidence.grounded[rows]
-        old = [(_reservoir(episode, concept), task - episode.task) for episode in earlier]
-        gaps = decayed_gaps(vectors, old, settings.anchor_decay)
-        weights = evidence.confidence[rows]
-        supports.append(Supports(images, vectors, weights, gaps, settings.anchors_per_concept))
-
-    unused = np.ones(len(features), dtype=bool)
-    most = int(settings.budget_mb * 1e6) // (features.shape[1] * STORED().itemsize)
-    named = list(islice(choose_anchors(supports, unused, settings.pool_size), most))
-    if not settings.keep_unnamed or not unused.any():
-        return named
-
-    # Images that no concept claimed are still worth remembering, and in a task with few words
-    # they are the most. The two lists are interleaved so that eviction cuts both in proportion.
-    rest = np.flatnonzero(unused)
-    others = Supports(rest, features[rest], np.ones(len(rest)), np.full(len(rest), np.inf), most)
-    unnamed = [a._replace(owner=-1) for a in choose_anchors([others], unused, settings.pool_size)]
-    ranks = [(index + 0.5) / len(part) for part in (named, unnamed) for index in range(len(part))]
-    both = named + unnamed
-    return [both[index] for index in np.argsort(ranks, kind="stable")]
-
-
-def _reservoir(episode: Episode, concept: Concept) -> np.ndarray:
-    index = episode.concepts.index(concept) if concept in episode.concepts else -1
-    return episode.anchors[episode.reservoirs[episode.reservoirs[:, 1] == index, 0]]
 
 
 def _reservoirs(anchors: Sequence[Anchor], shown: np.ndarray, whole_images: bool) -> np.ndarray:

@@ -8,9 +8,11 @@ from ml_collections import ConfigDict
 
 from comem_jax.backbones import Heads, ModelShape
 from comem_jax.randomness import Seeds
-from comem_jax.types import Encoder, PairBatch, Snapshot, Task
+from comem_jax.tasks import Model
+from comem_jax.types import Encoder, LabelledBatch, PairBatch, Snapshot, Task
 
-Params = dict[str, Any]  # modules by optimizer group; "student" holds the model's `Heads`
+Params = dict[str, Any]  # modules by optimizer group; `Model.of` picks out those that are served
+RealBatch = PairBatch | LabelledBatch
 Scalars = dict[str, jax.Array]
 Statistics = dict[str, float]
 
@@ -45,7 +47,7 @@ class Method:
         return {}
 
     def terms(
-        self, params: Params, teacher: Heads, pairs: PairBatch, drawn: Any
+        self, params: Params, teacher: Model, pairs: RealBatch, drawn: Any
     ) -> tuple[Scalars, Scalars]:
         """The loss terms to add to the task's, unweighted, and statistics to log. Pure."""
         return {}, {}

@@ -11,10 +11,11 @@ from comem_jax import concepts
 from comem_jax.backbones import Heads, ModelShape, image_embeddings, text_embeddings
 from comem_jax.losses import candidate_entropy
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
-from comem_jax.methods.base import Method, Params, Scalars, Statistics
+from comem_jax.methods.base import Method, Params, RealBatch, Scalars, Statistics
 from comem_jax.methods.comem_objective import TERMS, Replay, build_networks, replay_terms
 from comem_jax.randomness import Seeds
-from comem_jax.types import Concept, Encoder, PairBatch, Snapshot, Task
+from comem_jax.tasks import KINDS, Model
+from comem_jax.types import Concept, Encoder, Snapshot, Task
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class CoMem(Method):
 
     def start_task(self, task: Task, teacher: Heads, seeds: Seeds) -> Statistics:
         """Induction. The teacher is frozen, so once a task gives what every epoch would."""
-        settings = self.verifier.settings
+        settings, kind = self.verifier.settings, KINDS[task.kind]
         self._domain = task.name
         self._sample = concepts.observe(
             task.train,
@@ -58,8 +59,11 @@ class CoMem(Method):
             held_out_share=settings.held_out_share,
             min_images=self.config.memory.pool_size,
             max_concepts=settings.max_concepts,
+            asserts=kind.asserts,
+            label=kind.label,
         )
-        if warning := concepts.parser_warning(self._sample.triplet_share):
+        warning = concepts.parser_warning(self._sample.triplet_share)
+        if warning and task.kind != "vqa":  # a question seldom states a relation
             logger.warning("%r: %s", task.name, warning)
         self.verifier.fit(self._sample, teacher, seeds)
         self._verdict = self.verifier.verify(self._sample, teacher)
@@ -91,13 +95,13 @@ class CoMem(Method):
         return {name: loss[name] * factors.get(name, 1) for name in TERMS if loss[name]}
 
     def terms(
-        self, params: Params, teacher: Heads, pairs: PairBatch, drawn: Replay
+        self, params: Params, teacher: Model, pairs: RealBatch, drawn: Replay
     ) -> tuple[Scalars, Scalars]:
         terms, statistics = replay_terms(
             params, teacher, drawn, self.config, self.shape.image.width
         )
         # The compiler removes the work behind a term that is not returned.
-        return {name: terms[name] for name in TERMS if self.config.loss[name]}, statistics
+        return {name: term for name, term in terms.items() if self.config.loss[name]}, statistics
 
     def end_task(self, student: Heads, seeds: Seeds) -> Statistics:
         """Rechecks the queue with the next teacher, then lets go of everything per image."""

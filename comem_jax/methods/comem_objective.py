@@ -13,9 +13,19 @@ from comem_jax import losses
 from comem_jax.backbones import Heads
 from comem_jax.methods.base import Params, Scalars
 from comem_jax.replay import Aggregator, EdgeAnchors, Generator, RelationMaps, Summary
-from comem_jax.types import Array, SubgraphBatch
+from comem_jax.tasks import Model
+from comem_jax.types import KIND_NAMES, Array, SubgraphBatch
 
-TERMS = ("distillation", "replay_contrast", "poe", "relation", "generator", "hull", "edge")
+TERMS: tuple[str, ...] = (
+    "distillation",
+    "replay_contrast",
+    "poe",
+    "relation",
+    "generator",
+    "hull",
+    "edge",
+)
+TERMS += ("outputs",)  # only once the model has a fusion head
 
 
 class Replay(NamedTuple):
@@ -53,10 +63,10 @@ def build_networks(
 
 
 def replay_terms(
-    params: Params, teacher: Heads, replay: Replay, config: ConfigDict, image_width: int
+    params: Params, teacher: Model, replay: Replay, config: ConfigDict, image_width: int
 ) -> tuple[Scalars, Scalars]:
-    """Every one of `TERMS`, unweighted, and statistics to log."""
-    step = _Rehearsal(params, teacher, replay, config, image_width)
+    """Each of `TERMS`, unweighted, and statistics to log."""
+    step = _Rehearsal(params, teacher.heads, replay, config, image_width)
     distillation, gate_statistics = step.distillation()
     generator_terms, generator_statistics = step.generator_terms()
     terms = {
@@ -66,6 +76,8 @@ def replay_terms(
         "relation": step.relation_contrast(),
         **generator_terms,
     }
+    if teacher.fusions:
+        terms["outputs"] = step.output_distillation(teacher, Model.of(params))
     return terms, gate_statistics | generator_statistics
 
 
@@ -95,6 +107,7 @@ class _Rehearsal:
         replayed = self._detached(mean[:, None] + config.replay.spread * noise)
         self.replayed = replayed.reshape(-1, replayed.shape[-1])  # [M * S, D]
         self.real = jnp.repeat(batch.anchor_mask.any(axis=1), count)
+        self.finished = self.real & jnp.repeat(batch.finished, count)
         self.images = self._embed(self.student, self.replayed)
         self.centres = self._embed(self.student, self._detached(mean))  # [M, J]
 
@@ -103,13 +116,12 @@ class _Rehearsal:
         config, words = self.config, self.batch.vocabulary_mask
         old_images = self._embed(self.teacher, self.replayed)
         old_logits = self.scale * old_images @ self.teacher_prompts.T
-        finished = self.real & jnp.repeat(self.batch.finished, config.replay.samples)
-        kept, statistics = finished, {}
+        kept, statistics = self.finished, {}
         if config.replay.entropy_gate:
             entropy = losses.candidate_entropy(stop_gradient(old_logits), words)
             kept &= entropy <= self.replay.entropy_threshold
             # NaN marks a rate that this step cannot measure, and is left out of the logs.
-            rate = kept.sum() / finished.sum()
+            rate = kept.sum() / self.finished.sum()
             statistics["gate/replay_pass"] = jnp.where(words.any(), rate, jnp.nan)
 
         features = losses.feature_distillation(old_images, self.images, kept)
@@ -127,6 +139,27 @@ class _Rehearsal:
             new_logits = self.scale * self.images @ self.prompts.T
             logits = losses.logit_distillation(old_logits, new_logits, kept, words)
         return logits + config.loss.feature_weight * features, statistics
+
+    def output_distillation(self, teacher: Model, student: Model) -> jax.Array:
+        """Eq. 14 for the matching and VQA heads, each on what is replayed of its own tasks.
+
+        The teacher gives no chance to an answer that is newer than itself. So this also keeps
+        the new answers from taking over the old questions.
+        """
+        batch, count = self.batch, self.config.replay.samples
+        if self.config.memory.paired:
+            texts = self.replayed[:, self.image_width :]
+        else:  # the subgraph's prompts stand in for the text that its anchors lack
+            prompts = jnp.asarray(self.replay.prompts)[batch.nodes]
+            texts = losses.masked_mean(prompts, batch.node_mask[..., None], 1).repeat(count, 0)
+        old = self._embed(teacher.heads, self.replayed), teacher.heads.embed_texts(texts)
+        new = self.images, student.heads.embed_texts(texts)
+        total = jnp.zeros(())
+        for kind, head in student.fusions.items():
+            rows = self.finished & jnp.repeat(batch.kinds == KIND_NAMES.index(kind), count)
+            logits = teacher.fusions[kind](*old), head(*new)
+            total += losses.logit_distillation(*logits, rows, head.in_use)
+        return total
 
     def replay_contrast(self) -> jax.Array:
         """The replay half of Eq. 13. Nested or much alike subgraphs are no negatives."""

@@ -5,9 +5,13 @@ python -m comem_jax.main --config=configs/retrieval.py:smoke     no download, un
 python -m comem_jax.main --config=configs/retrieval.py:paper     the paper's hyperparameters
 """
 
+from collections.abc import Mapping
+
 from ml_collections import ConfigDict
 
 from comem_jax.types import UserError
+
+Changes = Mapping[str, object]  # values by dotted key
 
 DEFAULTS = {
     "seed": 42,
@@ -36,7 +40,7 @@ DEFAULTS = {
         "vqacl": {
             "skills": "ten",  # or "four": recognition, judge, count and color
             "by_group": True,  # a task for each skill and object group; else for each skill
-            "unseen_group": 5,  # trained in the first skill only, and tested in the rest; 0 for none
+            "unseen_group": 5,  # trained in the first skill only, tested in the rest; 0 for none
         },
         "clove": {
             "stream": "scene",  # or "function"
@@ -59,6 +63,12 @@ DEFAULTS = {
         "clip_norm": 1.0,
         "logit_scale": 40.0,  # of the training losses; the checkpoint's own is left alone
     },
+    "fusion": {  # the head for matching, and the one for VQA
+        "hidden": 256,
+        "learning_rate": 2e-3,
+        "new_answers": 1000,  # the most that one task may add to the vocabulary, commonest first
+        "blind": False,  # ignore the image: the control for what the text alone gives away
+    },
     "teacher": {
         "kind": "previous",  # the model after the last task; or "initial", or "ema" of the student
         "decay": 0.999,  # for "ema"
@@ -66,6 +76,7 @@ DEFAULTS = {
     "loss": {  # the weights of Eq. 12; 0 removes a term and its cost
         "distillation": 10.0,  # Eq. 14
         "feature_weight": 0.5,  # beta, within Eq. 14
+        "outputs": 10.0,  # Eq. 14 on the outputs of the fusion heads
         "replay_contrast": 0.0,  # the replay half of Eq. 13; off, as docs/results.md explains
         "poe": 0.0,  # Eq. 15; likewise
         "relation": 0.0,  # Eq. 16; likewise
@@ -151,7 +162,7 @@ DEFAULTS = {
     },
 }
 
-PRESETS: dict[str, dict[str, object]] = {
+PRESETS: dict[str, Changes] = {
     "smoke": {
         "backbone": "tiny",
         "data.scenes.train": 96,
@@ -176,6 +187,7 @@ PRESETS: dict[str, dict[str, object]] = {
         "train.logit_scale": 100.0,
         "loss.distillation": 1.0,
         "loss.feature_weight": 0.5,
+        "loss.outputs": 1.0,
         "loss.replay_contrast": 1.0,
         "loss.poe": 0.5,
         "loss.relation": 0.5,
@@ -200,8 +212,14 @@ PRESETS: dict[str, dict[str, object]] = {
 
 
 def get_config(preset: str = "") -> ConfigDict:
-    if preset and preset not in PRESETS:
-        raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+    return derived({}, PRESETS, preset)
+
+
+def derived(changes: Changes, presets: Mapping[str, Changes], preset: str) -> ConfigDict:
+    """`DEFAULTS`, then another config's `changes`, then this file's `preset`, then its own."""
+    if preset and preset not in presets:
+        raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(presets)}.")
     config = ConfigDict(DEFAULTS)
-    config.update_from_flattened_dict(PRESETS.get(preset, {}))
+    for layer in (changes, PRESETS.get(preset, {}), presets.get(preset, {})):
+        config.update_from_flattened_dict(layer)
     return config.lock()

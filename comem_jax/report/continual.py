@@ -1,14 +1,19 @@
 """The summary metrics of a stream, from its score matrix."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 Score = float | None
+Matrix = Sequence[Sequence[Score]]
+Metrics = dict[str, Score]
 
 
 def continual_metrics(
-    scores: Sequence[Sequence[Score]], zero_shot: Sequence[Score]
-) -> dict[str, Score]:
+    scores: Matrix, zero_shot: Sequence[Score], among: Sequence[int] | None = None
+) -> Metrics:
     """With R[i][j] = `scores[i][j]`, the score on task j after training task i, of T:
 
         last        mean of R[T][j]
@@ -20,18 +25,60 @@ def continual_metrics(
 
     A metric is None where it is undefined, as most are for a single row, and where a score that
     it needs is None: a mean over whichever tasks happen to be left would mislead.
+
+    Args:
+        among: the tasks j to take the means over; by default all.
     """
-    final, old, new = (scores[-1] if scores else []), range(len(scores) - 1), range(1, len(scores))
+    among = range(len(zero_shot)) if among is None else among
+    final = scores[-1] if scores else [None] * len(zero_shot)
+    old, new = [j for j in among if j < len(scores) - 1], [j for j in among if 0 < j < len(scores)]
     columns = list(zip(*scores, strict=True))
-    best = [_reduced(max, columns[j][j:-1]) for j in old]
+    best = {j: _reduced(max, columns[j][j:-1]) for j in old}
     return {
-        "last": _mean(final),
-        "average": _mean(score for row in scores for score in row),
+        "last": _mean(final[j] for j in among),
+        "average": _mean(row[j] for row in scores for j in among),
         "transfer": _mean(_mean(columns[j][:j]) for j in new),
         "forgetting": _mean(_minus(best[j], final[j]) for j in old),
         "bwt": _mean(_minus(final[j], scores[j][j]) for j in old),
         "fwt": _mean(_minus(scores[j - 1][j], zero_shot[j]) for j in new),
     }
+
+
+def progress(scores: Matrix, zero_shot: Sequence[Score]) -> list[Metrics]:
+    """The metrics after each task, as if the stream had ended there."""
+    return [continual_metrics(scores[:n], zero_shot, range(n)) for n in range(1, len(scores) + 1)]
+
+
+def by_kind(scores: Matrix, zero_shot: Sequence[Score], kinds: Sequence[str]) -> dict[str, Metrics]:
+    """The metrics over each kind's tasks. Other kinds' tasks still count as time to forget in."""
+    return {
+        kind: continual_metrics(scores, zero_shot, [j for j, k in enumerate(kinds) if k == kind])
+        for kind in kinds
+    }
+
+
+def by_skill(
+    scores: Matrix, zero_shot: Sequence[Score], names: Sequence[str], sizes: Sequence[float]
+) -> dict[str, Any] | None:
+    """VQACL's view of tasks named like `count-G3`: a row and a column for each skill, else None.
+
+    A skill's score is over all its questions, of which each task has `sizes`.
+    """
+    matches = [re.fullmatch(r"(.+)-G\d", name) for name in names]
+    skills = [match[1] for match in matches if match]
+    if not names or len(skills) < len(names) or not all(sizes):
+        return None
+    cells = {skill: [j for j, s in enumerate(skills) if s == skill] for skill in skills}
+
+    def pooled(row: Sequence[Score]) -> list[Score]:
+        return [
+            _reduced(partial(fmean, weights=[sizes[j] for j in js]), (row[j] for j in js))
+            for js in cells.values()
+        ]
+
+    ends = [js[-1] for js in cells.values() if js[-1] < len(scores)]
+    rows = [pooled(scores[end]) for end in ([0] if len(scores) == 1 else ends)]  # as `joint` has
+    return {"skills": list(cells), "scores": rows, **continual_metrics(rows, pooled(zero_shot))}
 
 
 def _mean(values: Iterable[Score]) -> Score:

@@ -1,37 +1,95 @@
-"""The score matrix as text."""
+"""A run's scores as text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from comem_jax.display import printable
 from comem_jax.report.continual import Score, continual_metrics
 
 _SUMMARY = ("last", "average", "transfer", "forgetting", "bwt", "fwt")
+_RUNNING = ("last", "forgetting", "bwt", "fwt")
+_WIDEST = 8  # tasks; a longer stream gets a row for each in place of a column
 
 
 def score_table(results: Mapping[str, Any]) -> str:
-    """A zero-shot row, a row after each stage, and the continual metrics."""
-    labels = ["zero-shot", *(f"after {name}" for name in _numbered(results["stages"]))]
-    watched = results["watched"]
-    extra = [f"{printable(column['name'])} (watched)" for column in watched]
-    rows = [[next(iter(results["metrics"]), ""), *_numbered(results["tasks"]), "mean", *extra]]
-    for model, scores in enumerate([results["zero_shot"], *results["scores"]]):
-        mean = continual_metrics([scores], scores)["last"]
-        others = [[column["zero_shot"], *column["scores"]][model] for column in watched]
-        rows.append([labels[model], *map(_number, [*scores, mean, *others])])
-
+    """The scores before and after each stage, and the continual metrics."""
+    rows = _matrix(results) if len(results["tasks"]) <= _WIDEST else _row_for_each_task(results)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
-        "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
         for label, *cells in rows
     ]
     lines.insert(1, "-" * len(lines[0]))
-    summary = "   ".join(f"{name} {_number(results[name])}" for name in _SUMMARY)
     cost = (
         f"memory {results['memory_bytes'] / 1e6:.2f} MB   "
         f"trainable parameters {results['trainable_parameters']:,}"
     )
-    return "\n".join([*lines, "", summary, cost])
+    return "\n".join([*lines, "", _listed(results, _SUMMARY), *_by_kind(results), cost])
+
+
+def scores_text(scores: Mapping[str, float]) -> str:
+    """One evaluation, a score a line. A VQA accuracy is followed by its number of questions."""
+    rows = {printable(name): name for name in scores if not name.startswith("questions")}
+    width, lines = max(20, *(len(label) + 1 for label in rows)), []
+    for label, name in rows.items():
+        count = scores.get(name.replace("VQA accuracy", "questions")) if "VQA" in name else None
+        lines.append(f"{label:<{width}}{scores[name]:6.2f}" + (f"  of {count:,}" if count else ""))
+    return "\n".join(lines)
+
+
+def _matrix(results: Mapping[str, Any]) -> list[list[str]]:
+    labels = ["zero-shot", *(f"after {name}" for name in _numbered(results["stages"]))]
+    watched = results["watched"]
+    rows = [[_metric(results), *_numbered(results["tasks"]), "mean", *map(_watched, watched)]]
+    for model, scores in enumerate([results["zero_shot"], *results["scores"]]):
+        mean = continual_metrics([scores], scores)["last"]
+        others = [[column["zero_shot"], *column["scores"]][model] for column in watched]
+        rows.append([labels[model], *map(_number, [*scores, mean, *others])])
+    return rows
+
+
+def _row_for_each_task(results: Mapping[str, Any]) -> list[list[str]]:
+    """Each task's score at three times, and the metrics of the stream up to that task."""
+    scores, progress = results["scores"], results["progress"]
+    rows = [[_metric(results), "zero-shot", "learned", "now", *_RUNNING]]
+    for j, name in enumerate(_numbered(results["tasks"])):
+        then = scores[j][j] if j < len(progress) else None
+        running = [progress[j][key] if j < len(progress) else None for key in _RUNNING]
+        now = scores[-1][j] if scores else None
+        rows.append([name, *map(_number, [results["zero_shot"][j], then, now, *running])])
+    for column in results["watched"]:
+        first, now = _number(column["zero_shot"]), _number([None, *column["scores"]][-1])
+        rows.append([_watched(column), first, "", now, *[""] * len(_RUNNING)])
+    return rows
+
+
+def _by_kind(results: Mapping[str, Any]) -> Iterator[str]:
+    if len(results["by_kind"]) > 1:
+        for kind, metrics in results["by_kind"].items():
+            yield f"{kind} tasks: {_listed(metrics, _SUMMARY)}"
+    if results["by_skill"]:
+        yield f"by skill: {_listed(results['by_skill'], _SUMMARY)}"
+    for label, summaries in (("", results["summary"]), (", unseen", results["unseen"]["summary"])):
+        for kind, scores in summaries.items():
+            if scores and kind != "retrieval":
+                shown = {
+                    name.rpartition("/")[2]: score
+                    for name, score in scores.items()
+                    if not name.startswith("questions") and "question_type" not in name
+                }
+                yield f"{kind}{label}: {_listed(shown, list(shown))}"
+
+
+def _listed(scores: Mapping[str, Any], names: Sequence[str]) -> str:
+    return "   ".join(f"{printable(name)} {_number(scores[name])}" for name in names)
+
+
+def _metric(results: Mapping[str, Any]) -> str:
+    return ", ".join(dict.fromkeys(results["metrics"]))
+
+
+def _watched(column: Mapping[str, Any]) -> str:
+    return f"{printable(column['name'])} (watched)"
 
 
 def _number(score: Score) -> str:

@@ -5,30 +5,31 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from comem_jax.backbones import Heads, image_embeddings, text_embeddings
 from comem_jax.data.pairs import Pairs
 from comem_jax.losses import info_nce
+from comem_jax.tasks.base import Kind, Scores
+from comem_jax.tasks.model import Model, Predictor
 from comem_jax.types import PairBatch
 
-METRIC = "mR"
 _CUTOFFS = (1, 5, 10)
 _QUERY_CHUNK = 256
 _TIE = 1e-6  # equal embeddings can differ by rounding after a matrix product
 
 
-def loss(heads: Heads, batch: PairBatch, scale: float) -> jax.Array:
-    """InfoNCE on real pairs: both the task loss of Eq. 12 and the real half of Eq. 13."""
-    images, texts = heads.embed_images(batch.images), heads.embed_texts(batch.texts)
-    return info_nce(images, texts, batch.mask, batch.text_ids[:, None] == batch.text_ids, scale)
+class Retrieval(Kind):
+    name, metric = "retrieval", "mR"
+
+    def loss(self, model: Model, batch: PairBatch, scale: float) -> jax.Array:
+        """InfoNCE on real pairs: both the task loss of Eq. 12 and the real half of Eq. 13."""
+        images, texts = model.heads.embed_images(batch.images), model.heads.embed_texts(batch.texts)
+        return info_nce(images, texts, batch.mask, batch.text_ids[:, None] == batch.text_ids, scale)
+
+    def evaluate(self, predictor: Predictor, pairs: Pairs) -> Scores:
+        images, texts = predictor.embedded(pairs)
+        return retrieval_scores(images, texts[pairs.caption_texts], pairs.caption_images)
 
 
-def evaluate(heads: Heads, pairs: Pairs) -> dict[str, float]:
-    """`retrieval_scores` of the model on one split."""
-    images, texts = image_embeddings(heads, pairs.images), text_embeddings(heads, pairs.texts)
-    return retrieval_scores(images, texts[pairs.caption_texts], pairs.caption_images)
-
-
-def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> dict[str, float]:
+def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> Scores:
     """R@1, R@5, R@10 and mAP in both directions, and their means mR and mAP, as percentages.
 
     An image's query is a hit when any of its captions is in the top K. A wrong item that ties with
@@ -50,7 +51,7 @@ def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) 
         precisions = [np.mean(np.arange(1, len(query) + 1) / query) for query in ranks]
         scores[f"{direction}/mAP"] = 100 * float(np.mean(precisions))
     return {
-        METRIC: float(np.mean([value for name, value in scores.items() if "R@" in name])),
+        Retrieval.metric: float(np.mean([value for name, value in scores.items() if "R@" in name])),
         "mAP": float(np.mean([value for name, value in scores.items() if "mAP" in name])),
         **scores,
     }

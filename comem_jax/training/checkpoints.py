@@ -12,15 +12,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from comem_jax.training.migrations import FORMAT_VERSION, MIGRATIONS
 from comem_jax.types import Snapshot, UserError
 
 logger = logging.getLogger(__name__)
 
 _NAME = r"task-(\d+)(?:-step-(\d+))?"
-
-FORMAT_VERSION = 1
-# Entry n turns a snapshot of format n into one of format n + 1.
-_MIGRATIONS: dict[int, Callable[[Snapshot], Snapshot]] = {}
 
 
 class Mark(NamedTuple):
@@ -96,7 +93,7 @@ class Checkpoints:
                 f"The checkpoint {path} is damaged ({_brief(error)})."
             ) from error
         for version in range(header["format"], FORMAT_VERSION):
-            snapshot = _MIGRATIONS[version](snapshot)
+            snapshot = MIGRATIONS[version](snapshot)
         return snapshot
 
     def load_newest(self, marks: list[Mark]) -> tuple[Mark, Snapshot] | None:

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from comem_jax import concepts
 from comem_jax.backbones import text_coverage
 from comem_jax.data import sources
+from comem_jax.data.arranging import ArrangedStream
 from comem_jax.data.in_memory import Captioned, as_examples
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import admitted, unfit_to_learn
 from comem_jax.data.splits import SPLITS
 from comem_jax.data.task_reader import read_task
+from comem_jax.training.ordering import ordered
 from comem_jax.training.run import Run
-from comem_jax.types import Example, Task, UserError
+from comem_jax.types import Example, Task, UserError, kind_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +30,13 @@ def task_to_learn(run: Run, data: PathLike | Captioned, name: str | None, test: 
         task = read_task(Path(data), replace(options, held_out_share=0) if held_out else options)
     else:
         task = Task(f"task {len(run.stages) + 1}", as_examples(data), [], [])
+    if held_out and task.train and kind_of(held_out) != task.kind:
+        raise UserError(
+            f"The data makes a {task.kind} task, and the test rows a {kind_of(held_out)} one. "
+            "Give both in one form."
+        )
     if held_out:
-        task = replace(task, val=held_out, test=held_out, source={})
+        task = replace(task, val=held_out, test=held_out, unseen=(), source={})
     task = replace(task, name=str(name or task.name))
     return _trainable(run, admitted(task, options.max_skipped_share))
 
@@ -36,8 +44,9 @@ def task_to_learn(run: Run, data: PathLike | Captioned, name: str | None, test: 
 def rest_of_stream(run: Run) -> list[Task]:
     """The config's tasks that are still to learn. Those before them must be the run's own."""
     learned = run.learned
-    stream = sources.Stream(run.config.data, {column.name: column.source for column in learned})
-    for column, name in zip(learned, stream.names, strict=False):
+    stream = ArrangedStream(run.config.data, {column.name: column.source for column in learned})
+    names = _in_order(run, stream)
+    for column, name in zip(learned, names, strict=False):
         task = stream.to_score(name)
         found = run.board.column(task) if task else column
         if found.source.get("path", "") == column.source.get("path") and name == column.name:
@@ -53,7 +62,7 @@ def rest_of_stream(run: Run) -> list[Task]:
                 "with `comem learn`, or use a new workdir."
             )
         column.source = found.source
-    return [_trainable(run, stream.to_learn(name)) for name in stream.names[len(learned) :]]
+    return [_trainable(run, stream.to_learn(name)) for name in names[len(learned) :]]
 
 
 def sets_to_watch(run: Run, extra: Sequence[PathLike]) -> list[Task]:
@@ -83,6 +92,18 @@ def examples_to_score(run: Run, data: PathLike | Captioned, split: str) -> Seque
     if not (examples := getattr(admitted(task, options.max_skipped_share, [split]), split)):
         raise UserError(f"There are no {split} examples to score. Choose another split, or a file.")
     return examples
+
+
+def _in_order(run: Run, stream: ArrangedStream) -> list[str]:
+    """A run keeps the order that it began with, since the texts that decided it may have gone."""
+    config = run.config
+    if config.data.order == "default":
+        return stream.names
+    known = [column.name for column in run.board.tasks if column.name in stream.names]
+    settings = concepts.ConceptSettings(**config.concepts)
+    parser = concepts.Extractor(settings, run.encoder.cache, config.memory.pool_size)
+    new = [stream.read(name) for name in stream.names if name not in known]
+    return known + ordered(new, config.data.order, parser)
 
 
 def _trainable(run: Run, task: Task) -> Task:

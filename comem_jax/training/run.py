@@ -1,6 +1,7 @@
 """The loop over a stream: learn a task, score every task, save. It resumes wherever it stopped."""
 
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
-from comem_jax.backbones import Backbone, Heads
+from comem_jax.backbones import Backbone
 from comem_jax.concepts import warn_of_idle_gates
 from comem_jax.data import sources
 from comem_jax.display import progress_bar
 from comem_jax.report.logs import MetricLog
+from comem_jax.tasks import Model, Predictor
 from comem_jax.training.cache import feature_cache
 from comem_jax.training.checkpoints import DamagedCheckpoint, Mark
 from comem_jax.training.features import FeatureExtractor
@@ -21,7 +23,7 @@ from comem_jax.training.mesh import data_mesh
 from comem_jax.training.scoreboard import Column, Scoreboard
 from comem_jax.training.trainer import Stage, Trainer
 from comem_jax.training.workdir import Workdir
-from comem_jax.trees import filled_like, named_arrays
+from comem_jax.trees import named_arrays
 from comem_jax.types import Snapshot, Task, UserError
 
 logger = logging.getLogger(__name__)
@@ -61,7 +63,7 @@ class Run:
             self.board.plan(len(self.stages), tasks)
         for task in watched:
             self.board.watch(task)
-        self.board.measure(len(self.stages) + 1, self.heads_after)
+        self.board.measure(len(self.stages) + 1, self.model_after)
         self.write_reports()
 
         step = trainer.steps + self.mark.steps
@@ -75,16 +77,18 @@ class Run:
                     self._fall_back(before)
                     raise
 
-    def heads_after(self, stages: int) -> Heads | None:
+    def model_after(self, stages: int) -> Predictor | None:
         """The model as it was after that many stages; None if its checkpoint is lost."""
-        if stages in (0, len(self.stages)):
-            return self.trainer.student if stages else self.trainer.pretrained
+        if stages == len(self.stages):
+            return self.trainer.predictor
+        if not stages:
+            return Predictor(Model(self.trainer.pretrained, {}), {})
         try:
-            saved = self.workdir.checkpoints.load(Mark(stages)).part("trainer").part("params")
+            saved = self.workdir.checkpoints.load(Mark(stages)).part("trainer")
         except DamagedCheckpoint as error:
             logger.warning("%s That model's missing scores stay n/a.", error)
             return None
-        return filled_like({"student": self.trainer.student}, saved.arrays)["student"]
+        return self.trainer.predictor_in(saved)
 
     def results(self) -> dict[str, Any]:
         """The content of `results.json`."""
@@ -95,11 +99,12 @@ class Run:
         return {
             "method": self.config.method,
             "stages": [stage["name"] for stage in self.stages],
-            **self.board.results(len(self.stages)),
+            **self.board.results(len(self.stages), self.trainer.method.all_at_once),
             "memory_bytes": memory.pop("bytes"),
             "memory": memory,
-            "trainable_parameters": sizes.pop("student"),
+            "trainable_parameters": sizes.pop("student") + sizes.pop("fusion", 0),
             "other_parameters": sizes,
+            "answers": len(self.trainer.labels.get("vqa", ())),
             "statistics": [stage["statistics"] for stage in self.stages],
         }
 
@@ -134,7 +139,7 @@ class Run:
     def move_to(self, target: Workdir) -> None:
         """Copies the finished stages to `target`, which is this run's workdir from then on."""
         source, self.unfinished = self.workdir, None
-        self.board.tasks = self.learned
+        self.board.keep_first(len(self.learned))
         # The newest goes first: a copy that is cut short then lacks history, not the model.
         target.checkpoints.save(self.mark, self.snapshot())
         for mark in source.checkpoints.marks():
@@ -185,7 +190,7 @@ class Run:
             )
 
     def _learn_stage(self, tasks: Sequence[Task], before: Snapshot, log: MetricLog) -> None:
-        trainer, identity = self.trainer, _identity(tasks)
+        trainer, identity, started = self.trainer, _identity(tasks), time.perf_counter()
         stage = Stage(trainer, tasks, identity["name"])
         if self.unfinished:
             stage.restore(self.unfinished)
@@ -209,19 +214,22 @@ class Run:
                 if stop:
                     self.workdir.checkpoints.wait()
                     return
-            self._finish(stage, identity, log)
+            self._finish(stage, identity, log, started)
 
-    def _finish(self, stage: Stage, identity: dict[str, str], log: MetricLog) -> None:
+    def _finish(
+        self, stage: Stage, identity: dict[str, str], log: MetricLog, started: float
+    ) -> None:
         trainer, first, statistics = self.trainer, len(self.stages), stage.finish()
         warn_of_idle_gates(statistics, stage.name)
         self.stages.append({**identity, "statistics": statistics})
-        self.board.measure(len(self.stages) + 1, self.heads_after)
+        self.board.measure(len(self.stages) + 1, self.model_after)
         self.board.note_cosines(trainer.student, first, stage.splits)
 
         columns = [*self.board.tasks, *self.board.watched]
         scores = {f"score/{i + 1}-{c.name}": c.headline(first + 1) for i, c in enumerate(columns)}
         memory = {f"memory/{name}": size for name, size in trainer.method.memory_summary().items()}
         summary = {f"task/{name}": value for name, value in statistics.items()}
+        summary["task/seconds"] = time.perf_counter() - started
         known = {name: score for name, score in scores.items() if score is not None}
         log.write(trainer.steps, stage.name, known | memory | summary)
 

@@ -11,14 +11,14 @@ import numpy as np
 from comem_jax.backbones import Heads
 from comem_jax.data import sources
 from comem_jax.data.pairs import Pairs
-from comem_jax.report.continual import continual_metrics
-from comem_jax.tasks import retrieval
+from comem_jax.report.continual import by_kind, by_skill, continual_metrics, progress
+from comem_jax.tasks import KINDS, Predictor, Scores
 from comem_jax.tasks.probabilities import cosine_histograms
-from comem_jax.types import Encoder, Snapshot, Task, UserError
+from comem_jax.types import Encoder, Example, Snapshot, Task, UserError
 
 logger = logging.getLogger(__name__)
 
-Scores = dict[str, float]
+_COLUMNS = ("tasks", "unseen", "watched")
 
 
 @dataclass
@@ -34,10 +34,16 @@ class Column:
     source: dict[str, Any]
     fingerprint: str
     scores: list[Scores | None] = field(default_factory=list)
+    kind: str = "retrieval"
 
     def headline(self, model: int) -> float | None:
         scores = self.scores[model] if model < len(self.scores) else None
-        return scores[retrieval.METRIC] if scores else None
+        return scores[KINDS[self.kind].metric] if scores else None
+
+    @property
+    def size(self) -> float:
+        """How many questions it has, if it is a VQA task's."""
+        return max((scores or {}).get("questions", 0) for scores in (None, *self.scores))
 
 
 class Scoreboard:
@@ -45,34 +51,39 @@ class Scoreboard:
 
     Attributes:
         tasks: a column for each task of the stream, those still to come included.
+        unseen: a column for each of those that also tests combinations that none trains on.
         watched: a column for each evaluation-only set.
-        histograms: for each learned task, its cosines when it was last seen, to refit the logits.
+        histograms: each learned retrieval task's cosines when last seen, to refit the logits.
     """
 
     def __init__(self, split: str, encoder: Encoder) -> None:
         self.split, self.encoder = split, encoder
         self.tasks: list[Column] = []
+        self.unseen: list[Column] = []
         self.watched: list[Column] = []
         self.histograms: dict[str, np.ndarray] = {}
         self._features: dict[str, Pairs | None] = {}  # by fingerprint; None once known to be gone
 
     def column(self, task: Task) -> Column:
         """Encodes the task's held-out split now, so that a bad file shows before any training."""
-        examples = getattr(task, self.split)
-        column = Column(task.name, dict(task.source), sources.fingerprint(examples))
-        if self._features.get(column.fingerprint) is None:
-            self._features[column.fingerprint] = (
-                Pairs.encode(examples, self.encoder) if examples else None
-            )
-        return column
+        return self._column(task, getattr(task, self.split))
 
     def plan(self, position: int, tasks: Sequence[Task]) -> None:
         """Sets the tasks from `position` on. Those that were already expected keep their scores."""
         planned = [self.column(task) for task in tasks]
-        known = {column.fingerprint: column.scores for column in self.tasks[position:]}
-        for column in planned:
+        novel = [self._column(t, t.unseen) for t in tasks if t.unseen and self.split == "test"]
+        known = {c.fingerprint: c.scores for c in (*self.tasks[position:], *self.unseen)}
+        for column in (*planned, *novel):
             column.scores = list(known.get(column.fingerprint, ()))
-        self.tasks[position:] = planned
+        self.keep_first(position)
+        self.tasks += planned
+        self.unseen += novel
+
+    def keep_first(self, count: int) -> None:
+        """Forgets the tasks that were to come after that many."""
+        self.tasks = self.tasks[:count]
+        names = {column.name for column in self.tasks}
+        self.unseen = [column for column in self.unseen if column.name in names]
 
     def watch(self, task: Task) -> None:
         """Adds an evaluation-only set, unless it is there already."""
@@ -85,35 +96,46 @@ class Scoreboard:
         else:
             self.watched.append(column)
 
-    def measure(self, models: int, heads_of: Callable[[int], Heads | None]) -> None:
+    def measure(self, models: int, model_of: Callable[[int], Predictor | None]) -> None:
         """Fills in the missing scores of the first `models` models, where the data is there."""
-        columns = [*self.tasks, *self.watched]
+        columns = [*self.tasks, *self.unseen, *self.watched]
         for model in range(models):
             for column in columns:
                 column.scores += [None] * (model + 1 - len(column.scores))
             missing = [(c, self._pairs(c)) for c in columns if c.scores[model] is None]
             due = [(column, pairs) for column, pairs in missing if pairs is not None]
-            if due and (heads := heads_of(model)) is not None:
+            if due and (predictor := model_of(model)) is not None:
                 for column, pairs in due:
-                    column.scores[model] = retrieval.evaluate(heads, pairs)
+                    column.scores[model] = KINDS[column.kind].evaluate(predictor, pairs)
 
     def note_cosines(self, heads: Heads, first: int, trained: Sequence[Pairs]) -> None:
         """Updates `histograms`. The tasks from `first` on were just learned, from `trained`."""
         for index, column in enumerate(self.tasks[: first + len(trained)]):
             pairs = self._pairs(column) or (trained[index - first] if index >= first else None)
-            if pairs is not None:
+            if pairs is not None and column.kind == "retrieval":
                 self.histograms[f"task{index}"] = cosine_histograms(heads, pairs)
 
-    def results(self, stages: int) -> dict[str, Any]:
-        """The part of `results.json` that is about scores."""
+    def results(self, stages: int, together: bool) -> dict[str, Any]:
+        """The part of `results.json` that is about scores. `together` is for `joint`."""
         zero_shot, *rows = [[c.headline(m) for c in self.tasks] for m in range(stages + 1)]
+        names, kinds = [c.name for c in self.tasks], [c.kind for c in self.tasks]
         return {
             "split": self.split,
-            "tasks": [column.name for column in self.tasks],
-            "metrics": [retrieval.METRIC for _ in self.tasks],
+            "tasks": names,
+            "kinds": kinds,
+            "metrics": [KINDS[kind].metric for kind in kinds],
             "zero_shot": zero_shot,
             "scores": rows,
             **continual_metrics(rows, zero_shot),
+            "progress": [] if together else progress(rows, zero_shot),
+            "by_kind": by_kind(rows, zero_shot, kinds),
+            "by_skill": by_skill(rows, zero_shot, names, [c.size for c in self.tasks]),
+            "summary": _summaries(self.tasks, stages),
+            "unseen": {
+                "summary": _summaries(self.unseen, stages),
+                "tasks": [column.name for column in self.unseen],
+                "details": [list(column.scores) for column in self.unseen],
+            },
             "watched": [
                 {
                     "name": column.name,
@@ -127,19 +149,27 @@ class Scoreboard:
         }
 
     def snapshot(self) -> Snapshot:
-        facts = {name: [asdict(c) for c in getattr(self, name)] for name in ("tasks", "watched")}
+        facts = {name: [asdict(c) for c in getattr(self, name)] for name in _COLUMNS}
         return Snapshot(dict(self.histograms), facts)
 
     def restore(self, snapshot: Snapshot) -> None:
         facts = copy.deepcopy(snapshot.facts)
         self.histograms = dict(snapshot.arrays)
-        self.tasks = [Column(**column) for column in facts["tasks"]]
-        self.watched = [Column(**column) for column in facts["watched"]]
+        for name in _COLUMNS:
+            setattr(self, name, [Column(**column) for column in facts[name]])
+
+    def _column(self, task: Task, examples: Sequence[Example]) -> Column:
+        column = Column(task.name, dict(task.source), sources.fingerprint(examples), kind=task.kind)
+        if self._features.get(column.fingerprint) is None:
+            self._features[column.fingerprint] = (
+                Pairs.encode(examples, self.encoder) if examples else None
+            )
+        return column
 
     def _pairs(self, column: Column) -> Pairs | None:
         if column.fingerprint not in self._features:
             task = sources.reopen(column.source)
-            found = [split for split in (task.val, task.test) if split] if task else []
+            found = [split for split in (task.val, task.test, task.unseen) if split] if task else []
             same = [split for split in found if sources.fingerprint(split) == column.fingerprint]
             self._features[column.fingerprint] = (
                 Pairs.encode(same[0], self.encoder) if same else None
@@ -149,3 +179,12 @@ class Scoreboard:
                     "No held-out data for %r any more: its new scores are n/a.", column.name
                 )
         return self._features[column.fingerprint]
+
+
+def _summaries(columns: Sequence[Column], model: int) -> dict[str, Scores | None]:
+    """For each kind, all the scores of one model over its columns; None if any is missing."""
+    summaries = {}
+    for kind in dict.fromkeys(column.kind for column in columns):
+        scores = [c.scores[model] if c.scores[model:] else None for c in columns if c.kind == kind]
+        summaries[kind] = KINDS[kind].summary(list(filter(None, scores))) if all(scores) else None
+    return summaries

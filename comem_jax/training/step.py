@@ -9,35 +9,34 @@ import optax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from comem_jax.backbones import Heads
-from comem_jax.methods.base import Method, Params, Scalars
-from comem_jax.tasks import retrieval
+from comem_jax.methods.base import Method, Params, RealBatch, Scalars
+from comem_jax.tasks import KINDS, Model
 from comem_jax.training.mesh import replicated
-from comem_jax.types import PairBatch
 
 
 class TrainState(NamedTuple):
     params: Params
     optimizer: dict[str, optax.OptState]
-    teacher: Heads
+    teacher: Model
 
 
 class Batch(NamedTuple):
     """All that changes from step to step. Schedules are data here, so they cause no compilation."""
 
-    pairs: PairBatch
+    pairs: RealBatch
     drawn: Any  # from `Method.draw`
     weights: dict[str, np.float32]  # from `Method.weights`
     rate: np.float32  # the share of each group's peak learning rate
 
 
-Step = Callable[[TrainState, Batch], tuple[TrainState, Scalars]]
+Step = Callable[[TrainState, Batch, str], tuple[TrainState, Scalars]]
 
 
 def make_optimizers(config: ConfigDict) -> dict[str, optax.GradientTransformation]:
-    """AdamW in three groups. Each is clipped on its own, so none can slow another down."""
+    """AdamW for each group. Each is clipped on its own, so none can slow another down."""
     rates = {
         "student": config.train.learning_rate,
+        "fusion": config.fusion.learning_rate,
         "aggregator": config.replay.aggregator_rate,
         "generator": config.replay.generator_rate,
     }
@@ -50,7 +49,7 @@ def make_optimizers(config: ConfigDict) -> dict[str, optax.GradientTransformatio
     }
 
 
-def initial_state(config: ConfigDict, params: Params, teacher: Heads) -> TrainState:
+def initial_state(config: ConfigDict, params: Params, teacher: Model) -> TrainState:
     """The state at the start of a task, on the host. Adam starts over, as the schedule does."""
     optimizers = make_optimizers(config)
     shapes = {group: jax.eval_shape(optimizers[group].init, params[group]) for group in params}
@@ -62,18 +61,22 @@ def cosine_rate(step: int, steps: int) -> np.float32:
 
 
 def make_step(config: ConfigDict, method: Method, mesh: Mesh) -> Step:
-    """The step takes over its state's buffers. It logs terms as `loss/`, norms as `gradient/`."""
+    """A step on a batch of the named kind of task. It takes over its state's buffers.
+
+    It logs terms as `loss/`, and norms as `gradient/`.
+    """
     optimizers = make_optimizers(config)
 
-    def objective(params: Params, teacher: Heads, batch: Batch) -> tuple[jax.Array, Scalars]:
-        task = retrieval.loss(params["student"], batch.pairs, config.train.logit_scale)
+    def objective(params: Params, teacher: Model, batch: Batch, kind: str) -> tuple[Any, Scalars]:
+        task = KINDS[kind].loss(Model.of(params), batch.pairs, config.train.logit_scale)
         terms, statistics = method.terms(params, teacher, batch.pairs, batch.drawn)
         total = task + sum(batch.weights[name] * term for name, term in terms.items())
         logged = {"task": task, **terms, "total": total}
         return total, {f"loss/{name}": value for name, value in logged.items()} | statistics
 
-    def step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
-        gradients, metrics = jax.grad(objective, has_aux=True)(state.params, state.teacher, batch)
+    def step(state: TrainState, batch: Batch, kind: str) -> tuple[TrainState, Scalars]:
+        differentiated = jax.grad(objective, has_aux=True)
+        gradients, metrics = differentiated(state.params, state.teacher, batch, kind)
         params, moments = {}, {}
         for group, weights in state.params.items():
             updates, moments[group] = optimizers[group].update(
@@ -82,8 +85,8 @@ def make_step(config: ConfigDict, method: Method, mesh: Mesh) -> Step:
             params[group] = optax.apply_updates(weights, optax.tree.scale(batch.rate, updates))
         teacher = state.teacher
         if config.teacher.kind == "ema":
-            teacher = optax.incremental_update(params["student"], teacher, 1 - config.teacher.decay)
+            teacher = optax.incremental_update(Model.of(params), teacher, 1 - config.teacher.decay)
         norms = {f"gradient/{group}": optax.tree.norm(tree) for group, tree in gradients.items()}
         return TrainState(params, moments, teacher), metrics | norms
 
-    return jax.jit(step, out_shardings=replicated(mesh), donate_argnums=0)
+    return jax.jit(step, out_shardings=replicated(mesh), donate_argnums=0, static_argnums=2)

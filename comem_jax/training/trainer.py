@@ -13,8 +13,10 @@ from ml_collections import ConfigDict
 from comem_jax.backbones import Backbone, Heads
 from comem_jax.data.pairs import Pairs
 from comem_jax.methods import METHODS
-from comem_jax.methods.base import Statistics
+from comem_jax.methods.base import Params, Statistics
 from comem_jax.randomness import Seeds
+from comem_jax.tasks import KINDS, Model, Predictor
+from comem_jax.tasks.fusion import Fusion
 from comem_jax.training.mesh import replicated, shard
 from comem_jax.training.step import Batch, TrainState, cosine_rate, initial_state, make_step
 from comem_jax.trees import filled_like, named_arrays
@@ -30,6 +32,7 @@ class Trainer:
 
     Attributes:
         params: what trains, by optimizer group.
+        labels: what the outputs of each fusion head stand for.
         position: how many stages are finished.
         steps: how many steps those took.
     """
@@ -39,9 +42,10 @@ class Trainer:
     ) -> None:
         self.config, self.encoder, self.mesh = config, encoder, mesh
         self.method = METHODS[config.method](config, backbone.shape, encoder)
-        self.pretrained = backbone.model.heads
+        self.pretrained, self._width = backbone.model.heads, backbone.shape.embedding_width
         networks = self.method.networks(Seeds(config.seed, 0).rng("networks"))
-        self.params = {"student": self.pretrained, **networks}
+        self.params: Params = {"student": self.pretrained, **networks}
+        self.labels: dict[str, tuple[str, ...]] = {}
         self.position = self.steps = 0
         self.step = make_step(config, self.method, mesh)
 
@@ -49,17 +53,39 @@ class Trainer:
     def student(self) -> Heads:
         return self.params["student"]
 
+    @property
+    def predictor(self) -> Predictor:
+        return Predictor(Model.of(self.params), self.labels)
+
+    def new_fusion(self, kind: str, first: Pairs | None = None) -> Fusion:
+        """An untrained head with no outputs yet, centred on the kind's `first` training split."""
+        centres = np.zeros((2, self._width))
+        if first is not None:
+            centres[:] = [embeddings.mean(axis=0) for embeddings in self.predictor.embedded(first)]
+        settings, rng = self.config.fusion, Seeds(self.config.seed, 0).rng(f"{kind} head")
+        return Fusion(centres, settings.hidden, settings.blind, rng)
+
     def snapshot(self) -> Snapshot:
-        facts = {"position": self.position, "steps": self.steps}
+        labels = {kind: list(names) for kind, names in self.labels.items()}
+        facts = {"position": self.position, "steps": self.steps, "labels": labels}
         return Snapshot.of(
             params=Snapshot(named_arrays(self.params), facts), method=self.method.snapshot()
         )
 
     def restore(self, snapshot: Snapshot) -> None:
         arrays, facts = snapshot.part("params")
-        self.params = filled_like(self.params, arrays)
+        model, self.labels = self.predictor_in(snapshot)
+        others = {group: self.params[group] for group in self.params if group != "fusion"}
+        self.params = filled_like(others, arrays) | model.groups
         self.position, self.steps = facts["position"], facts["steps"]
         self.method.restore(snapshot.part("method"))
+
+    def predictor_in(self, snapshot: Snapshot) -> Predictor:
+        """The served part of a `snapshot`."""
+        arrays, facts = snapshot.part("params")
+        labels = {kind: tuple(names) for kind, names in facts["labels"].items()}
+        fusions = {kind: self.new_fusion(kind).with_room_for(len(labels[kind])) for kind in labels}
+        return Predictor(Model.of(filled_like(Model(self.student, fusions).groups, arrays)), labels)
 
 
 class Stage:
@@ -69,6 +95,7 @@ class Stage:
     again and restoring its `snapshot`, and nothing per example has to be saved.
 
     Attributes:
+        splits: each task's training data.
         done, total: steps.
     """
 
@@ -81,18 +108,24 @@ class Stage:
         for task in tasks:
             self._opening |= trainer.method.start_task(task, teacher, self.seeds)
         self.splits = [Pairs.encode(task.train, trainer.encoder) for task in tasks]
-        self._epoch_steps = sum(split.batch_count(config.train.batch_size) for split in self.splits)
+        self._kinds = [KINDS[task.kind] for task in tasks]
+        self._labels = self._grown_labels()
+        self._supervised = [
+            kind.supervised(split, self._labels.get(kind.name, ()))
+            for kind, split in zip(self._kinds, self.splits, strict=True)
+        ]
+        self._epoch_steps = sum(s.batch_count(config.train.batch_size) for s in self._supervised)
         self.done, self.total = 0, config.train.epochs * self._epoch_steps
         self._sums: dict[str, tuple[float, int]] = {}
-        self.state = self._placed(initial_state(config, trainer.params, teacher))
+        self.state = self._placed(self._initial_state(teacher))
 
     def train(self) -> Iterator[Statistics]:
         """Takes the remaining steps, and yields the metrics of each."""
         trainer, batches = self.trainer, self._batches()
         upcoming, clock = next(batches, None), time.perf_counter()
         while upcoming is not None:
-            batch, drawn = upcoming
-            self.state, on_device = trainer.step(self.state, shard(batch, trainer.mesh))
+            batch, kind, drawn = upcoming
+            self.state, on_device = trainer.step(self.state, shard(batch, trainer.mesh), kind)
             upcoming = next(batches, None)  # the host samples while the device works
             metrics = _checked(jax.device_get(on_device), self.name, self.done) | drawn
             self.done += 1
@@ -111,6 +144,7 @@ class Stage:
         trainer = self.trainer
         # On the host, the weights no longer depend on the mesh, as they would not after a restart.
         trainer.params = jax.tree.map(np.array, self.state.params)
+        trainer.labels = self._labels
         closing = trainer.method.end_task(trainer.student, self.seeds)
         trainer.position, trainer.steps = trainer.position + 1, trainer.steps + self.total
         means = {key: total / count for key, (total, count) in self._sums.items()}
@@ -123,24 +157,47 @@ class Stage:
         self.state = self._placed(filled_like(self.state, snapshot.arrays))
         self.done, self._sums = snapshot.facts["done"], dict(snapshot.facts["sums"])
 
+    def _grown_labels(self) -> dict[str, tuple[str, ...]]:
+        labels, limit = dict(self.trainer.labels), self.trainer.config.fusion.new_answers
+        for kind, split in zip(self._kinds, self.splits, strict=True):
+            if grown := kind.labels(labels.get(kind.name, ()), split.captions, limit):
+                labels[kind.name] = grown
+        return labels
+
+    def _initial_state(self, teacher: Heads) -> TrainState:
+        """The student gets outputs for the new labels, and the teacher only room for them."""
+        trainer, old, new = self.trainer, {}, {}
+        known = trainer.predictor.model.fusions
+        for kind, labels in self._labels.items():
+            first = self.splits[self._kinds.index(KINDS[kind])] if kind not in known else None
+            head = known.get(kind) or trainer.new_fusion(kind, first)
+            old[kind] = head.with_room_for(len(labels))
+            new[kind] = head.with_labels(len(labels), self.seeds.rng(f"{kind} outputs"))
+        params = trainer.params | Model(trainer.student, new).groups
+        return initial_state(trainer.config, params, Model(teacher, old))
+
     def _placed(self, state: TrainState) -> TrainState:
         # Copies, since the step consumes its state.
         return jax.device_put(jax.tree.map(np.array, state), replicated(self.trainer.mesh))
 
-    def _batches(self) -> Iterator[tuple[Batch, Statistics]]:
+    def _batches(self) -> Iterator[tuple[Batch, str, Statistics]]:
         trainer, train = self.trainer, self.trainer.config.train
         size = math.ceil(train.batch_size / trainer.mesh.size) * trainer.mesh.size
         first = self.done
         for epoch in range(first // self._epoch_steps, train.epochs):
             rng = self.seeds.rng("order", epoch)
-            batches = [(p, rows) for p in self.splits for rows in p.epoch(train.batch_size, rng)]
+            batches = [
+                (kind.name, pairs, rows)
+                for kind, pairs in zip(self._kinds, self._supervised, strict=True)
+                for rows in pairs.epoch(train.batch_size, rng)
+            ]
             weights = {name: np.float32(w) for name, w in trainer.method.weights(epoch).items()}
             for step, index in enumerate(rng.permutation(len(batches)), epoch * len(batches)):
                 if step >= first:
-                    pairs, rows = batches[index]
+                    kind, pairs, rows = batches[index]
                     drawn, statistics = trainer.method.draw(self.seeds, step)
                     rate = cosine_rate(step, self.total)
-                    yield Batch(pairs.batch(rows, size), drawn, weights, rate), statistics
+                    yield Batch(pairs.batch(rows, size), drawn, weights, rate), kind, statistics
 
 
 def _checked(metrics: Mapping[str, Any], task: str, step: int) -> Statistics:

@@ -10,6 +10,7 @@ import pytest
 
 from comem_jax.methods.comem_objective import TERMS, replay_terms
 from comem_jax.randomness import Seeds
+from comem_jax.tasks import Model
 from comem_jax.training.trainer import Stage
 from comem_jax.trees import named_arrays
 from tests.support import quick_config, read_stream
@@ -25,7 +26,7 @@ def second_task(tiny, stream, **overrides):
         stage.finish()
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda x: x + 0.02 * rng.normal(size=x.shape).astype("f"), trainer.params)
-    return trainer.config, params, trainer.pretrained, replay
+    return trainer.config, params, Model(trainer.pretrained, {}), replay
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +104,7 @@ def test_distillation_is_of_finished_tasks_and_zero_for_the_teacher_itself(tiny,
     assert distillation(params, teacher, replay) > 1e-3
     assert distillation(params, teacher, current) == 0
     assert distillation(params, teacher, replay._replace(entropy_threshold=np.float32(0))) == 0
-    assert distillation(params, params["student"], replay) == pytest.approx(0, abs=1e-6)
+    assert distillation(params, Model.of(params), replay) == pytest.approx(0, abs=1e-6)
 
 
 def test_no_term_sees_what_is_in_the_padding(setting):
@@ -145,7 +146,7 @@ def test_the_warm_up_has_no_consistency_and_little_distillation(tiny):
 def test_each_loss_weight_changes_the_student(tiny, stream):
     tasks, base = read_stream(stream)[:2], quick_config(**ALL_TERMS, memory__budget_mb=1)
     first = train(make_trainer(tiny, base), tasks)
-    for name in TERMS:
+    for name in set(TERMS) - {"outputs"}:  # retrieval has no fusion head
         trainer = make_trainer(tiny, changed(base, f"loss.{name}", 20 * base.loss[name]))
         trainer.step = first.step  # the weights are data to the step, so it can be shared
         assert (

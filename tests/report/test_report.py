@@ -3,7 +3,7 @@ import json
 import pytest
 from etils import epath
 
-from comem_jax.report.continual import continual_metrics
+from comem_jax.report.continual import by_kind, by_skill, continual_metrics, progress
 from comem_jax.report.logs import MetricLog
 from comem_jax.report.table import score_table
 
@@ -38,19 +38,61 @@ def test_a_missing_score_voids_only_the_metrics_that_need_it():
     assert {name: value for name, value in metrics.items() if value} == {"transfer": 22, "fwt": 2}
 
 
-def test_the_table_has_a_zero_shot_row_and_keeps_names_harmless():
-    names, scores = ["shop", "a\n\x1b[31m", "shop"], [*SCORES[:2], [None, 57, 70]]
-    results = {
+def test_the_metrics_after_each_task_are_those_of_the_stream_cut_short():
+    first, second, third = progress(SCORES, ZERO_SHOT)
+    assert first["last"] == 50 and first["forgetting"] is None
+    assert second == continual_metrics([row[:2] for row in SCORES[:2]], ZERO_SHOT[:2])
+    assert third == continual_metrics(SCORES, ZERO_SHOT)
+
+
+def test_each_kind_apart_worked_by_hand():
+    kinds = by_kind(SCORES, ZERO_SHOT, ["retrieval", "matching", "retrieval"])
+    wanted = ("last", "forgetting", "bwt", "fwt")
+    assert [kinds["retrieval"][name] for name in wanted] == [57, 12, -6, -1]
+    assert [kinds["matching"][name] for name in wanted] == [57, 3, -3, 2]
+
+
+def test_a_skill_pools_its_groups_and_is_scored_when_the_last_of_them_ends():
+    names, sizes = ["count-G2", "count-G1", "color-G2"], [1, 3, 5]
+    skills = by_skill(SCORES, ZERO_SHOT, names, sizes)
+    assert skills["skills"] == ["count", "color"] and skills["scores"] == [[59, 30], [53.75, 70]]
+    assert skills["forgetting"] == 5.25
+    assert by_skill(SCORES[2:], ZERO_SHOT, names, sizes)["scores"] == [[53.75, 70]]  # joint
+    assert by_skill(SCORES, ZERO_SHOT, ["count-G2", "count-G1", "shop"], sizes) is None
+
+
+def results_of(names, scores, zero_shot, watched=()):
+    return {
         "tasks": names,
-        "stages": names,
-        "metrics": ["mR"] * 3,
-        "zero_shot": ZERO_SHOT,
+        "stages": names[: len(scores)],
+        "metrics": ["mR"] * len(names),
+        "zero_shot": zero_shot,
         "scores": scores,
-        "watched": [{"name": "general", "zero_shot": 90, "scores": [89, 88, 87]}],
+        "progress": progress(scores, zero_shot),
+        "by_kind": {},
+        "by_skill": None,
+        "summary": {},
+        "unseen": {"summary": {}},
+        "watched": watched,
         "memory_bytes": 1_500_000,
         "trainable_parameters": 5000,
-        **continual_metrics(scores, ZERO_SHOT),
+        **continual_metrics(scores, zero_shot),
     }
+
+
+def test_a_long_stream_gets_a_row_for_each_task_with_the_metrics_so_far():
+    scores = [[*row, *[1] * 7] for row in SCORES]
+    table = score_table(results_of(list("abcdefghij"), scores, [*ZERO_SHOT, *[0] * 7]))
+    header, _, _, second, _, fourth, *_ = (line.split() for line in table.split("\n"))
+    assert header == ["mR", "zero-shot", "learned", "now", "last", "forgetting", "bwt", "fwt"]
+    assert second == ["b", "20.00", "60.00", "57.00", "58.00", "-6.00", "6.00", "2.00"]
+    assert fourth == ["d", "0.00", "n/a", "1.00", *["n/a"] * 4]
+
+
+def test_the_table_has_a_zero_shot_row_and_keeps_names_harmless():
+    names, scores = ["shop", "a\n\x1b[31m", "shop"], [*SCORES[:2], [None, 57, 70]]
+    watched = [{"name": "general", "zero_shot": 90, "scores": [89, 88, 87]}]
+    results = results_of(names, scores, ZERO_SHOT, watched)
     header, _, zero_shot, _, _, final, *_ = (
         line.split() for line in score_table(results).split("\n")
     )

@@ -86,14 +86,14 @@ def test_each_kind_of_teacher(tiny, stream, kind):
             expected = 0.75 * expected + 0.25 * np.array(
                 stage.state.params["student"].text.kernel[...]
             )
-    np.testing.assert_allclose(stage.state.teacher.text.kernel[...], expected, atol=1e-6)
+    np.testing.assert_allclose(stage.state.teacher.heads.text.kernel[...], expected, atol=1e-6)
 
 
 def test_joint_draws_each_batch_from_one_task_and_mixes_the_tasks(tiny, stream):
     stage = Stage(make_trainer(tiny, quick_config(method="joint")), read_stream(stream), "all")
     task_of = {row.tobytes(): t for t, split in enumerate(stage.splits) for row in split.images}
     tasks = [
-        {task_of[row.tobytes()] for row in batch.pairs.images} for batch, _ in stage._batches()
+        {task_of[row.tobytes()] for row in batch.pairs.images} for batch, *_ in stage._batches()
     ]
     order = [task for [task] in tasks]
     assert np.bincount(order).tolist() == [6, 6, 6] and order[:9] != sorted(order[:9])

@@ -1,0 +1,102 @@
+"""Decides which of a task's images may share an anchor: those of one concept, and of one label."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+import numpy as np
+
+from comem_jax.memory.anchors import Anchor, Supports, choose_anchors, decayed_gaps
+from comem_jax.memory.episode import STORED, Episode
+from comem_jax.memory.settings import MemorySettings
+from comem_jax.types import Concept, Evidence, LabelledTexts
+
+# From the features of all images [N, D] and a mask of the free ones, which it clears, to anchors.
+_Choose = Callable[[np.ndarray, np.ndarray], list[Anchor]]
+
+
+def task_anchors(
+    task: int,
+    evidence: Evidence,
+    features: np.ndarray,
+    earlier: Sequence[Episode],
+    settings: MemorySettings,
+) -> list[Anchor]:
+    """The task's anchors, most valuable first. `features` [N, D] is what each image would add."""
+    old = [[(_reservoir(e, c), task - e.task) for e in earlier] for c in evidence.concepts]
+
+    def choose(features: np.ndarray, unused: np.ndarray) -> list[Anchor]:
+        return _by_concept(evidence, features, unused, old, settings)
+
+    if settings.paired and evidence.labelled is not None:
+        return _by_label(choose, evidence.labelled, features, settings.pool_size)
+    return choose(features, np.ones(len(features), dtype=bool))
+
+
+def _by_concept(
+    evidence: Evidence,
+    features: np.ndarray,
+    unused: np.ndarray,
+    old: Sequence[Sequence[tuple[np.ndarray, int]]],
+    settings: MemorySettings,
+) -> list[Anchor]:
+    supports, owners = [], []
+    for index, reservoirs in enumerate(old):
+        rows = (evidence.mentions[:, 1] == index) & unused[evidence.mentions[:, 0]]
+        if len(images := evidence.mentions[rows, 0]) < settings.pool_size:
+            continue
+        vectors = features[images] if settings.paired else evidence.grounded[rows]
+        gaps = decayed_gaps(vectors, reservoirs, settings.anchor_decay)
+        weights = evidence.confidence[rows]
+        supports.append(Supports(images, vectors, weights, gaps, settings.anchors_per_concept))
+        owners.append(index)
+
+    most = int(settings.budget_mb * 1e6) // (features.shape[1] * STORED().itemsize)
+    chosen = islice(choose_anchors(supports, unused, settings.pool_size), most)
+    named = [anchor._replace(owner=owners[anchor.owner]) for anchor in chosen]
+    if not settings.keep_unnamed or not unused.any():
+        return named
+
+    # Images that no concept claimed are still worth remembering, and in a task with few words
+    # they are the most.
+    rest = np.flatnonzero(unused)
+    others = Supports(rest, features[rest], np.ones(len(rest)), np.full(len(rest), np.inf), most)
+    unnamed = [a._replace(owner=-1) for a in choose_anchors([others], unused, settings.pool_size)]
+    return _interleaved([named, unnamed])
+
+
+def _by_label(
+    choose: _Choose, texts: LabelledTexts, features: np.ndarray, pool_size: int
+) -> list[Anchor]:
+    """A mean of true and false statements would be neither, so each label is pooled on its own.
+
+    What is left over, such as the rare answers, is then pooled together: the teacher, which labels
+    all that is replayed, still has something to say of it.
+    """
+    features, width = features.copy(), texts.features.shape[1]
+    left = np.ones(len(texts.images), dtype=bool)
+
+    def pooled(rows: np.ndarray) -> list[Anchor]:
+        images = texts.images[rows]
+        features[images, -width:] = texts.features[rows]
+        unused = np.isin(np.arange(len(features)), images)
+        anchors = choose(features, unused)
+        left[rows] = unused[images]
+        return anchors
+
+    common = np.flatnonzero(np.bincount(texts.labels) >= pool_size)
+    groups = [pooled(np.flatnonzero(texts.labels == label)) for label in common]
+    rest = np.flatnonzero(left)
+    once_each = rest[np.unique(texts.images[rest], return_index=True)[1]]
+    return _interleaved([*groups, pooled(once_each)])
+
+
+def _interleaved(groups: Sequence[Sequence[Anchor]]) -> list[Anchor]:
+    """So that eviction, which cuts a tail, cuts every group in proportion."""
+    ranks = [(index + 0.5) / len(group) for group in groups for index in range(len(group))]
+    anchors = [anchor for group in groups for anchor in group]
+    return [anchors[index] for index in np.argsort(ranks, kind="stable")]
+
+
+def _reservoir(episode: Episode, concept: Concept) -> np.ndarray:
+    index = episode.concepts.index(concept) if concept in episode.concepts else -1
+    return episode.anchors[episode.reservoirs[episode.reservoirs[:, 1] == index, 0]]

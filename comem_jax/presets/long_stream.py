@@ -1,0 +1,21 @@
+"""Eighteen tasks of retrieval and matching. These are its differences from `retrieval.py`.
+
+For your own data, `data.root` has the retrieval tasks, which are cut to make up the number, and
+`data.interleave` has the matching tasks.
+"""
+
+from ml_collections import ConfigDict
+
+from comem_jax.presets.retrieval import Changes, derived
+from comem_jax.presets.svlc import SMOKE
+
+CHANGES: Changes = {"data.builtin": "mixed", "data.kind": "matching", "data.length": 18}
+
+PRESETS: dict[str, Changes] = {
+    "smoke": {**SMOKE, "data.scenes.train": 48, "data.scenes.val": 12, "data.scenes.test": 12},
+    "paper": {},
+}
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    return derived(CHANGES, PRESETS, preset)

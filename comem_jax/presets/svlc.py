@@ -1,0 +1,15 @@
+"""A stream of matching tasks. These are its differences from `retrieval.py`."""
+
+from ml_collections import ConfigDict
+
+from comem_jax.presets.retrieval import Changes, derived
+
+SCENES: Changes = {"data.scenes.train": 360, "data.scenes.val": 72, "data.scenes.test": 96}
+CHANGES: Changes = {**SCENES, "data.builtin": "svlc", "data.kind": "matching"}
+
+SMOKE: Changes = {"train.epochs": 4, "fusion.hidden": 64, "fusion.learning_rate": 3e-3}
+PRESETS: dict[str, Changes] = {"smoke": SMOKE, "paper": {}}
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    return derived(CHANGES, PRESETS, preset)

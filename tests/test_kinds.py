@@ -1,0 +1,214 @@
+"""Matching and VQA beside retrieval, in one run, as a user meets them."""
+
+import csv
+import json
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+from comem_jax import Learner, UserError, cli, load_config
+from comem_jax.data.pairs import Pairs
+from comem_jax.data.scene_questions import question_task
+from comem_jax.data.scene_statements import matching_task
+from comem_jax.main import main
+from comem_jax.methods.comem_objective import replay_terms
+from comem_jax.tasks import Model, Vqa
+from comem_jax.training.trainer import Stage
+from tests.support import assert_same_state, interrupt_at, last_checkpoint, quick_config
+from tests.training.trainers import make_trainer, train
+
+SIZES = {"train": 48, "val": 0, "test": 24}
+COUNT, COLOUR = (question_task(s, "studio", [s], **SIZES) for s in ("count", "color"))
+MATCH = matching_task("color", **SIZES)
+# Without the generator's terms, the step compiles in a fraction of the time.
+LIGHT = {"loss__generator": 0, "loss__hull": 0, "loss__edge": 0, "fusion__hidden": 32}
+
+
+def write_task(folder, task):
+    """Statements as CSV, and questions as JSON Lines."""
+    folder.mkdir(parents=True)
+    for split in ("train", "test"):
+        rows = []
+        for index, (image, texts) in enumerate(getattr(task, split)):
+            (folder / (name := f"{split}-{index}.png")).write_bytes(image.read_bytes())
+            rows += [(name, text) for text in texts]
+        if task.kind == "vqa":
+            records = ({"image": i, "question": q, "answer": q.answers[0]} for i, q in rows)
+            (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, records)))
+        else:
+            with (folder / f"{split}.csv").open("w", newline="") as file:
+                pairs = [(i, s, s.foil) for i, s in rows if s.true]
+                csv.writer(file).writerows([("image", "positive", "negative"), *pairs])
+
+
+@pytest.fixture(scope="module")
+def root(stream, tmp_path_factory):
+    root = tmp_path_factory.mktemp("kinds")
+    shutil.copytree(stream / "a", root / "captions")
+    for name, task in (("count", COUNT), ("match", MATCH), ("colour", COLOUR)):
+        write_task(root / name, task)
+    return root
+
+
+def mixed(root):
+    return quick_config(root, data__tasks="count,captions,match,colour", **LIGHT)
+
+
+@pytest.fixture(scope="module")
+def workdir(root, tmp_path_factory):
+    Learner(mixed(root), workdir := tmp_path_factory.mktemp("run")).learn_stream()
+    return workdir
+
+
+def test_a_mixed_stream_reports_the_plain_mean_and_each_kind_apart(workdir):
+    results = json.loads((workdir / "results.json").read_text())
+    final = results["scores"][-1]
+    assert results["metrics"] == ["VQA accuracy", "mR", "accuracy", "VQA accuracy"]
+    assert results["last"] == pytest.approx(np.mean(final))
+    assert results["by_kind"]["vqa"]["last"] == pytest.approx((final[0] + final[3]) / 2)
+    assert set(results["summary"]["matching"]) == {"accuracy", "AUROC", "AUPRC", "pairwise"}
+    assert results["progress"][0]["last"] == results["scores"][0][0] > results["zero_shot"][0] == 0
+    fusions = 2 * ((2 * 64 + 2) * 32 + 2 * 64) + 33 * (2 + 512)
+    assert results["trainable_parameters"] == 20_864 + fusions
+
+
+def test_the_vocabulary_has_no_answer_of_a_later_task(workdir):
+    assert [Learner.load(workdir, after=n).results["answers"] for n in (1, 4)] == [3, 9]
+    assert Learner.load(workdir).results["scores"][2][3] == 0
+
+
+@pytest.mark.parametrize("step", [3, 14, 34])
+def test_stopped_in_a_task_of_any_kind_it_ends_the_same(root, workdir, tmp_path, monkeypatch, step):
+    interrupt_at(monkeypatch, step, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        Learner(mixed(root), tmp_path).learn_stream()
+    assert Learner.load(tmp_path).learn_stream() == Learner.load(workdir).results
+    assert_same_state(last_checkpoint(tmp_path), last_checkpoint(workdir))
+
+
+def test_the_commands_answer_match_and_evaluate(root, workdir, capsys):
+    def printed(*arguments):
+        assert cli.main([arguments[0], str(workdir), *map(str, arguments[1:])]) == 0
+        return capsys.readouterr().out.splitlines()
+
+    learner, image = Learner.load(workdir), root / "colour/test-0.png"
+    question = COLOUR.test[0].captions[0]
+    assert printed("answer", "--image", image, "--question", question) == [
+        learner.answer(image, question)
+    ]
+    assert printed("answer", "--image", image, "--question", question, "--after=1")[0] in "012"
+    assert printed("match", "--image", image, "--text", "the red\nstar") == [
+        f"{learner.match(image, 'the red' + chr(10) + 'star'):.4f}\tthe red\\nstar"
+    ]
+    final = learner.results["scores"][-1]
+    assert printed("evaluate", "--data", root / "match")[0].split() == [
+        "accuracy",
+        f"{final[2]:.2f}",
+    ]
+    assert printed("evaluate", "--data", root / "colour")[0].endswith(f"{final[3]:.2f}  of 48")
+
+
+def test_the_scores_are_those_of_the_answers_that_a_user_gets(root, workdir):
+    learner = Learner.load(workdir)
+
+    def rows(name, task):
+        images = (root / f"{name}/test-{index}.png" for index in range(len(task.test)))
+        return [(i, text) for i, e in zip(images, task.test, strict=True) for text in e.captions]
+
+    questions, statements = rows("colour", COLOUR), rows("match", MATCH)
+    answered = np.mean([learner.answer(i, q) == q.answers[0] for i, q in questions])
+    matched = np.mean([(learner.match(i, s) > 0.5) == s.true for i, s in statements])
+    assert learner.results["scores"][-1][2:] == pytest.approx([100 * matched, 100 * answered])
+    as_rows = learner.evaluate([(i, q, q.answers) for i, q in questions])
+    assert as_rows["VQA accuracy"] == pytest.approx(100 * answered)
+    as_rows = learner.evaluate([(i, s, s.true) for i, s in statements])
+    assert as_rows["accuracy"] == pytest.approx(100 * matched)
+
+
+def test_mistakes_are_named(root, workdir, tmp_path, caplog):
+    learner, image = Learner.load(workdir, after=1), root / "colour/test-0.png"
+    for call, message in (
+        (lambda: learner.match(image, "a star"), "learned no matching task"),
+        (lambda: learner.answer(image, " "), "one question"),
+        (lambda: learner.evaluate([(image, "a star"), (image, "a star", True)]), "Row 1 mixes"),
+        (lambda: learner.evaluate([(image, "a star", 1)]), "True or False, or answers as text"),
+        (lambda: learner.learn(root / "match", test=[(image, "a star")]), "in one form"),
+    ):
+        with pytest.raises(UserError, match=message):
+            call()
+    learner.export(tmp_path / "model")
+    assert "no place for the vqa head" in caplog.text
+
+
+def test_replay_keeps_new_answers_from_taking_over_old_questions(tiny):
+    def kept(**overrides):
+        config = quick_config(train__epochs=8, fusion__learning_rate=3e-3, **LIGHT, **overrides)
+        trainer = train(make_trainer(tiny, config), [COUNT, COLOUR])
+        pairs = Pairs.encode(COUNT.test, trainer.encoder)
+        return np.mean([a.isdigit() for a in Vqa().answers(trainer.predictor, pairs)])
+
+    assert kept() > 0.9 and kept(method="finetune") < 0.1
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_output_distillation_is_the_kl_on_the_finished_tasks_of_the_heads_own_kind(tiny, paired):
+    config = quick_config(memory__paired=paired, memory__budget_mb=1, **LIGHT)
+    trainer = make_trainer(tiny, config)
+    for task in (MATCH, COUNT):
+        stage = Stage(trainer, [task], task.name)
+        replay, _ = trainer.method.draw(stage.seeds, 0)
+        params, teacher = stage.state.params, stage.state.teacher
+        stage.finish()
+    term = jax.jit(lambda *inputs: replay_terms(*inputs, config, 64)[0]["outputs"])
+
+    def biased(kind):
+        """The student, with that head's first label made e times likelier."""
+        fusions = jax.tree.map(np.array, params["fusion"])
+        fusions[kind].output.get_value()[-1, 0] += 1
+        return params | {"fusion": fusions}
+
+    # An untrained head is at even odds, and VQA has no finished task yet.
+    expected = np.log((1 + np.e) / 2) - 0.5
+    assert term(biased("matching"), teacher, replay) == pytest.approx(expected, abs=0.01)
+    assert term(biased("vqa"), teacher, replay) == term(params, Model.of(params), replay) == 0
+
+
+@pytest.mark.parametrize("name", ["svlc", "vqacl", "clove", "long_stream"])
+def test_the_paper_preset_has_none_of_the_additions(name):
+    config = load_config(f"configs/{name}.py:paper")
+    assert config.data.builtin == load_config(name).data.builtin != "retrieval"
+    assert config.loss.poe and not config.memory.paired and config.train.batch_size == 256
+
+
+def test_joint_on_the_scenes_scores_the_unseen_combinations(tmp_path, capsys):
+    flags = ["--config=configs/svlc.py:smoke", "--config.method=joint", f"--workdir={tmp_path}"]
+    assert main([*flags, "--config.data.tasks=color,shape", "--config.fusion.blind=true"]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["unseen"]["tasks"] == ["color", "shape"] and results["progress"] == []
+    # The text alone says nothing.
+    assert results["last"] == results["unseen"]["summary"]["matching"]["accuracy"] == 50
+    assert "matching, unseen: accuracy 50.00" in capsys.readouterr().out
+    assert Learner.load(tmp_path).learn_stream() == results
+
+
+def test_a_resumed_run_keeps_its_order_when_the_texts_behind_it_are_gone(root, tmp_path):
+    data = shutil.copytree(root, tmp_path / "data")
+    config = quick_config(data, method="finetune", data__order="long_tail_first", data__length=5)
+    results = Learner(config, tmp_path / "run").learn_stream()
+    assert results["tasks"] != sorted(results["tasks"]) and len(results["tasks"]) == 5
+    shutil.rmtree(data / "captions")
+    assert Learner(config, tmp_path / "run").learn_stream() == results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["smoke", "paper"])
+@pytest.mark.parametrize("name", ["svlc", "vqacl", "clove", "long_stream"])
+def test_each_config_runs_with_no_dataset(tmp_path, name, preset):
+    small = {"backbone": "tiny", "data.scenes.train": 40, "data.scenes.test": 16, "train.epochs": 2}
+    config = load_config(f"configs/{name}.py:{preset}", small if preset == "paper" else {})
+    results = Learner(config, tmp_path).learn_stream()
+    assert results["last"] > 0 and results["statistics"][-1]["loss/outputs"] > 0
+    assert results["memory_bytes"] <= config.memory.budget_mb * 1e6
