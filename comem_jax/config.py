@@ -59,7 +59,7 @@ FOR_ONE_DATASET = {
 # These may differ in a run that starts from another's state.
 _TUNABLE = tuple(
     """seed train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
-    fusion.new_answers concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
+    fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
 # No number may be negative. These have a narrower range.
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {

@@ -104,7 +104,9 @@ class _Rehearsal:
         self.generated = mean[:, None] + noise  # [M, S, D]
 
         # Anchors are means, and so spread less than real features do; `spread` makes up for it.
-        replayed = self._detached(mean[:, None] + config.replay.spread * noise)
+        is_retrieval = batch.kinds == KIND_NAMES.index("retrieval")
+        spread = jnp.where(is_retrieval, config.replay.spread, config.fusion.spread)
+        replayed = self._detached(mean[:, None] + spread[:, None, None] * noise)
         self.replayed = replayed.reshape(-1, replayed.shape[-1])  # [M * S, D]
         self.real = jnp.repeat(batch.anchor_mask.any(axis=1), count)
         self.finished = self.real & jnp.repeat(batch.finished, count)

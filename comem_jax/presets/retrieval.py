@@ -67,6 +67,7 @@ DEFAULTS = {
         "hidden": 256,
         "learning_rate": 2e-3,
         "new_answers": 1000,  # the most that one task may add to the vocabulary, commonest first
+        "spread": 2.0,  # in place of replay.spread; near the root of memory.pool_size
         "blind": False,  # ignore the image: the control for what the text alone gives away
     },
     "teacher": {
@@ -188,6 +189,7 @@ PRESETS: dict[str, Changes] = {
         "loss.distillation": 1.0,
         "loss.feature_weight": 0.5,
         "loss.outputs": 1.0,
+        "fusion.spread": 1.0,
         "loss.replay_contrast": 1.0,
         "loss.poe": 0.5,
         "loss.relation": 0.5,
