@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
+from ml_collections import ConfigDict
 
 from comem_jax import UserError, load_config
-from comem_jax.config import settings_of
+from comem_jax.config import check_config, settings_of
 from tests.support import REPOSITORY
 
 
@@ -105,3 +108,11 @@ def test_a_mistake_in_a_config_file_is_one_message(tmp_path, body, message):
 def test_numpy_numbers_are_numbers():
     config = load_config(overrides={"train.learning_rate": np.float32(0.5), "seed": np.int64(3)})
     assert (config.train.learning_rate, type(config.seed)) == (0.5, int)
+
+
+def test_a_config_that_was_written_out_before_a_setting_existed_still_works():
+    stored = json.loads((REPOSITORY / "tests/fixtures/format-1/run/config.json").read_text())
+    config = ConfigDict(stored).lock()
+    check_config(config)
+    assert config.fusion.to_dict() == load_config().fusion.to_dict() and config.train.epochs == 3
+    assert config.data.vqacl.by_group and config.is_locked

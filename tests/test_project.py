@@ -32,6 +32,7 @@ def test_the_python_examples_run(stream, tmp_path, monkeypatch):
     for block in blocks("docs/python.md", "python"):
         exec(block, names)
     assert names["learner"].results["tasks"] == ["shoes", "colours", "maps"]
+    assert names["quiz"].results["answers"] == 8
     assert names["cosines"].shape == names["probabilities"].shape == (3, 2)
 
 

@@ -5,7 +5,7 @@ import itertools
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -108,14 +108,7 @@ class SceneImage:
 
     def read_bytes(self) -> bytes:
         """The scene as a 224x224 RGB PNG."""
-        objects = (self.scene.first, self.scene.second)
-        figures = [
-            painting.Figure(item.size, item.colour, item.material, item.shape, centre)
-            for item, centre in zip(objects, self.scene.centres, strict=True)
-        ]
-        encoded = io.BytesIO()
-        DOMAINS[self.domain].style(figures).save(encoded, "PNG", compress_level=1)
-        return encoded.getvalue()
+        return _painted(self.domain, self.scene)
 
     @property
     def name(self) -> str:
@@ -123,6 +116,17 @@ class SceneImage:
 
     def __str__(self) -> str:
         return self.name
+
+
+@lru_cache(maxsize=2048)  # a run reads each scene many times, and its tasks may share them
+def _painted(domain: str, scene: Scene) -> bytes:
+    figures = [
+        painting.Figure(item.size, item.colour, item.material, item.shape, centre)
+        for item, centre in zip((scene.first, scene.second), scene.centres, strict=True)
+    ]
+    encoded = io.BytesIO()
+    DOMAINS[domain].style(figures).save(encoded, "PNG", compress_level=1)
+    return encoded.getvalue()
 
 
 class _Meaning(NamedTuple):

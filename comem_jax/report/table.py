@@ -73,7 +73,7 @@ def _by_kind(results: Mapping[str, Any]) -> Iterator[str]:
         for kind, scores in summaries.items():
             if scores and kind != "retrieval":
                 shown = {
-                    name.rpartition("/")[2]: score
+                    name.rpartition("/answer_type/")[2]: score
                     for name, score in scores.items()
                     if not name.startswith("questions") and "question_type" not in name
                 }

@@ -80,6 +80,12 @@ def results_of(names, scores, zero_shot, watched=()):
     }
 
 
+def test_the_summary_names_each_answer_type_in_full():
+    scores = {"VQA accuracy": 5, "VQA accuracy/answer_type/yes/no": 7, "questions": 3}
+    results = results_of(["a"], [[5]], [0]) | {"summary": {"vqa": scores}}
+    assert "vqa: VQA accuracy 5.00   yes/no 7.00\n" in score_table(results)
+
+
 def test_a_long_stream_gets_a_row_for_each_task_with_the_metrics_so_far():
     scores = [[*row, *[1] * 7] for row in SCORES]
     table = score_table(results_of(list("abcdefghij"), scores, [*ZERO_SHOT, *[0] * 7]))
