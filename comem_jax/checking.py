@@ -18,6 +18,7 @@ from comem_jax.data.images import read_image_bytes
 from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
 from comem_jax.data.splits import SPLITS
 from comem_jax.display import printable
+from comem_jax.tasks import Vqa
 from comem_jax.tasks.answers import normalised
 from comem_jax.training.cache import feature_cache
 from comem_jax.types import Example, Statement, Task, UserError
@@ -46,13 +47,16 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
         tokenizer = None
 
     reports: list[dict[str, Any]] = []
-    answers: set[str] = set()  # the vocabulary grows along the stream
+    vocabulary: tuple[str, ...] = ()  # it grows along the stream
     for name in stream.names:
         try:
             task = screened(stream.read(name))
         except UserError as error:
             reports.append({"name": name, "error": str(error)})
             continue
+        if task.kind == "vqa":
+            limit = config.fusion.new_answers
+            vocabulary = Vqa().labels(vocabulary, list(_texts(task.train)), limit)
         captions = sources.some_captions(task.train or task.test)
         coverage = backbones.text_coverage(*tokenizer, captions) if tokenizer else None
         share = concepts.triplet_share(parser.parse(captions))
@@ -67,7 +71,7 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
                 "kind": task.kind,
                 **_counts(task),
                 **(_labels(task) if task.kind == "matching" else {}),
-                **(_answers(task, answers) if task.kind == "vqa" else {}),
+                **(_answers(task, vocabulary) if task.kind == "vqa" else {}),
                 "skipped": list(task.origin.skipped),
                 "truncated_share": coverage.truncated if coverage else None,
                 "triplet_share": share,
@@ -130,11 +134,9 @@ def _labels(task: Task) -> dict[str, Any]:
     }
 
 
-def _answers(task: Task, known: set[str]) -> dict[str, Any]:
-    """Adds the task's training answers to `known`, which has those of the tasks before it."""
+def _answers(task: Task, vocabulary: Sequence[str]) -> dict[str, Any]:
     own = {normalised(answer) for question in _texts(task.train) for answer in question.answers}
-    known |= own
-    new = [known.isdisjoint(map(normalised, question.answers)) for question in _texts(task.test)]
+    new = [not target for target in Vqa().targets(_texts(task.test), vocabulary)]
     return {"answers": len(own), "unanswerable_share": float(np.mean(new)) if new else None}
 
 

@@ -153,10 +153,11 @@ def stored_config(
 def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     """How `config` differs from a saved run's, in the settings that affect its result."""
     before = _DEFAULTS | flatten_dict(stored, sep=".")
+    unused = () if "fusion" in stored else ("fusion.", "loss.outputs")  # it has no such head yet
     return {
         key: f"{key} ({before[key]!r} there, {value!r} here)"
         for key, value in settings_of(config).items()
-        if value != before[key] and key not in _FREE
+        if value != before[key] and key not in _FREE and not key.startswith(unused)
     }
 
 

@@ -5,7 +5,7 @@ import pytest
 from ml_collections import ConfigDict
 
 from comem_jax import UserError, load_config
-from comem_jax.config import check_config, settings_of
+from comem_jax.config import changed_settings, check_config, settings_of
 from tests.support import REPOSITORY
 
 
@@ -116,3 +116,11 @@ def test_a_config_that_was_written_out_before_a_setting_existed_still_works():
     check_config(config)
     assert config.fusion.to_dict() == load_config().fusion.to_dict() and config.train.epochs == 3
     assert config.data.vqacl.by_group and config.is_locked
+
+
+def test_a_run_from_before_the_fusion_heads_still_matches_its_preset():
+    for preset in ("retrieval", "retrieval:smoke", "retrieval:paper"):
+        stored = (config := load_config(preset)).to_dict()
+        del stored["fusion"], stored["loss"]["outputs"]
+        assert not changed_settings(stored, config)
+    assert list(changed_settings(config.to_dict() | {"fusion": {}}, config)) == ["fusion.spread"]

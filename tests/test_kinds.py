@@ -13,10 +13,12 @@ from comem_jax import Learner, UserError, cli, load_config
 from comem_jax.data.pairs import Pairs
 from comem_jax.data.scene_questions import question_task
 from comem_jax.data.scene_statements import matching_task
+from comem_jax.data.splits import split_by_hash
 from comem_jax.main import main
 from comem_jax.methods.comem_objective import replay_terms
 from comem_jax.tasks import Model, Vqa
 from comem_jax.training.trainer import Stage
+from tests.data.benchmark_writers import construct_vl
 from tests.support import assert_same_state, interrupt_at, last_checkpoint, quick_config
 from tests.training.trainers import make_trainer, train
 
@@ -201,6 +203,27 @@ def test_a_resumed_run_keeps_its_order_when_the_texts_behind_it_are_gone(root, t
     assert results["tasks"] != sorted(results["tasks"]) and len(results["tasks"]) == 5
     shutil.rmtree(data / "captions")
     assert Learner(config, tmp_path / "run").learn_stream() == results
+
+
+def test_a_benchmarks_file_is_scored_without_training_images_and_may_move(tmp_path, caplog):
+    def pairs(true, false):
+        return [(n, f"{true} {'cat' if n % 2 else 'dog'}", f"{false} fox") for n in range(40)]
+
+    def learner(root):
+        return Learner(quick_config(root, method="finetune", **LIGHT), tmp_path / "run")
+
+    files = {"Relation/vg/spatial": pairs("near", "far"), "Attribute/vg/size": pairs("big", "wee")}
+    held_out = [n for n in range(40) if split_by_hash(f"VG_100K/{n}.jpg", 0.1) != "train"]
+    for name, records in files.items():
+        records += [(n, "big fox", "near fox") for n in held_out if "size" in name]
+    root = construct_vl(tmp_path / "data", files)
+    results = (first := learner(root)).learn_stream()
+    first.evaluate(root / "data/Attribute/vg/size.json")
+    assert f"training split: {40 - len(held_out)}." in caplog.text
+
+    moved = learner(root.rename(tmp_path / "moved"))
+    assert moved.learn_stream() == results and results["unseen"]["tasks"] == ["size"]
+    assert all(c.source["path"].endswith("moved") for c in moved._run.board.unseen)
 
 
 @pytest.mark.slow

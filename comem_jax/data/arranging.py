@@ -1,6 +1,7 @@
 """Makes a longer stream: cuts one stream's tasks into parts, and spreads another's among them."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -11,6 +12,8 @@ import numpy as np
 from comem_jax.data.sources import Stream
 from comem_jax.data.streamed import select
 from comem_jax.types import Task, UserError
+
+logger = logging.getLogger(__name__)
 
 
 class _Part(NamedTuple):
@@ -36,6 +39,7 @@ class ArrangedStream:
         places = [(i + 0.5) / len(group) for group in (parts, others) for i in range(len(group))]
         ordered = [[*parts, *others][index] for index in np.argsort(places, kind="stable")]
 
+        self._is_mixed = bool(others)
         self.names = [_name(part) for part in ordered]
         self._parts = dict(zip(self.names, ordered, strict=True))
         if shared := sorted({*map(_name, parts)} & {*map(_name, others)}):
@@ -47,7 +51,7 @@ class ArrangedStream:
 
     def read(self, name: str) -> Task:
         part = self._parts[name]
-        return _taken(part.stream.read(part.whole), part)
+        return self._taken(part.stream.read(part.whole), part)
 
     def to_learn(self, name: str) -> Task:
         part = self._parts[name]
@@ -57,19 +61,32 @@ class ArrangedStream:
                 f"{part.whole} has too few training images to be cut into {part.parts}. "
                 "Lower data.length."
             )
-        return _taken(whole, part)
+        return self._taken(whole, part)
 
     def to_score(self, name: str) -> Task | None:
         part = self._parts[name]
         whole = self._to_score(part.stream, part.whole)
-        return whole and _taken(whole, part)
+        return whole and self._taken(whole, part)
+
+    def _taken(self, whole: Task, part: _Part) -> Task:
+        if self._is_mixed:  # the other stream may train on what this one keeps unseen
+            whole = replace(whole, unseen=())
+        if part.parts == 1:
+            return whole
+        size = len(whole.train)
+        train = select(whole.train, np.arange(size) * part.parts // max(size, 1) == part.number)
+        source = {**whole.source, "part_of": part.whole}
+        return replace(whole, name=_name(part), train=train, source=source)
 
 
 def _second_stream(data: Any, learned: Mapping[str, Mapping[str, Any]]) -> Stream | None:
     if not data.interleave and (data.root or data.builtin != "mixed"):
+        if data.builtin == "mixed":
+            logger.warning("data.interleave is empty, so the stream has data.root's tasks only.")
         return None
     data = copy.deepcopy(data)
     data.root, data.tasks, data.builtin = data.interleave, "", "svlc"
+    data.kind = data.kind or "matching"
     return Stream(data, learned)
 
 
@@ -86,12 +103,3 @@ def _cut(stream: Stream, length: int) -> list[_Part]:
 
 def _name(part: _Part) -> str:
     return part.whole if part.parts == 1 else f"{part.whole}-{part.number + 1}"
-
-
-def _taken(whole: Task, part: _Part) -> Task:
-    if part.parts == 1:
-        return whole
-    size = len(whole.train)
-    train = select(whole.train, np.arange(size) * part.parts // max(size, 1) == part.number)
-    source = {**whole.source, "part_of": part.whole}
-    return replace(whole, name=_name(part), train=train, source=source)

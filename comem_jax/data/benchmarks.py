@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.discovery import Source, contents, is_plain, recognise, tables
+from comem_jax.data.discovery import Source, contents, home_of, is_plain, recognise, tables
 from comem_jax.data.formats import BENCHMARKS
 from comem_jax.data.protocols import PROTOCOLS
 from comem_jax.data.protocols.assembly import Download
@@ -51,14 +51,24 @@ def reopen(source: Mapping[str, Any]) -> Task | None:
     for known, benchmark in _reopened:
         if known == stream and all(_stamp(p) == stamp for p, stamp in benchmark.stamps.items()):
             return benchmark.tasks.get(source["task"])
-    root, name = Path(source["path"]), source["protocol"]
-    download = Download(ReadOptions(**source["options"]), root=root, contents=contents(root))
-    if not (sources := PROTOCOLS[name].find(download)):
+    if not (benchmark := _read_again(source)):
         return None
-    benchmark = _read(name, download, sources, dict(source["settings"]))
     held_out = {name: replace(task, train=[]) for name, task in benchmark.tasks.items()}
     _reopened[:] = [(stream, replace(benchmark, tasks=held_out)), *_reopened[:1]]
     return held_out.get(source["task"])
+
+
+def training_images(source: Mapping[str, Any]) -> set[str]:
+    """The names of those of every task in the stream that `source` is from."""
+    tasks = benchmark.tasks.values() if (benchmark := _read_again(source)) else ()
+    return {example.image.name for task in tasks for example in task.train}
+
+
+def _read_again(source: Mapping[str, Any]) -> Benchmark | None:
+    root, name = Path(source["path"]), source["protocol"]
+    download = Download(ReadOptions(**source["options"]), root=root, contents=contents(root))
+    sources = PROTOCOLS[name].find(download)
+    return _read(name, download, sources, dict(source["settings"])) if sources else None
 
 
 def _read(
@@ -86,6 +96,9 @@ def _read(
 def _has_other_tasks(download: Download, sources: list[Source]) -> bool:
     """Whether the benchmark's files are only one item in a folder of the user's own tasks."""
     root, own = download.root, {source.path for source in sources}
+    captions = {home_of(source.path.parent, "coco") for source in download.sources("coco")}
+    if root in captions and not (download.options.kind or download.options.format):
+        return True
     tops = {path for path in download.contents if path.parent == root}
     if any(is_plain(s.path, root) for s in tables(sorted(tops - own), "")):
         return True

@@ -132,6 +132,8 @@ def _choose(names: Sequence[str], role: str, options: ReadOptions) -> tuple[tupl
         shown = ", ".join(map(brief, names[:20])) or "none"
         missing = f"no column {wanted!r}" if wanted else f"no {role} column"
         fix = f"Name the one with data.{setting}." if setting else f"Call it {role!r}."
+        if role == "caption" and not wanted:
+            fix += " For statements or questions, set data.label_column and data.kind too."
         if role == "answer" and "question_id" in names:
             fix += " For VQA v2 or TDIUC, give the annotations file, or the folder that has both."
         raise NoColumns(f"{missing}. Found: {shown}. {fix}")

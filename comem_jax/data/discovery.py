@@ -11,7 +11,7 @@ from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TAB
 from comem_jax.data.reading import PICKLES, NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits import SPLIT_WORDS, split_of
 from comem_jax.data.years import in_years
-from comem_jax.types import UserError
+from comem_jax.types import KIND_NAMES, UserError
 
 # A folder with such a name, and no images, holds a task's captions and has the images beside it.
 ANNOTATIONS = re.compile(
@@ -97,7 +97,8 @@ def contents(folder: Path) -> list[Path]:
 def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> list[Source]:
     """A dataset's own layout; or else tables that have captions; or else shards or text files.
 
-    A table such as `train.csv` comes before them all.
+    A table such as `train.csv` comes before them all. Beside captions, tables of statements or
+    questions count only if data.kind is set.
     """
     named, every = options.format, tables(candidates, options.format)
     plain = [source for source in every if is_plain(source.path, folder)]
@@ -106,7 +107,9 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
         plain = []
         if found := _first_to_claim(LAYOUTS, candidates, named):
             return found
-    usable = [source for source in every if source in plain or _kind_in(source, options)]
+    kinds = {source: _kind_in(source, options) for source in every}
+    wanted = ("retrieval",) if not options.kind and "retrieval" in kinds.values() else KIND_NAMES
+    usable = [source for source in every if source in plain or kinds[source] in wanted]
     return usable or _first_to_claim(CONTAINERS, candidates, named)
 
 

@@ -83,7 +83,7 @@ def _texts(row: Any, index: int) -> list[str]:
     if isinstance(row[2], bool | np.bool_):
         return [Statement(text.lower(), bool(row[2]))]
     answers = _filled(row[2], f"Row {index} needs True or False, or answers as text")
-    return [Question(text, tuple(answers))]
+    return [Question(text, tuple(answers), scoring="vqa" if len(answers) == 10 else "normalised")]
 
 
 def _filled(value: Any, need: str) -> list[str]:

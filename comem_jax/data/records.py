@@ -25,7 +25,9 @@ def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading
                 if keys is None:
                     columns = _first_way(ways, record, reading)
                 else:
-                    columns = _later_way(ways, columns.kind, set(record) <= set(keys))
+                    is_meant = ways[0].kind == reading.options.kind and not record.keys() <= {*keys}
+                    kind = ways[0].kind if is_meant else columns.kind
+                    columns = _later_way(ways, kind, record.keys() <= {*keys})
                 keys = tuple(record)
                 for note in columns.notes:
                     reading.note(note)
@@ -55,6 +57,8 @@ def _first_way(ways: Sequence[Columns], record: Record, reading: Reading) -> Col
                 f"It is read as {ways[0].kind}. To read {' and '.join(map(repr, other.texts[:3]))} "
                 f"as a {other.kind} task, set data.kind={other.kind}."
             )
+    if ways[0].kind != "retrieval" and any(way.kind == "retrieval" for way in ways):
+        reading.note(f"It is read as {ways[0].kind}, not retrieval, because of data.kind.")
     return ways[0]
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,8 @@ def find_tasks(
         return whole
     if own and not with_data:
         stems = {source.path.stem: Entry(source.path) for source in own}
+        if len(stems) > 1 and (unread := _other_kinds(root, own, options)):
+            logger.warning("Not read: %s. Name them in data.tasks, or set data.kind.", unread)
         return stems if len(stems) > 1 else whole
     for folder in bare if with_data else ():
         logger.warning("%r has no captions, so it is not one of the tasks.", folder.name)
@@ -71,6 +74,12 @@ def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
         return Entry(root / name)
     files = [file for file in other_files(root) if file.stem == name] if root.is_dir() else []
     return Entry(files[0]) if len(files) == 1 else None
+
+
+def _other_kinds(root: Path, chosen: list[Source], options: ReadOptions) -> str:
+    """The tables of statements or questions that were passed over for those of captions."""
+    every = recognise(root, [root, *other_files(root)], replace(options, kind="retrieval"))
+    return ", ".join(source.path.name for source in every if source not in chosen)
 
 
 def _belong_together(sources: list[Source], root: Path) -> bool:

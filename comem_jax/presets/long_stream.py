@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from comem_jax.presets.retrieval import Changes, derived
 from comem_jax.presets.svlc import SMOKE
 
-CHANGES: Changes = {"data.builtin": "mixed", "data.kind": "matching", "data.length": 18}
+CHANGES: Changes = {"data.builtin": "mixed", "data.length": 18}
 
 PRESETS: dict[str, Changes] = {
     "smoke": {**SMOKE, "data.scenes.train": 48, "data.scenes.val": 12, "data.scenes.test": 12},

@@ -34,7 +34,7 @@ DEFAULTS = {
         "held_out_share": 0.1,  # for each of val and test, where the data has neither
         "max_skipped_share": 0.05,  # more unusable images or rows than this stop the run
         "interleave": "",  # a second folder of tasks, to be spread evenly among the first's
-        "length": 0,  # above 0, the retrieval tasks are cut until the stream has this many
+        "length": 0,  # above 0, the tasks under root are cut until the stream has this many
         "order": "default",  # or "long_tail_first", "low_to_high_npmi"
         "svlc": {"splits": ""},  # the authors' split as JSON; empty to split by a hash
         "vqacl": {

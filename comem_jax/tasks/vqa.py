@@ -18,12 +18,15 @@ class Vqa(Classification):
         self, known: tuple[str, ...], texts: Sequence[Question], limit: int
     ) -> tuple[str, ...]:
         """Each question's likeliest answer, the commonest first, as it is most often spelled."""
-        old, spellings = set(map(_meaning, known)), defaultdict[str, Counter](Counter)
+        spellings = defaultdict[str, Counter](Counter)
         for question in texts:
-            if (meaning := self.label(question)) not in old:
-                spellings[meaning][_likeliest(question)] += 1
-        commonest = sorted(spellings.values(), key=Counter.total, reverse=True)[:limit]
-        return (*known, *(counts.most_common(1)[0][0] for counts in commonest))
+            spellings[self.label(question)][_likeliest(question)] += 1
+        usual = {meaning: counts.most_common(1)[0][0] for meaning, counts in spellings.items()}
+        old = {_meaning(answer): answer for answer in known}
+        new = sorted((m for m in usual if m not in old), key=lambda m: -spellings[m].total())
+        # Some benchmarks compare spellings, so an early "none" must not keep "0" out for good.
+        respelled = (m if usual.get(m) == m else answer for m, answer in old.items())
+        return (*respelled, *(usual[meaning] for meaning in new[:limit]))
 
     def targets(
         self, texts: Iterable[Question], labels: Sequence[str]

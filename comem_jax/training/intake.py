@@ -8,7 +8,7 @@ from pathlib import Path
 
 from comem_jax import concepts
 from comem_jax.backbones import text_coverage
-from comem_jax.data import sources
+from comem_jax.data import benchmarks, sources
 from comem_jax.data.arranging import ArrangedStream
 from comem_jax.data.in_memory import Captioned, as_examples
 from comem_jax.data.reading import ReadOptions
@@ -61,7 +61,7 @@ def rest_of_stream(run: Run) -> list[Task]:
                 "the task that it had in that place. Check data.root and data.tasks, add a task "
                 "with `comem learn`, or use a new workdir."
             )
-        column.source = found.source
+        run.board.relocate(column, found.source)
     return [_trainable(run, stream.to_learn(name)) for name in names[len(learned) :]]
 
 
@@ -87,11 +87,25 @@ def examples_to_score(run: Run, data: PathLike | Captioned, split: str) -> Seque
         if learned:  # read as it was then, so that no training image is scored
             options = ReadOptions(**learned[-1]["options"])
         task = read_task(path, options, held_out_only=split != "train", whole=not learned)
+        if split != "train":
+            task = _less_trained_images(run, path, task, split)
     else:
         task = Task("the rows", rows := as_examples(data), rows, rows)
     if not (examples := getattr(admitted(task, options.max_skipped_share, [split]), split)):
         raise UserError(f"There are no {split} examples to score. Choose another split, or a file.")
     return examples
+
+
+def _less_trained_images(run: Run, path: Path, task: Task, split: str) -> Task:
+    """One file of a benchmark may have no splits of its own, while the run has learned from it."""
+    streams = {c.source["path"]: c.source for c in run.learned if "protocol" in c.source}
+    around = (s for root, s in streams.items() if path.is_relative_to(Path(root).resolve()))
+    if not (trained := set().union(*map(benchmarks.training_images, around))):
+        return task
+    kept = [example for example in getattr(task, split) if example.image.name not in trained]
+    if count := len(getattr(task, split)) - len(kept):
+        logger.warning("Images left out, as they are in this run's training split: %d.", count)
+    return replace(task, val=kept, test=kept)
 
 
 def _in_order(run: Run, stream: ArrangedStream) -> list[str]:

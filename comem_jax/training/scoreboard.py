@@ -71,13 +71,22 @@ class Scoreboard:
     def plan(self, position: int, tasks: Sequence[Task]) -> None:
         """Sets the tasks from `position` on. Those that were already expected keep their scores."""
         planned = [self.column(task) for task in tasks]
-        novel = [self._column(t, t.unseen) for t in tasks if t.unseen and self.split == "test"]
-        known = {c.fingerprint: c.scores for c in (*self.tasks[position:], *self.unseen)}
-        for column in (*planned, *novel):
+        known = {column.fingerprint: column.scores for column in self.tasks[position:]}
+        novel = []
+        for task, column in zip(tasks, planned, strict=True):
             column.scores = list(known.get(column.fingerprint, ()))
+            if column.fingerprint in known:  # more looks unseen once old training files are gone
+                novel += [replace(c, source=column.source) for c in self._unseen_of(column)]
+            elif task.unseen and self.split == "test":
+                novel.append(self._column(task, task.unseen))
         self.keep_first(position)
         self.tasks += planned
         self.unseen += novel
+
+    def relocate(self, column: Column, source: dict[str, Any]) -> None:
+        """Notes that a task's files have moved."""
+        for moved in (column, *self._unseen_of(column)):
+            moved.source = source
 
     def keep_first(self, count: int) -> None:
         """Forgets the tasks that were to come after that many."""
@@ -157,6 +166,9 @@ class Scoreboard:
         self.histograms = dict(snapshot.arrays)
         for name in _COLUMNS:
             setattr(self, name, [Column(**column) for column in facts[name]])
+
+    def _unseen_of(self, column: Column) -> list[Column]:
+        return [unseen for unseen in self.unseen if unseen.name == column.name]
 
     def _column(self, task: Task, examples: Sequence[Example]) -> Column:
         column = Column(task.name, dict(task.source), sources.fingerprint(examples), kind=task.kind)

@@ -90,7 +90,7 @@ def test_each_config_has_a_stream_that_can_be_found_again(config, changes, count
     assert len(tasks) == count and {task.kind for task in tasks} == kinds
     again = sources.reopen(tasks[-1].source)
     assert (again.test, again.unseen) == (tasks[-1].test, tasks[-1].unseen)
-    assert any(task.unseen for task in tasks) == (config != "clove" and not changes)
+    assert any(task.unseen for task in tasks) == (config in ("svlc", "vqacl") and not changes)
 
 
 def test_parts_divide_the_training_images_and_the_second_stream_is_spread_evenly(stream, tmp_path):

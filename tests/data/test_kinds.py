@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from comem_jax import UserError
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.task_reader import read_task
-from tests.data.benchmark_writers import texts
+from tests.data.benchmark_writers import notes_of, tasks_at, texts
 from tests.data.writers import put, put_images, table
 
 
@@ -131,6 +131,28 @@ def test_captions_beside_questions_are_still_the_task_unless_data_kind_says(tmp_
     put(tmp_path / "asked.csv", "image,question,answer\n0.jpg,a,b")
     assert read(tmp_path).kind == "retrieval" and read(tmp_path, kind="vqa").kind == "vqa"
     assert "Not read: asked.csv." in read(tmp_path).origin.notes
+
+
+@pytest.mark.parametrize(
+    ("names", "tasks"),
+    [(["captions"], None), (["train"], None), (["maps", "shoes"], ["maps", "shoes"])],
+)
+def test_questions_beside_captions_change_no_stream_unasked(tmp_path, caplog, names, tasks):
+    put_images(tmp_path, [0])
+    for name in names:
+        put(tmp_path / f"{name}.csv", "image,caption\n0.jpg,a")
+    put(tmp_path / "qa_test.csv", "image,question,answer\n0.jpg,a,b")
+    found = tasks_at(tmp_path)
+    assert list(found) == (tasks or [tmp_path.name])
+    assert {task.kind for task in found.values()} == {"retrieval"}
+    assert "Not read: qa_test.csv" in notes_of(found) + caplog.text
+    assert tasks_at(tmp_path, tasks="qa_test")["qa_test"].kind == "vqa"
+
+
+def test_false_statements_are_not_taken_for_captions_when_the_first_lacks_its_label(folder):
+    records = [{"image": "0.jpg", "text": "a"}, {"image": "1.jpg", "text": "b", "label": 0}]
+    with pytest.raises(UserError, match="line 1 is retrieval data"):
+        read(saved(folder, records, "jsonl"), kind="matching")
 
 
 def test_a_task_that_mixes_kinds_is_refused(tmp_path):

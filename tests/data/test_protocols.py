@@ -128,6 +128,25 @@ def test_a_finished_task_keeps_its_place_when_its_file_has_gone(checklist):
     assert stream.to_score("spatial_relation") is None and sources.reopen(source) is None
 
 
+def test_the_unseen_group_stays_unseen_when_the_first_skills_files_have_gone(tmp_path):
+    write.partitions(tmp_path, {"train": range(30), "test": range(30, 42)})
+    write.category_map(tmp_path, range(42))
+    before = tasks_at(tmp_path)
+    for file in tmp_path.glob("vqa/*/*recognition.json"):
+        file.unlink()
+    assert list(tasks_at(tmp_path)) == [name for name in before if "recognition" not in name]
+
+
+def test_a_coco_folder_that_also_has_questions_is_retrieval_unless_data_kind_says(tmp_path):
+    write.vqa(tmp_path, "train2014", range(40))
+    images = [{"id": 0, "file_name": "COCO_train2014_000000000000.jpg"}]
+    captions = {"images": images, "annotations": [{"image_id": 0, "caption": "a cat"}]}
+    put(tmp_path / "annotations/captions_train2014.json", captions)
+    for kind in ("", "vqa"):
+        tasks = tasks_at(tmp_path, kind=kind, **BY_SKILL)
+        assert {task.kind for task in tasks.values()} == {kind or "retrieval"}
+
+
 def test_vqacl_from_plain_files_accounts_for_every_question(plain):
     tasks = tasks_at(plain, held_out_share=0.2)
     skills = [name.partition("-")[0] for name in tasks]

@@ -111,6 +111,14 @@ def test_the_vocabulary_grows_at_its_end_and_holds_each_meaning_once():
     assert Vqa().labels(("2",), questions, limit=1) == ("2", "t-shirt")
 
 
+@pytest.mark.parametrize(("early", "usual"), [("none", "0"), ("two", "2"), ("a cat", "cat")])
+def test_an_early_spelling_does_not_keep_the_usual_one_out(early, usual):
+    question = asked(*[usual] * 10, scoring="vqa")
+    labels = Vqa().labels(("dog", early), [question], limit=9)
+    assert labels == Vqa().labels(labels, [asked(early)], limit=9) == ("dog", usual)
+    assert accuracy(labels[1], question) == 1
+
+
 def test_a_target_gives_each_known_answer_its_credit():
     question = asked(*["Two"] * 2, *["3"] * 7, "many")
     assert list(Vqa().targets([question], ("3", "cat", "2"))) == [{2: pytest.approx(0.6), 0: 1}]

@@ -16,6 +16,7 @@ from comem_jax.types import Example, Origin, Question, Task, UserError
 Cells = Mapping[str, Mapping[int, Task]]  # by skill, in order, and by object group
 
 _SEED = 66666
+_FIRST_SKILL = "recognition"
 
 
 def arranged(
@@ -34,7 +35,8 @@ def arranged(
     held_back = 0
     for skill, all_groups in cells.items():
         groups = dict(all_groups)
-        novel = groups.pop(unseen_group, None) if stream else None
+        # By name, so that no other skill takes its place once its files are deleted.
+        novel = None if skill == _FIRST_SKILL else groups.pop(unseen_group, None)
         # Seeded by the skill, so that its order does not depend on what else the data has.
         order = random.Random(f"{_SEED} {skill}").sample(list(object_groups.GROUPS), 5)
         planned = (
