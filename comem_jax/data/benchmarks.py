@@ -51,10 +51,10 @@ def reopen(source: Mapping[str, Any]) -> Task | None:
     for known, benchmark in _reopened:
         if known == stream and all(_stamp(p) == stamp for p, stamp in benchmark.stamps.items()):
             return benchmark.tasks.get(source["task"])
-    if not (benchmark := _read_again(source)):
+    if not (found := _read_again(source)):
         return None
-    held_out = {name: replace(task, train=[]) for name, task in benchmark.tasks.items()}
-    _reopened[:] = [(stream, replace(benchmark, tasks=held_out)), *_reopened[:1]]
+    held_out = {name: replace(task, train=[]) for name, task in found.tasks.items()}
+    _reopened[:] = [(stream, replace(found, tasks=held_out)), *_reopened[:1]]
     return held_out.get(source["task"])
 
 

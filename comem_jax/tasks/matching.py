@@ -66,10 +66,10 @@ def matching_scores(
         scores |= {"AUROC": auroc(margins, true), "AUPRC": auprc(margins, true)}
 
     false: dict[int, dict[str, float]] = defaultdict(dict)
-    for row in np.flatnonzero(~true):
+    for row in np.flatnonzero(~true).tolist():
         false[owners[row]][statements[row]] = margins[row]
     wins = []
-    for row in np.flatnonzero(true):
+    for row in np.flatnonzero(true).tolist():
         foil, rivals = statements[row].foil, false[owners[row]]
         if beaten := [margins[row] > rivals[text] for text in rivals if foil in ("", text)]:
             wins.append(fmean(beaten))
