@@ -2,15 +2,16 @@
 
 import re
 from collections import defaultdict
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from comem_jax.data.folders import has_images, other_files, subfolders
-from comem_jax.data.formats import CONTAINERS, FORMATS, LAYOUTS, TABLES
-from comem_jax.data.reading import NotCaptions, Reading, ReadOptions
+from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
+from comem_jax.data.reading import PICKLES, NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits import SPLIT_WORDS, split_of
 from comem_jax.data.years import in_years
-from comem_jax.types import UserError
+from comem_jax.types import KIND_NAMES, UserError
 
 # A folder with such a name, and no images, holds a task's captions and has the images beside it.
 ANNOTATIONS = re.compile(
@@ -18,10 +19,12 @@ ANNOTATIONS = re.compile(
 )
 _BOOKKEEPING = re.compile(r"(sizes|state|config|dataset_infos?|dataset_dict|.*_stats)\.json")
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|(part|shard)[-_]?\d+|(?<!\d)0\d*|^\d+$")
+_GLANCE = 20  # rows
 _ADVICE = {
     (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".rar", ".7z"): "Unpack {} first.",
     (".xlsx", ".xls", ".ods", ".numbers"): "Save {} as CSV.",
-    (".pkl", ".pickle", ".npy", ".pt", ".pth"): "{} is never opened, as a pickle can run code.",
+    PICKLES: "{} is never opened, as a pickle can run code. Use the dataset's JSON release, such "
+    "as CLOVE-json.zip; or, if you trust the file, load it yourself and save it as JSON Lines.",
     (".arrow",): "Convert {} with Dataset.to_parquet.",
 }
 
@@ -46,10 +49,9 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a task's folder or file.")
     folder, named = path if path.is_dir() else path.parent, reading.options.format
-    apart = ANNOTATIONS.fullmatch(folder.name) and not has_images(folder)
-    home = folder.parent if apart else folder
     if not path.is_dir():
-        return Layout([Source(path, _format_of_file(path, named))], home)
+        source = Source(path, _format_of_file(path, named))
+        return Layout([source], home_of(folder, source.format))
 
     candidates = contents(path)
     if years:
@@ -58,13 +60,32 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
     found = recognise(path, candidates, reading.options) or tables(candidates, named)[:1]
     if not found:
         raise _nothing_to_read(path, candidates, named)
-    sources = _with_splits(found, path)
+    if len(tasks := tasks_among(found)) > 1:
+        raise UserError(
+            f"{path} holds {len(tasks)} tasks ({', '.join(tasks[:10])}), not one. Give it as "
+            f"data.root, or give one file, such as {found[0].path.relative_to(path)}."
+        )
+    sources = _with_splits(_of_one_kind(found, path, reading.options), path)
     sources = sources if years else _chosen(sources, path)
     used = {source.path for source in sources}
     others = [*found, *(tables(candidates, "") if found[0].format in TABLES else ())]
     if unread := sorted({str(s.path.relative_to(path)) for s in others if s.path not in used}):
         reading.note(f"Not read: {', '.join(unread[:5])}{' and more' * (len(unread) > 5)}.")
-    return Layout(sources, home)
+    return Layout(sources, home_of(folder, sources[0].format))
+
+
+def home_of(folder: Path, format: str) -> Path:
+    """The folder that the images are below, for files of this `format` in `folder`."""
+    if ANNOTATIONS.fullmatch(folder.name) and not has_images(folder):
+        return folder.parent
+    while folder.name in FORMATS[format].inner_folders and not has_images(folder):
+        folder = folder.parent
+    return folder
+
+
+def tasks_among(sources: list[Source]) -> list[str]:
+    """The tasks of a benchmark that the files are for. Other files are all for one task."""
+    return list(dict.fromkeys(FORMATS[source.format].task_of(source.path) for source in sources))
 
 
 def contents(folder: Path) -> list[Path]:
@@ -76,15 +97,19 @@ def contents(folder: Path) -> list[Path]:
 def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> list[Source]:
     """A dataset's own layout; or else tables that have captions; or else shards or text files.
 
-    A table such as `train.csv` comes before them all.
+    A table such as `train.csv` comes before them all. Beside captions, tables of statements or
+    questions count only if data.kind is set.
     """
     named, every = options.format, tables(candidates, options.format)
     plain = [source for source in every if is_plain(source.path, folder)]
+    plain = [s for s in plain if not _first_to_claim(BENCHMARKS, [s.path], named)]
     if not any(split_of(Path(source.path.name)) == "train" for source in plain):
         plain = []
         if found := _first_to_claim(LAYOUTS, candidates, named):
             return found
-    usable = [source for source in every if source in plain or _has_captions(source, options)]
+    kinds = {source: _kind_in(source, options) for source in every}
+    wanted = ("retrieval",) if not options.kind and "retrieval" in kinds.values() else KIND_NAMES
+    usable = [source for source in every if source in plain or kinds[source] in wanted]
     return usable or _first_to_claim(CONTAINERS, candidates, named)
 
 
@@ -115,12 +140,26 @@ def _first_to_claim(names: tuple[str, ...], candidates: list[Path], named: str) 
     return []
 
 
-def _has_captions(source: Source, options: ReadOptions) -> bool:
+def _kind_in(source: Source, options: ReadOptions) -> str:
+    """The kind of task that a table starts as; empty if it has no texts for images."""
     try:
-        next(FORMATS[source.format].read(source.path, Reading(options)), None)
+        rows = islice(FORMATS[source.format].read(source.path, Reading(options)), _GLANCE)
+        return next((row.kind for row in rows if row.captions), "retrieval")
     except UserError as error:  # any other fault is for the real reading to report
-        return not isinstance(error, NotCaptions)
-    return True
+        return "" if isinstance(error, NotCaptions) else "retrieval"
+
+
+def _of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> list[Source]:
+    """Where `captions.csv` lies beside `questions.csv`, data.kind chooses."""
+    if len(sources) == 1 or any(
+        s.format not in TABLES or is_plain(s.path, folder) for s in sources
+    ):
+        return sources
+    kinds = {source: _kind_in(source, options) for source in sources}
+    if len({split_of(source.path.relative_to(folder)) for source in sources}) == len(sources):
+        return sources  # each is a split, so that a mix of kinds is a mistake to report
+    preferred = options.kind if options.kind in kinds.values() else "retrieval"
+    return [source for source in sources if kinds[source] == preferred] or sources
 
 
 def _with_splits(sources: list[Source], folder: Path) -> list[Source]:
@@ -161,6 +200,8 @@ def _chosen(sources: list[Source], folder: Path) -> list[Source]:
 def _format_of_file(path: Path, named: str) -> str:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the data to one.")
+    if path.suffix.lower() in PICKLES:  # whatever data.format says
+        raise UserError(f"{path} is in no format that can be read.{advice_on([path])}")
     if name := named or next((name for name in FORMATS if FORMATS[name].claims(path)), ""):
         return name
     if advice := advice_on([path]):

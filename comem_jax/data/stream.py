@@ -2,10 +2,11 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from comem_jax.data.discovery import ANNOTATIONS, Source, contents, is_plain, recognise
+from comem_jax.data.discovery import ANNOTATIONS, Source, contents, is_plain, recognise, tasks_among
 from comem_jax.data.folders import entries, has_images, other_files, subfolders
 from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
 from comem_jax.data.reading import ReadOptions
@@ -24,15 +25,21 @@ class Entry(NamedTuple):
     years: str = ""
 
 
-def find_tasks(root: Path, options: ReadOptions) -> dict[str, Entry]:
-    """The tasks under `root` by name, sorted. A root that is itself one task gives that one."""
+def find_tasks(
+    root: Path, options: ReadOptions, below: list[Path] | None = None
+) -> dict[str, Entry]:
+    """The tasks under `root` by name, sorted. A root that is itself one task gives that one.
+
+    Args:
+        below: the root's `contents`, if they are already listed.
+    """
     if not root.exists():
         raise UserError(f"{root} does not exist. Give a folder with a subfolder for each task.")
     if not root.is_dir():
         return {task_name(root): Entry(root)}
     if not any(entries(root)):
         return {}
-    below = contents(root)
+    below = below or contents(root)
     dated = (p for p in below if p.suffix != ".json" or FORMATS["redcaps"].claims(p))
     if steps := steps_by_year(path.relative_to(root) for path in dated):
         return {step: Entry(root, step) for step in steps}
@@ -49,6 +56,8 @@ def find_tasks(root: Path, options: ReadOptions) -> dict[str, Entry]:
         return whole
     if own and not with_data:
         stems = {source.path.stem: Entry(source.path) for source in own}
+        if len(stems) > 1 and (unread := _other_kinds(root, own, options)):
+            logger.warning("Not read: %s. Name them in data.tasks, or set data.kind.", unread)
         return stems if len(stems) > 1 else whole
     for folder in bare if with_data else ():
         logger.warning("%r has no captions, so it is not one of the tasks.", folder.name)
@@ -67,8 +76,16 @@ def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
     return Entry(files[0]) if len(files) == 1 else None
 
 
+def _other_kinds(root: Path, chosen: list[Source], options: ReadOptions) -> str:
+    """The tables of statements or questions that were passed over for those of captions."""
+    every = recognise(root, [root, *other_files(root)], replace(options, kind="retrieval"))
+    return ", ".join(source.path.name for source in every if source not in chosen)
+
+
 def _belong_together(sources: list[Source], root: Path) -> bool:
     """Whether the files at the top are one task's, rather than a task each."""
+    if len(tasks_among(sources)) > 1:
+        return False
     splits = {split_of(Path(source.path.name)) for source in sources}
     plain = any(is_plain(source.path, root) for source in sources)
     particular = any(s.format not in TABLES or s.format == "imagefolder" for s in sources)

@@ -5,9 +5,13 @@ python -m comem_jax.main --config=configs/retrieval.py:smoke     no download, un
 python -m comem_jax.main --config=configs/retrieval.py:paper     the paper's hyperparameters
 """
 
+from collections.abc import Mapping
+
 from ml_collections import ConfigDict
 
 from comem_jax.types import UserError
+
+Changes = Mapping[str, object]  # values by dotted key
 
 DEFAULTS = {
     "seed": 42,
@@ -30,13 +34,13 @@ DEFAULTS = {
         "held_out_share": 0.1,  # for each of val and test, where the data has neither
         "max_skipped_share": 0.05,  # more unusable images or rows than this stop the run
         "interleave": "",  # a second folder of tasks, to be spread evenly among the first's
-        "length": 0,  # above 0, the retrieval tasks are cut until the stream has this many
+        "length": 0,  # above 0, the tasks under root are cut until the stream has this many
         "order": "default",  # or "long_tail_first", "low_to_high_npmi"
         "svlc": {"splits": ""},  # the authors' split as JSON; empty to split by a hash
         "vqacl": {
             "skills": "ten",  # or "four": recognition, judge, count and color
             "by_group": True,  # a task for each skill and object group; else for each skill
-            "unseen_group": 5,  # trained in the first skill only, and tested in the rest; 0 for none
+            "unseen_group": 5,  # trained in the first skill only, tested in the rest; 0 for none
         },
         "clove": {
             "stream": "scene",  # or "function"
@@ -59,6 +63,13 @@ DEFAULTS = {
         "clip_norm": 1.0,
         "logit_scale": 40.0,  # of the training losses; the checkpoint's own is left alone
     },
+    "fusion": {  # the head for matching, and the one for VQA
+        "hidden": 256,
+        "learning_rate": 2e-3,
+        "new_answers": 1000,  # the most that one task may add to the vocabulary, commonest first
+        "spread": 2.0,  # in place of replay.spread; near the root of memory.pool_size
+        "blind": False,  # ignore the image: the control for what the text alone gives away
+    },
     "teacher": {
         "kind": "previous",  # the model after the last task; or "initial", or "ema" of the student
         "decay": 0.999,  # for "ema"
@@ -66,6 +77,7 @@ DEFAULTS = {
     "loss": {  # the weights of Eq. 12; 0 removes a term and its cost
         "distillation": 10.0,  # Eq. 14
         "feature_weight": 0.5,  # beta, within Eq. 14
+        "outputs": 10.0,  # Eq. 14 on the outputs of the fusion heads
         "replay_contrast": 0.0,  # the replay half of Eq. 13; off, as docs/results.md explains
         "poe": 0.0,  # Eq. 15; likewise
         "relation": 0.0,  # Eq. 16; likewise
@@ -151,7 +163,7 @@ DEFAULTS = {
     },
 }
 
-PRESETS: dict[str, dict[str, object]] = {
+PRESETS: dict[str, Changes] = {
     "smoke": {
         "backbone": "tiny",
         "data.scenes.train": 96,
@@ -176,6 +188,8 @@ PRESETS: dict[str, dict[str, object]] = {
         "train.logit_scale": 100.0,
         "loss.distillation": 1.0,
         "loss.feature_weight": 0.5,
+        "loss.outputs": 1.0,
+        "fusion.spread": 1.0,
         "loss.replay_contrast": 1.0,
         "loss.poe": 0.5,
         "loss.relation": 0.5,
@@ -200,8 +214,14 @@ PRESETS: dict[str, dict[str, object]] = {
 
 
 def get_config(preset: str = "") -> ConfigDict:
-    if preset and preset not in PRESETS:
-        raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+    return derived({}, PRESETS, preset)
+
+
+def derived(changes: Changes, presets: Mapping[str, Changes], preset: str) -> ConfigDict:
+    """`DEFAULTS`, then another config's `changes`, then this file's `preset`, then its own."""
+    if preset and preset not in presets:
+        raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(presets)}.")
     config = ConfigDict(DEFAULTS)
-    config.update_from_flattened_dict(PRESETS.get(preset, {}))
+    for layer in (changes, PRESETS.get(preset, {}), presets.get(preset, {})):
+        config.update_from_flattened_dict(layer)
     return config.lock()
