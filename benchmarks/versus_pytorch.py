@@ -33,9 +33,12 @@ from comem_jax.backbones.layers import TowerShape
 from comem_jax.backbones.loading import FAMILIES, model_shape
 from comem_jax.backbones.model import DualEncoder
 from comem_jax.backbones.preprocess import ImageRules
+from comem_jax.backbones.tuning import TrunkInputs
 from comem_jax.backbones.weights import assign_weights
-from comem_jax.training.step import make_optimizers
-from comem_jax.training.tuned_step import RawPairs, TunedState, cut_features, make_tuned_step
+from comem_jax.methods import METHODS
+from comem_jax.training.mesh import data_mesh
+from comem_jax.training.step import Batch, initial_state, make_step
+from comem_jax.types import PairBatch
 
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name.
 PEAKS = {"H100 80GB HBM3": 989, "A100": 312}
@@ -49,7 +52,7 @@ class Workload(NamedTuple):
     ours: DualEncoder
     shape: ModelShape
     rules: ImageRules
-    pairs: RawPairs
+    pairs: TrunkInputs
 
 
 class Contender(NamedTuple):
@@ -82,7 +85,7 @@ def load_workload(name: str, batch: int) -> Workload:
     pixels = rng.integers(256, size=(batch, side, side, 3), dtype=np.uint8)
     tokens = rng.integers(shape.vocabulary - 1, size=(batch, shape.context), dtype=np.int32)
     tokens[:, -1] = min(shape.end_token or shape.vocabulary, shape.vocabulary - 1)
-    pairs = RawPairs(pixels, tokens, np.arange(batch), np.ones(batch, bool))
+    pairs = TrunkInputs(pixels, tokens)
     return Workload(theirs, ours, shape, ImageRules.from_settings({}, family, side), pairs)
 
 
@@ -109,23 +112,25 @@ def pair_flops(shape: ModelShape, model_type: str) -> tuple[int, int]:
 def our_contenders(work: Workload, compute: Compute) -> Iterator[Contender]:
     tuning, pairs = Tuning(work.rules, compute), jax.device_put(work.pairs)
     trunks, frozen = tuning.split(work.ours, np.random.default_rng(0))
-    params = {"trunks": trunks, "heads": work.ours.heads}
+    params = {"trunks": trunks, "student": work.ours.heads}
 
     @jax.jit
-    def encode(params: dict[str, Any], pairs: RawPairs) -> tuple[jax.Array, jax.Array]:
-        images, texts = cut_features(tuning, params["trunks"], frozen, pairs)
-        return params["heads"].embed_images(images), params["heads"].embed_texts(texts)
+    def encode(params: dict[str, Any], pairs: TrunkInputs) -> tuple[jax.Array, jax.Array]:
+        images, texts = tuning.features(params["trunks"], frozen, pairs)
+        return params["student"].embed_images(images), params["student"].embed_texts(texts)
 
     yield Contender("encode", "ours", lambda: encode(params, pairs))
 
-    optimizer = make_optimizers(CONFIG)["student"]
-    step = make_tuned_step(tuning, optimizer, CONFIG.train.logit_scale)
-    state = TunedState(jax.tree.map(jnp.copy, params), optimizer.init(params))
+    size, method = len(pairs.tokens), METHODS["finetune"](CONFIG, work.shape, None)
+    step = make_step(CONFIG, method, data_mesh(jax.devices()[:1]), tuning)
+    state = jax.tree.map(jnp.array, initial_state(CONFIG, params, None))
+    labels = PairBatch(None, None, jnp.arange(size), jnp.ones(size, bool))
+    batch = Batch(labels, None, {}, jnp.float32(1), pairs)
 
     def train() -> jax.Array:
         nonlocal state
-        state, loss = step(state, frozen, pairs)
-        return loss
+        state, metrics = step(state, frozen, batch, "retrieval")
+        return metrics["loss/task"]
 
     yield Contender("train", "ours", train)
 
@@ -223,7 +228,7 @@ def summarise(
     print(f"matrix product: {matrix:.4g} TFLOP/s\n")
     print(f"{'':24}{'pairs/s':>10}{'TFLOP/s':>10}{'of matrix':>11}{'of peak':>9}")
     for task, passes in (("encode", 1), ("train", 3)):
-        speeds = {name: len(work.pairs.mask) / r["seconds"] for name, r in results[task].items()}
+        speeds = {name: len(work.pairs.tokens) / r["seconds"] for name, r in results[task].items()}
         for name, speed in speeds.items():
             rate = speed * passes * (executed if name == "ours" else whole) / 1e12
             of_peak = f"{rate / peak:9.1%}" if peak else ""

@@ -33,7 +33,7 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", 
 
 _CHOICES = {
     "method": tuple(METHODS),
-    "tune": ("head",),
+    "tune": ("head", "full", "lora"),
     "evaluate.split": ("test", "val"),
     "data.format": ("", *FORMATS),
     "data.kind": ("", *KIND_NAMES),
@@ -50,6 +50,7 @@ _CHOICES = {
 # These may differ each time a run is opened. Weights and data are checked by content instead.
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
+_FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
 FOR_ONE_DATASET = {
@@ -59,6 +60,7 @@ FOR_ONE_DATASET = {
 # These may differ in a run that starts from another's state.
 _TUNABLE = tuple(
     """seed train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
+    trunk.learning_rate trunk.lora_rate trunk.float32
     fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
 # No number may be negative. These have a narrower range.
@@ -67,7 +69,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda value: value > 0,
         """checkpoint.every_steps checkpoint.keep data.scenes.train data.scenes.test
         train.epochs train.batch_size train.clip_norm
-        fusion.hidden fusion.new_answers
+        fusion.hidden fusion.new_answers trunk.lora_rank mesh.fsdp
         train.logit_scale verifier.images verifier.held_out_share verifier.max_concepts
         verifier.rank verifier.temperature gate.tail_weight memory.pool_size memory.anchor_decay
         memory.count_half_life sampler.subgraphs sampler.max_edges sampler.negatives replay.rank

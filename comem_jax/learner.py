@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -184,8 +185,10 @@ class Learner:
         run = self._run
         fit = fit_scale_and_bias(list(run.board.histograms.values()))
         scale, bias = fit or (run.backbone.logit_scale, run.backbone.logit_bias)
+        tuned = run.trainer.tuned
+        backbone = replace(run.backbone, model=tuned.merged()) if tuned else run.backbone
         with new_folder(folder) as staging:
-            backbones.export_model(run.backbone, self._heads, scale, bias, staging)
+            backbones.export_model(backbone, self._heads, scale, bias, staging)
         if kinds := " and ".join(run.trainer.labels):
             logger.warning(
                 "transformers has no place for the %s head, so the export gives embeddings only. "
@@ -202,8 +205,9 @@ class Learner:
     def fingerprint(self) -> str:
         """Names the model's weights. Embeddings are comparable only under the same fingerprint."""
         digest = hashlib.sha256(self._run.backbone.fingerprints["trunks"].encode())
-        for _, weights in sorted(named_arrays(self._heads).items()):
-            digest.update(weights.tobytes())
+        for part in (self._heads, self._run.trainer.params.get("trunks")):
+            for _, weights in sorted(named_arrays(part).items()):
+                digest.update(weights.tobytes())
         return digest.hexdigest()[:24]
 
     def __str__(self) -> str:

@@ -70,10 +70,15 @@ def _run_image_trunk(
     trunk: Any, pixels: jax.Array, rules: ImageRules, shape: ModelShape, compute: Compute
 ) -> tuple[jax.Array, jax.Array]:
     pooled, tokens = trunk(rules.normalise(pixels), compute)
+    return pooled, region_means(tokens, shape)
+
+
+def region_means(tokens: jax.Array, shape: ModelShape) -> jax.Array:
+    """Patch tokens [B, patches, Di], averaged to a coarser grid [B, P, Di]."""
     side, grid = math.isqrt(shape.patches), math.isqrt(shape.regions)
     cells = np.arange(side) * grid // side
     members = (cells[:, None] * grid + cells).ravel() == np.arange(shape.regions)[:, None]
-    return pooled, members / members.sum(axis=1, keepdims=True) @ tokens
+    return members / members.sum(axis=1, keepdims=True) @ tokens
 
 
 @partial(jax.jit, static_argnames="compute")

@@ -20,7 +20,10 @@ class ImageTrunk(nnx.Module):
         self.post_layernorm = layers.layer_norm(shape.image, rngs)
 
     def __call__(self, pixels: jax.Array, compute: Compute = PLAIN) -> tuple[jax.Array, jax.Array]:
-        tokens = self.post_layernorm(self.encoder(self.stem(pixels, compute), compute))
+        return self.outputs(self.stem(pixels, compute), compute)
+
+    def outputs(self, states: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
+        tokens = self.post_layernorm(self.encoder(states, compute))
         return tokens[:, 0], tokens[:, 1:]
 
     def stem(self, pixels: jax.Array, compute: Compute) -> jax.Array:

@@ -36,7 +36,8 @@ class DualEncoder(nnx.Module):
 
     For training, a trunk also runs in pieces. `stem` embeds the input as states [B, L, D], with
     the layers named in `STEM`; `encoder` is the stack of blocks; and `pooled` takes states through
-    that stack to the pooled feature, skipping whatever the feature does not depend on.
+    that stack to the pooled feature, skipping whatever the feature does not depend on. An image
+    trunk's `outputs` gives the patch tokens too.
 
     Attributes:
         image_trunk: normalised pixels [B, S, S, 3] to a pooled feature [B, Di] and patch tokens

@@ -44,7 +44,10 @@ class ImageTrunk(nnx.Module):
         self.pool = AttentionPool(shape.image, rngs)
 
     def __call__(self, pixels: jax.Array, compute: Compute = PLAIN) -> tuple[jax.Array, jax.Array]:
-        return self.pool(self.post_layernorm(self.encoder(self.stem(pixels, compute), compute)))
+        return self.outputs(self.stem(pixels, compute), compute)
+
+    def outputs(self, states: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
+        return self.pool(self.post_layernorm(self.encoder(states, compute)))
 
     def stem(self, pixels: jax.Array, compute: Compute) -> jax.Array:
         return self.embeddings(pixels, compute)

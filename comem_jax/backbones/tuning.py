@@ -28,6 +28,14 @@ class Frozen(NamedTuple):
     upper: dict[str, Any]  # only under LoRA
 
 
+class TrunkInputs(NamedTuple):
+    """Pairs that have yet to pass through the part that trains."""
+
+    images: Array  # uint8 pixels [B, S, S, 3], or their `Tuning.image_states`
+    tokens: Array  # [B, L]
+    text_states: Array | None = None  # their `Tuning.text_states`, if those are known
+
+
 @dataclass(frozen=True)
 class Tuning:
     """Divides a model's trunks, runs the parts and joins them again. It holds no weights.
@@ -37,12 +45,14 @@ class Tuning:
         blocks: how many of each tower's top blocks train, with the final norm and pool; all of
             them in a tower that has fewer. None trains the embeddings too.
         lora_rank: above 0, only adapters of this rank train, on those blocks.
+        micro_batch: above 0, `features` runs no more than this many pairs at a time.
     """
 
     rules: ImageRules
     compute: Compute = PLAIN
     blocks: int | None = None
     lora_rank: int = 0
+    micro_batch: int = 0
 
     def __post_init__(self) -> None:
         if self.blocks is not None and self.blocks < 1:
@@ -69,6 +79,28 @@ class Tuning:
         )
         return DualEncoder(image, text, heads)
 
+    def features(
+        self, trained: Trained, frozen: Frozen, inputs: TrunkInputs
+    ) -> tuple[jax.Array, jax.Array]:
+        """Image features [B, Di] and text features [B, Dt] at the cut, in float32.
+
+        Micro-batches keep no activations: the backward pass runs each again, and sums the weights'
+        gradients. The loss still sees the whole batch, so its gradient is exact.
+        """
+
+        def both(inputs: TrunkInputs) -> tuple[jax.Array, jax.Array]:
+            images = self.image_features(trained, frozen, inputs.images)
+            return images, self.text_features(trained, frozen, inputs.tokens, inputs.text_states)
+
+        size = len(inputs.tokens)
+        if not 0 < self.micro_batch < size:
+            return both(inputs)
+        each = max(n for n in range(1, self.micro_batch + 1) if size % n == 0)
+        # Strided, so that every device has its share of each micro-batch.
+        parts = jax.tree.map(lambda x: x.reshape(each, -1, *x.shape[1:]).swapaxes(0, 1), inputs)
+        features = jax.lax.map(jax.checkpoint(both, prevent_cse=False), parts)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, -1), features)
+
     def image_states(self, frozen: Frozen, pixels: Array) -> jax.Array:
         """uint8 [B, S, S, 3] to the lower part's output [B, L, Di]. Needs `blocks`."""
         return self._states(frozen, "image", self.rules.normalise(jnp.asarray(pixels)))
@@ -79,12 +111,13 @@ class Tuning:
 
     def image_features(self, trained: Trained, frozen: Frozen, images: Array) -> jax.Array:
         """uint8 pixels [B, S, S, 3], or their `image_states`, to float32 [B, Di] at the cut."""
-        upper, states = self._upper(trained, frozen, "image"), jnp.asarray(images)
-        if images.ndim == 4 and self.blocks is None:
-            states = upper.stem(self.rules.normalise(states), self.compute)
-        elif images.ndim == 4:
-            states = self.image_states(frozen, images)
-        return upper.pooled(states, self.compute)
+        upper = self._upper(trained, frozen, "image")
+        return upper.pooled(self._entering(upper, frozen, images), self.compute)
+
+    def image_tokens(self, trained: Trained, frozen: Frozen, images: Array) -> jax.Array:
+        """Likewise, to patch tokens [B, patches, Di] at the cut."""
+        upper = self._upper(trained, frozen, "image")
+        return upper.outputs(self._entering(upper, frozen, images), self.compute)[1]
 
     def text_features(
         self, trained: Trained, frozen: Frozen, ids: Array, states: Array | None = None
@@ -95,7 +128,14 @@ class Tuning:
             states = upper.stem(ids, self.compute)
         elif states is None:
             states = self.text_states(frozen, ids)
-        return upper.pooled(states, ids, self.compute)
+        return upper.pooled(jnp.asarray(states, self.compute.dtype), ids, self.compute)
+
+    def _entering(self, upper: Any, frozen: Frozen, images: Array) -> jax.Array:
+        if images.ndim == 3:
+            return jnp.asarray(images, self.compute.dtype)
+        if self.blocks is None:
+            return upper.stem(self.rules.normalise(jnp.asarray(images)), self.compute)
+        return self.image_states(frozen, images)
 
     def _states(self, frozen: Frozen, tower: str, inputs: jax.Array) -> jax.Array:
         if self.blocks is None:

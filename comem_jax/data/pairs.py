@@ -50,9 +50,14 @@ class Pairs(NamedTuple):
         texts = self.caption_texts[starts[images] + rng.integers(self.caption_counts[images])]
         return np.array_split(np.stack([images, texts], axis=1), self.batch_count(batch_size))
 
+    def members(self, rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which image and which distinct text each row of `batch` has."""
+        images, texts = np.resize(rows, (size, 2)).T
+        return images, texts
+
     def batch(self, rows: np.ndarray, size: int) -> PairBatch:
         """The features of `rows` from `epoch`, padded to `size`."""
-        images, texts = np.resize(rows, (size, 2)).T
+        images, texts = self.members(rows, size)
         mask = np.arange(size) < len(rows)
         return PairBatch(self.images[images], self.texts[texts], texts.astype(np.int32), mask)
 
@@ -82,8 +87,12 @@ class LabelledPairs(NamedTuple):
         """Every caption once, as batches [n] of rows."""
         return np.array_split(rng.permutation(len(self.labels)), self.batch_count(batch_size))
 
+    def members(self, rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.resize(rows, size)
+        return self.images[rows], self.pairs.caption_texts[rows]
+
     def batch(self, rows: np.ndarray, size: int) -> LabelledBatch:
         mask, rows = np.arange(size) < len(rows), np.resize(rows, size)
-        images, texts = self.images[rows], self.pairs.caption_texts[rows]
+        images, texts = self.members(rows, size)
         features = self.pairs.images[images], self.pairs.texts[texts]
         return LabelledBatch(*features, self.labels[rows], self.credits[rows], mask)

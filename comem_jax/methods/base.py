@@ -52,8 +52,15 @@ class Method:
         """The loss terms to add to the task's, unweighted, and statistics to log. Pure."""
         return {}, {}
 
+    def trunk_terms(self, before: RealBatch, now: RealBatch) -> Scalars:
+        """More terms, where the trunks train. `before` has the features as the task began. Pure."""
+        return {}
+
     def end_task(self, student: Heads, seeds: Seeds) -> Statistics:
-        """The last chance to use the task's data. No example may be kept past it."""
+        """The last chance to use the task's data. No example may be kept past it.
+
+        Where the trunks train, `encoder` has the student's by now.
+        """
         return {}
 
     def snapshot(self) -> Snapshot:

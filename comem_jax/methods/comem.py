@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from comem_jax import concepts
 from comem_jax.backbones import Heads, ModelShape, image_embeddings, text_embeddings
-from comem_jax.losses import candidate_entropy
+from comem_jax.losses import candidate_entropy, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.methods.base import Method, Params, RealBatch, Scalars, Statistics
 from comem_jax.methods.comem_objective import TERMS, Replay, build_networks, replay_terms
@@ -48,20 +48,8 @@ class CoMem(Method):
 
     def start_task(self, task: Task, teacher: Heads, seeds: Seeds) -> Statistics:
         """Induction. The teacher is frozen, so once a task gives what every epoch would."""
-        settings, kind = self.verifier.settings, KINDS[task.kind]
-        self._domain = task.name
-        self._sample = concepts.observe(
-            task.train,
-            self.encoder,
-            self.extractor,
-            seeds.rng("induction"),
-            max_images=settings.images,
-            held_out_share=settings.held_out_share,
-            min_images=self.config.memory.pool_size,
-            max_concepts=settings.max_concepts,
-            asserts=kind.asserts,
-            label=kind.label,
-        )
+        self._task, self._is_first = task, not seeds.position
+        self._sample = self._observe(seeds)
         warning = concepts.parser_warning(self._sample.triplet_share)
         if warning and task.kind != "vqa":  # a question seldom states a relation
             logger.warning("%r: %s", task.name, warning)
@@ -92,7 +80,10 @@ class CoMem(Method):
         loss = self.config.loss
         warmup = {"distillation": loss.warmup_distillation, "poe": 0, "relation": 0}
         factors = warmup if epoch < loss.warmup_epochs else {}
-        return {name: loss[name] * factors.get(name, 1) for name in TERMS if loss[name]}
+        weights = {name: loss[name] * factors.get(name, 1) for name in TERMS if loss[name]}
+        if self.config.tune != "head":
+            weights["trunk"] = 0 if self._is_first else loss.trunk
+        return weights
 
     def terms(
         self, params: Params, teacher: Model, pairs: RealBatch, drawn: Replay
@@ -103,23 +94,29 @@ class CoMem(Method):
         # The compiler removes the work behind a term that is not returned.
         return {name: term for name, term in terms.items() if self.config.loss[name]}, statistics
 
+    def trunk_terms(self, before: RealBatch, now: RealBatch) -> Scalars:
+        """Replay enters above the trunks, so they are held still on the only data at hand."""
+        images = relative_error(now.images, before.images, now.mask)
+        return {"trunk": images + relative_error(now.texts, before.texts, now.mask)}
+
     def end_task(self, student: Heads, seeds: Seeds) -> Statistics:
         """Rechecks the queue with the next teacher, then lets go of everything per image."""
         settings, statistics = self.verifier.settings, {}
-        if settings.recheck or settings.model == "student":
+        if has_moved := self.config.tune != "head":  # what is stored must be the new trunks'
+            self._sample = self._observe(seeds)
+        if has_moved or settings.recheck or settings.model == "student":
             second = self.verifier.verify(self._sample, student)
-            self._verdict = (
-                second if settings.model == "student" else self._verdict.rechecked(second)
-            )
+            stands_alone = has_moved or settings.model == "student"
+            self._verdict = second if stands_alone else self._verdict.rechecked(second)
             statistics = self._verdict.statistics
             self._remember(student, seeds)
         if not len(self.memory.episodes[-1].anchors):
             logger.warning(
                 "Nothing of %r is in the memory, so it will not be rehearsed. That takes at least "
                 "memory.pool_size images, and room in memory.budget_mb.",
-                self._domain,
+                self._task.name,
             )
-        del self._sample, self._verdict, self._sampler
+        del self._task, self._sample, self._verdict, self._sampler
         return statistics
 
     def snapshot(self) -> Snapshot:
@@ -132,10 +129,25 @@ class CoMem(Method):
     def memory_summary(self) -> dict[str, int]:
         return self.memory.summary()
 
+    def _observe(self, seeds: Seeds) -> concepts.Sample:
+        settings, kind = self.verifier.settings, KINDS[self._task.kind]
+        return concepts.observe(
+            self._task.train,
+            self.encoder,
+            self.extractor,
+            seeds.rng("induction"),
+            max_images=settings.images,
+            held_out_share=settings.held_out_share,
+            min_images=self.config.memory.pool_size,
+            max_concepts=settings.max_concepts,
+            asserts=kind.asserts,
+            label=kind.label,
+        )
+
     def _remember(self, heads: Heads, seeds: Seeds) -> None:
         self.memory.write(
             seeds.position,
-            self._domain,
+            self._task.name,
             self._verdict.evidence(self._sample),
             lambda words: text_embeddings(heads, self._prompt_features(words)),
             seeds.rng("anchor noise"),

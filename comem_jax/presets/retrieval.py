@@ -17,7 +17,7 @@ DEFAULTS = {
     "seed": 42,
     "method": "comem",  # or "finetune", "joint"
     "backbone": "google/siglip-base-patch16-224",  # a hub name, a folder, or "tiny"
-    "tune": "head",  # what trains: the layers above the cut
+    "tune": "head",  # what trains: the layers above the cut; or the trunks too, "full" or "lora"
     "cache_gb": 20.0,  # cap on the feature cache under $COMEM_CACHE; 0 writes nothing to it
     "data": {
         "root": "",  # a folder with a subfolder or file per task; empty for the built-in scenes
@@ -63,6 +63,17 @@ DEFAULTS = {
         "clip_norm": 1.0,
         "logit_scale": 40.0,  # of the training losses; the checkpoint's own is left alone
     },
+    "trunk": {  # for tune="full" and "lora"
+        "blocks": 0,  # how many of each tower's top blocks train; 0 for all, and the embeddings
+        "learning_rate": 1e-5,
+        "lora_rate": 3e-4,  # in its place, for the adapters
+        "lora_rank": 8,
+        "lora_millions": 0.0,  # above 0, the highest rank that has no more parameters than this
+        "micro_batch": 0,  # above 0, the most pairs in the trunks at once, over all devices
+        "remat": False,  # run each block again in the backward pass, to save memory
+        "float32": False,  # on an accelerator too, in place of bfloat16 and fused attention
+    },
+    "mesh": {"fsdp": 1},  # so many devices share one copy of the weights and the optimizer's state
     "fusion": {  # the head for matching, and the one for VQA
         "hidden": 256,
         "learning_rate": 2e-3,
@@ -78,6 +89,7 @@ DEFAULTS = {
         "distillation": 10.0,  # Eq. 14
         "feature_weight": 0.5,  # beta, within Eq. 14
         "outputs": 10.0,  # Eq. 14 on the outputs of the fusion heads
+        "trunk": 10.0,  # holds tuned trunks to their features on the current task, after the first
         "replay_contrast": 0.0,  # the replay half of Eq. 13; off, as docs/results.md explains
         "poe": 0.0,  # Eq. 15; likewise
         "relation": 0.0,  # Eq. 16; likewise

@@ -9,6 +9,7 @@ import numpy as np
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
 from comem_jax.data.pairs import Pairs
 from comem_jax.tasks.fusion import Fusion
+from comem_jax.types import Encoder
 
 _CHUNK = 256
 _fuse = jax.jit(Fusion.__call__)
@@ -37,10 +38,15 @@ class Model(NamedTuple):
 
 
 class Predictor(NamedTuple):
-    """A model, and what the outputs of each of its fusion heads stand for."""
+    """A model, and what the outputs of each of its fusion heads stand for.
+
+    Attributes:
+        trunks: the model's own, if it has trained them. Its `Pairs` must then come from these.
+    """
 
     model: Model
     labels: dict[str, tuple[str, ...]]
+    trunks: Encoder | None = None
 
     def embedded(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
         """Unit vectors for the images [N, J] and for the distinct texts."""

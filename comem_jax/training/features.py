@@ -44,9 +44,9 @@ class FeatureExtractor:
     def texts(self, texts: Sequence[str]) -> np.ndarray:
         """Features [N, Dt]."""
         features = np.empty((len(texts), self.backbone.shape.text.width), np.float32)
-        missing = self._load(features, "text", [_digest(text.encode()) for text in texts])
+        missing = self._load(features, "text", [content_hash(text.encode()) for text in texts])
         for digests in self._batches(list(missing), _TEXT_BATCH, "texts"):
-            batch = _padded([texts[missing[digest][0]] for digest in digests], _TEXT_BATCH)
+            batch = padded([texts[missing[digest][0]] for digest in digests], _TEXT_BATCH)
             encoded = np.asarray(self.backbone.text_features(batch))
             for digest, feature in zip(digests, encoded, strict=False):
                 self.cache.put(self._key("text", digest), feature)
@@ -54,10 +54,10 @@ class FeatureExtractor:
         return features
 
     def _fill_images(self, result: np.ndarray, sources: Sequence[ImageSource], kind: str) -> None:
-        missing = self._load(result, kind, [_digest(read_image_bytes(s)) for s in sources])
+        missing = self._load(result, kind, [content_hash(read_image_bytes(s)) for s in sources])
         for digests in self._batches(list(missing), _IMAGE_BATCH, "images"):
             images = [decode_image(sources[missing[digest][0]]) for digest in digests]
-            pooled, regions = self.backbone.image_features(_padded(images, _IMAGE_BATCH))
+            pooled, regions = self.backbone.image_features(padded(images, _IMAGE_BATCH))
             encoded = {"image": np.asarray(pooled)}
             if kind == "regions":
                 encoded["regions"] = np.asarray(regions, np.float16)
@@ -90,10 +90,10 @@ class FeatureExtractor:
         return f"{self.backbone.feature_fingerprint}/cut/{kind}/{digest[:2]}/{digest[2:]}"
 
 
-def _digest(content: bytes) -> str:
+def content_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _padded(items: list[T], size: int) -> list[T]:
+def padded(items: list[T], size: int) -> list[T]:
     """Every batch has one size, so that each trunk compiles once."""
     return items + items[:1] * (size - len(items))

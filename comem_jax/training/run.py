@@ -40,9 +40,10 @@ class Run:
 
     def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
         self.config, self.backbone, self.workdir = config, backbone, workdir
-        self.encoder = FeatureExtractor(backbone, feature_cache(config.cache_gb))
-        self.trainer = Trainer(config, backbone, self.encoder, data_mesh())
-        self.board = Scoreboard(config.evaluate.split, self.encoder)
+        frozen = FeatureExtractor(backbone, feature_cache(config.cache_gb))
+        self.trainer = Trainer(config, backbone, frozen, data_mesh(fsdp=config.mesh.fsdp))
+        self.encoder = self.trainer.encoder
+        self.board = Scoreboard(config.evaluate.split, frozen)
         self.stages: list[dict[str, Any]] = []
         self.unfinished: Snapshot | None = None
         self.logged_lines = 0
@@ -102,7 +103,7 @@ class Run:
             **self.board.results(len(self.stages), self.trainer.method.all_at_once),
             "memory_bytes": memory.pop("bytes"),
             "memory": memory,
-            "trainable_parameters": sizes.pop("student") + sizes.pop("fusion", 0),
+            "trainable_parameters": sum(sizes.pop(g, 0) for g in ("student", "trunks", "fusion")),
             "other_parameters": sizes,
             "answers": len(self.trainer.labels.get("vqa", ())),
             "statistics": [stage["statistics"] for stage in self.stages],
@@ -113,7 +114,7 @@ class Run:
         self.workdir.write_json("results.json", self.results())
 
     def snapshot(self) -> Snapshot:
-        """The state between two stages. The frozen trunks are named by their hash, not copied."""
+        """The state between two stages. The pretrained weights are named by their hash, not copied."""
         facts = {
             "config": self.config.to_dict(),
             "backbone": self.backbone.fingerprints,
@@ -223,7 +224,7 @@ class Run:
         warn_of_idle_gates(statistics, stage.name)
         self.stages.append({**identity, "statistics": statistics})
         self.board.measure(len(self.stages) + 1, self.model_after)
-        self.board.note_cosines(trainer.student, first, stage.splits)
+        self.board.note_cosines(trainer.predictor, first, len(stage.splits), stage.final_split)
 
         columns = [*self.board.tasks, *self.board.watched]
         scores = {f"score/{i + 1}-{c.name}": c.headline(first + 1) for i, c in enumerate(columns)}

@@ -3,13 +3,14 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from comem_jax.backbones import Heads
 from comem_jax.data import sources
+from comem_jax.data.images import BadImage
 from comem_jax.data.pairs import Pairs
 from comem_jax.report.continual import by_kind, by_skill, continual_metrics, progress
 from comem_jax.tasks import KINDS, Predictor, Scores
@@ -63,6 +64,8 @@ class Scoreboard:
         self.watched: list[Column] = []
         self.histograms: dict[str, np.ndarray] = {}
         self._features: dict[str, Pairs | None] = {}  # by fingerprint; None once known to be gone
+        self._examples: dict[str, Sequence[Example]] = {}  # likewise, for models with tuned trunks
+        self._tuned: dict[str, Pairs | None] = {}  # as the model that was scored last sees those
 
     def column(self, task: Task) -> Column:
         """Encodes the task's held-out split now, so that a bad file shows before any training."""
@@ -111,18 +114,27 @@ class Scoreboard:
         for model in range(models):
             for column in columns:
                 column.scores += [None] * (model + 1 - len(column.scores))
-            missing = [(c, self._pairs(c)) for c in columns if c.scores[model] is None]
-            due = [(column, pairs) for column, pairs in missing if pairs is not None]
+            due = [c for c in columns if c.scores[model] is None and self._pairs(c) is not None]
+            self._tuned.clear()
             if due and (predictor := model_of(model)) is not None:
-                for column, pairs in due:
-                    column.scores[model] = KINDS[column.kind].evaluate(predictor, pairs)
+                for column in due:
+                    if (pairs := self._pairs_for(predictor, column)) is not None:
+                        column.scores[model] = KINDS[column.kind].evaluate(predictor, pairs)
 
-    def note_cosines(self, heads: Heads, first: int, trained: Sequence[Pairs]) -> None:
-        """Updates `histograms`. The tasks from `first` on were just learned, from `trained`."""
-        for index, column in enumerate(self.tasks[: first + len(trained)]):
-            pairs = self._pairs(column) or (trained[index - first] if index >= first else None)
-            if pairs is not None and column.kind == "retrieval":
-                self.histograms[f"task{index}"] = cosine_histograms(heads, pairs)
+    def note_cosines(
+        self, newest: Predictor, first: int, count: int, trained: Callable[[int], Pairs]
+    ) -> None:
+        """Updates `histograms`, right after `measure`.
+
+        Args:
+            first, count: the tasks that were just learned. `trained` gives each one's split.
+        """
+        for index, column in enumerate(self.tasks[: first + count]):
+            if column.kind != "retrieval":
+                continue
+            pairs = self._pairs_for(newest, column)
+            if pairs := pairs or (trained(index - first) if index >= first else None):
+                self.histograms[f"task{index}"] = cosine_histograms(newest.model.heads, pairs)
 
     def results(self, stages: int, together: bool) -> dict[str, Any]:
         """The part of `results.json` that is about scores. `together` is for `joint`."""
@@ -173,19 +185,32 @@ class Scoreboard:
     def _column(self, task: Task, examples: Sequence[Example]) -> Column:
         column = Column(task.name, dict(task.source), sources.fingerprint(examples), kind=task.kind)
         if self._features.get(column.fingerprint) is None:
-            self._features[column.fingerprint] = (
-                Pairs.encode(examples, self.encoder) if examples else None
-            )
+            self._hold(column, examples)
+        self._examples[column.fingerprint] = examples  # the files may have moved
         return column
+
+    def _hold(self, column: Column, examples: Sequence[Example]) -> None:
+        pairs = Pairs.encode(examples, self.encoder) if examples else None
+        self._features[column.fingerprint], self._examples[column.fingerprint] = pairs, examples
+
+    def _pairs_for(self, predictor: Predictor, column: Column) -> Pairs | None:
+        """Tuned trunks need the files again, which may have gone or changed in the meantime."""
+        pairs, key = self._pairs(column), column.fingerprint
+        if pairs is None or predictor.trunks is None:
+            return pairs
+        if key not in self._tuned:
+            self._tuned[key] = None
+            with suppress(BadImage):
+                if sources.fingerprint(self._examples[key]) == key:
+                    self._tuned[key] = Pairs.encode(self._examples[key], predictor.trunks)
+        return self._tuned[key]
 
     def _pairs(self, column: Column) -> Pairs | None:
         if column.fingerprint not in self._features:
             task = sources.reopen(column.source)
             found = [split for split in (task.val, task.test, task.unseen) if split] if task else []
             same = [split for split in found if sources.fingerprint(split) == column.fingerprint]
-            self._features[column.fingerprint] = (
-                Pairs.encode(same[0], self.encoder) if same else None
-            )
+            self._hold(column, same[0] if same else ())
             if not same:
                 logger.info(
                     "No held-out data for %r any more: its new scores are n/a.", column.name

@@ -9,9 +9,10 @@ import optax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from comem_jax.backbones.tuning import Frozen, TrunkInputs, Tuning
 from comem_jax.methods.base import Method, Params, RealBatch, Scalars
 from comem_jax.tasks import KINDS, Model
-from comem_jax.training.mesh import replicated
+from comem_jax.training.mesh import weight_layouts
 
 
 class TrainState(NamedTuple):
@@ -27,15 +28,18 @@ class Batch(NamedTuple):
     drawn: Any  # from `Method.draw`
     weights: dict[str, np.float32]  # from `Method.weights`
     rate: np.float32  # the share of each group's peak learning rate
+    inputs: TrunkInputs | None = None  # where the trunks train; `pairs` is then the teacher's
 
 
-Step = Callable[[TrainState, Batch, str], tuple[TrainState, Scalars]]
+Step = Callable[[TrainState, Frozen | None, Batch, str], tuple[TrainState, Scalars]]
 
 
 def make_optimizers(config: ConfigDict) -> dict[str, optax.GradientTransformation]:
     """AdamW for each group. Each is clipped on its own, so none can slow another down."""
+    trunk = config.trunk
     rates = {
         "student": config.train.learning_rate,
+        "trunks": trunk.lora_rate if config.tune == "lora" else trunk.learning_rate,
         "fusion": config.fusion.learning_rate,
         "aggregator": config.replay.aggregator_rate,
         "generator": config.replay.generator_rate,
@@ -60,23 +64,33 @@ def cosine_rate(step: int, steps: int) -> np.float32:
     return np.float32((1 + np.cos(np.pi * step / steps)) / 2)
 
 
-def make_step(config: ConfigDict, method: Method, mesh: Mesh) -> Step:
+def make_step(config: ConfigDict, method: Method, mesh: Mesh, tuning: Tuning | None = None) -> Step:
     """A step on a batch of the named kind of task. It takes over its state's buffers.
 
     It logs terms as `loss/`, and norms as `gradient/`.
     """
     optimizers = make_optimizers(config)
 
-    def objective(params: Params, teacher: Model, batch: Batch, kind: str) -> tuple[Any, Scalars]:
-        task = KINDS[kind].loss(Model.of(params), batch.pairs, config.train.logit_scale)
-        terms, statistics = method.terms(params, teacher, batch.pairs, batch.drawn)
+    def objective(
+        params: Params, teacher: Model, frozen: Frozen | None, batch: Batch, kind: str
+    ) -> tuple[Any, Scalars]:
+        pairs, below = batch.pairs, {}
+        if tuning and frozen and batch.inputs:
+            images, texts = tuning.features(params["trunks"], frozen, batch.inputs)
+            pairs = pairs._replace(images=images, texts=texts)
+            below = method.trunk_terms(batch.pairs, pairs)
+        task = KINDS[kind].loss(Model.of(params), pairs, config.train.logit_scale)
+        terms, statistics = method.terms(params, teacher, pairs, batch.drawn)
+        terms = terms | below
         total = task + sum(batch.weights[name] * term for name, term in terms.items())
         logged = {"task": task, **terms, "total": total}
         return total, {f"loss/{name}": value for name, value in logged.items()} | statistics
 
-    def step(state: TrainState, batch: Batch, kind: str) -> tuple[TrainState, Scalars]:
+    def step(
+        state: TrainState, frozen: Frozen | None, batch: Batch, kind: str
+    ) -> tuple[TrainState, Scalars]:
         differentiated = jax.grad(objective, has_aux=True)
-        gradients, metrics = differentiated(state.params, state.teacher, batch, kind)
+        gradients, metrics = differentiated(state.params, state.teacher, frozen, batch, kind)
         params, moments = {}, {}
         for group, weights in state.params.items():
             updates, moments[group] = optimizers[group].update(
@@ -87,6 +101,7 @@ def make_step(config: ConfigDict, method: Method, mesh: Mesh) -> Step:
         if config.teacher.kind == "ema":
             teacher = optax.incremental_update(Model.of(params), teacher, 1 - config.teacher.decay)
         norms = {f"gradient/{group}": optax.tree.norm(tree) for group, tree in gradients.items()}
-        return TrainState(params, moments, teacher), metrics | norms
+        state = TrainState(params, moments, teacher)
+        return jax.lax.with_sharding_constraint(state, weight_layouts(state, mesh)), metrics | norms
 
-    return jax.jit(step, out_shardings=replicated(mesh), donate_argnums=0, static_argnums=2)
+    return jax.jit(step, donate_argnums=0, static_argnums=3)

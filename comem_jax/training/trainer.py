@@ -11,14 +11,17 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from comem_jax.backbones import Backbone, Heads
+from comem_jax.backbones.tuning import TrunkInputs
 from comem_jax.data.pairs import Pairs
 from comem_jax.methods import METHODS
 from comem_jax.methods.base import Params, Statistics
 from comem_jax.randomness import Seeds
 from comem_jax.tasks import KINDS, Model, Predictor
 from comem_jax.tasks.fusion import Fusion
-from comem_jax.training.mesh import replicated, shard
+from comem_jax.training.features import FeatureExtractor
+from comem_jax.training.mesh import shard, weight_layouts
 from comem_jax.training.step import Batch, TrainState, cosine_rate, initial_state, make_step
+from comem_jax.training.tuned_features import TunedExtractor
 from comem_jax.trees import filled_like, named_arrays
 from comem_jax.types import Encoder, Snapshot, Task, UserError
 
@@ -32,22 +35,28 @@ class Trainer:
 
     Attributes:
         params: what trains, by optimizer group.
+        encoder: gives the model's features at the cut.
+        tuned: that encoder, if the trunks train.
         labels: what the outputs of each fusion head stand for.
         position: how many stages are finished.
         steps: how many steps those took.
     """
 
     def __init__(
-        self, config: ConfigDict, backbone: Backbone, encoder: Encoder, mesh: Mesh
+        self, config: ConfigDict, backbone: Backbone, frozen: FeatureExtractor, mesh: Mesh
     ) -> None:
-        self.config, self.encoder, self.mesh = config, encoder, mesh
-        self.method = METHODS[config.method](config, backbone.shape, encoder)
+        self.config, self.mesh = config, mesh
+        is_tuned = config.tune != "head"
+        self.tuned = TunedExtractor(config, backbone, frozen.cache) if is_tuned else None
+        self.encoder: Encoder = self.tuned or frozen
+        self.method = METHODS[config.method](config, backbone.shape, self.encoder)
         self.pretrained, self._width = backbone.model.heads, backbone.shape.embedding_width
         networks = self.method.networks(Seeds(config.seed, 0).rng("networks"))
-        self.params: Params = {"student": self.pretrained, **networks}
+        trunks = {"trunks": self.tuned.initial} if self.tuned else {}
+        self.params: Params = {"student": self.pretrained, **trunks, **networks}
         self.labels: dict[str, tuple[str, ...]] = {}
         self.position = self.steps = 0
-        self.step = make_step(config, self.method, mesh)
+        self.step = make_step(config, self.method, mesh, self.tuned.tuning if self.tuned else None)
 
     @property
     def student(self) -> Heads:
@@ -55,7 +64,13 @@ class Trainer:
 
     @property
     def predictor(self) -> Predictor:
-        return Predictor(Model.of(self.params), self.labels)
+        return Predictor(Model.of(self.params), self.labels, self.tuned)
+
+    def take(self, params: Params) -> None:
+        """Makes these the model's weights."""
+        self.params = params
+        if self.tuned:
+            self.tuned.trained = params["trunks"]
 
     def new_fusion(self, kind: str, first: Pairs | None = None) -> Fusion:
         """An untrained head with no outputs yet, centred on the kind's `first` training split."""
@@ -74,9 +89,9 @@ class Trainer:
 
     def restore(self, snapshot: Snapshot) -> None:
         arrays, facts = snapshot.part("params")
-        model, self.labels = self.predictor_in(snapshot)
+        model, self.labels, _ = self.predictor_in(snapshot)
         others = {group: self.params[group] for group in self.params if group != "fusion"}
-        self.params = filled_like(others, arrays) | model.groups
+        self.take(filled_like(others, arrays) | model.groups)
         self.position, self.steps = facts["position"], facts["steps"]
         self.method.restore(snapshot.part("method"))
 
@@ -85,7 +100,11 @@ class Trainer:
         arrays, facts = snapshot.part("params")
         labels = {kind: tuple(names) for kind, names in facts["labels"].items()}
         fusions = {kind: self.new_fusion(kind).with_room_for(len(labels[kind])) for kind in labels}
-        return Predictor(Model.of(filled_like(Model(self.student, fusions).groups, arrays)), labels)
+        model = Model.of(filled_like(Model(self.student, fusions).groups, arrays))
+        if not self.tuned:
+            return Predictor(model, labels)
+        trunks = filled_like({"trunks": self.tuned.initial}, arrays)["trunks"]
+        return Predictor(model, labels, self.tuned.with_weights(trunks))
 
 
 class Stage:
@@ -95,7 +114,8 @@ class Stage:
     again and restoring its `snapshot`, and nothing per example has to be saved.
 
     Attributes:
-        splits: each task's training data.
+        splits: each task's training data, as the trunks gave it when the stage began. Where they
+            train, that is all that is needed of the teacher's, which so never run in a step.
         done, total: steps.
     """
 
@@ -107,7 +127,9 @@ class Stage:
         self._opening: Statistics = {}
         for task in tasks:
             self._opening |= trainer.method.start_task(task, teacher, self.seeds)
-        self.splits = [Pairs.encode(task.train, trainer.encoder) for task in tasks]
+        self._examples = [list(task.train) for task in tasks]
+        self.splits = [Pairs.encode(examples, trainer.encoder) for examples in self._examples]
+        self._texts = [list(dict.fromkeys(split.captions)) for split in self.splits]
         self._kinds = [KINDS[task.kind] for task in tasks]
         self._labels = self._grown_labels()
         self._supervised = [
@@ -122,10 +144,14 @@ class Stage:
     def train(self) -> Iterator[Statistics]:
         """Takes the remaining steps, and yields the metrics of each."""
         trainer, batches = self.trainer, self._batches()
+        frozen = trainer.tuned.frozen if trainer.tuned else None
+        frozen = jax.device_put(frozen, weight_layouts(frozen, trainer.mesh))
         upcoming, clock = next(batches, None), time.perf_counter()
         while upcoming is not None:
             batch, kind, drawn = upcoming
-            self.state, on_device = trainer.step(self.state, shard(batch, trainer.mesh), kind)
+            self.state, on_device = trainer.step(
+                self.state, frozen, shard(batch, trainer.mesh), kind
+            )
             upcoming = next(batches, None)  # the host samples while the device works
             metrics = _checked(jax.device_get(on_device), self.name, self.done) | drawn
             self.done += 1
@@ -143,12 +169,17 @@ class Stage:
         """Hands the result to the trainer, and returns the stage's statistics."""
         trainer = self.trainer
         # On the host, the weights no longer depend on the mesh, as they would not after a restart.
-        trainer.params = jax.tree.map(np.array, self.state.params)
+        trainer.take(jax.tree.map(np.array, self.state.params))
         trainer.labels = self._labels
         closing = trainer.method.end_task(trainer.student, self.seeds)
         trainer.position, trainer.steps = trainer.position + 1, trainer.steps + self.total
         means = {key: total / count for key, (total, count) in self._sums.items()}
         return self._opening | means | closing
+
+    def final_split(self, index: int) -> Pairs:
+        """One of `splits`, as the trunks give it once the stage is finished."""
+        tuned = self.trainer.tuned
+        return Pairs.encode(self._examples[index], tuned) if tuned else self.splits[index]
 
     def snapshot(self) -> Snapshot:
         return Snapshot(named_arrays(self.state), {"done": self.done, "sums": dict(self._sums)})
@@ -178,7 +209,9 @@ class Stage:
 
     def _placed(self, state: TrainState) -> TrainState:
         # Copies, since the step consumes its state.
-        return jax.device_put(jax.tree.map(np.array, state), replicated(self.trainer.mesh))
+        return jax.device_put(
+            jax.tree.map(np.array, state), weight_layouts(state, self.trainer.mesh)
+        )
 
     def _batches(self) -> Iterator[tuple[Batch, str, Statistics]]:
         trainer, train = self.trainer, self.trainer.config.train
@@ -187,17 +220,26 @@ class Stage:
         for epoch in range(first // self._epoch_steps, train.epochs):
             rng = self.seeds.rng("order", epoch)
             batches = [
-                (kind.name, pairs, rows)
-                for kind, pairs in zip(self._kinds, self._supervised, strict=True)
+                (task, rows)
+                for task, pairs in enumerate(self._supervised)
                 for rows in pairs.epoch(train.batch_size, rng)
             ]
             weights = {name: np.float32(w) for name, w in trainer.method.weights(epoch).items()}
             for step, index in enumerate(rng.permutation(len(batches)), epoch * len(batches)):
                 if step >= first:
-                    kind, pairs, rows = batches[index]
+                    task, rows = batches[index]
+                    pairs = self._supervised[task].batch(rows, size)
                     drawn, statistics = trainer.method.draw(self.seeds, step)
-                    rate = cosine_rate(step, self.total)
-                    yield Batch(pairs.batch(rows, size), drawn, weights, rate), kind, statistics
+                    rate, inputs = cosine_rate(step, self.total), self._inputs(task, rows, size)
+                    batch = Batch(pairs, drawn, weights, rate, inputs)
+                    yield batch, self._kinds[task].name, statistics
+
+    def _inputs(self, task: int, rows: np.ndarray, size: int) -> TrunkInputs | None:
+        if not self.trainer.tuned:
+            return None
+        images, texts = self._supervised[task].members(rows, size)
+        sources = [self._examples[task][index].image for index in images]
+        return self.trainer.tuned.inputs(sources, [self._texts[task][index] for index in texts])
 
 
 def _checked(metrics: Mapping[str, Any], task: str, step: int) -> Statistics:

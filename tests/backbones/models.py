@@ -9,7 +9,7 @@ from flax import nnx
 from comem_jax.backbones.layers import ModelShape, TowerShape
 from comem_jax.backbones.loading import FAMILIES
 from comem_jax.backbones.preprocess import ImageRules
-from comem_jax.training.tuned_step import RawPairs
+from comem_jax.backbones.tuning import TrunkInputs
 
 SMALL = ModelShape(
     image=TowerShape(16, 3, 2, 24, "gelu_pytorch_tanh", 1e-6),
@@ -36,7 +36,7 @@ def random_case(kind, shape=SMALL):
     model = jax.tree.map_with_path(draw, nnx.eval_shape(lambda: family.build(shape, nnx.Rngs(0))))
     pixels = rng.integers(256, size=(4, side, side, 3), dtype=np.uint8)
     tokens = rng.integers(shape.vocabulary, size=(4, shape.context), dtype=np.int32)
-    pairs = RawPairs(pixels, tokens, np.arange(4), np.ones(4, bool))
+    pairs = TrunkInputs(pixels, tokens)
     return jax.device_put(model), ImageRules.from_settings({}, family, side), pairs
 
 

@@ -12,7 +12,6 @@ from PIL import Image
 
 from comem_jax import UserError
 from comem_jax.backbones import Compute, Tuning, precision
-from comem_jax.training.tuned_step import cut_features
 from tests.backbones.models import SMALL, plain_features, random_case, relative_error, trunks_of
 
 
@@ -30,11 +29,11 @@ def plain(kind, shape):
     return features_and_gradients(lambda t: plain_features(t, rules, pairs), trunks_of(model))
 
 
-def assert_matches_plain(kind, shape, compute):
+def assert_matches_plain(kind, shape, compute, micro_batch=0):
     model, rules, pairs = random_case(kind, shape)
-    tuning = Tuning(rules, compute)
+    tuning = Tuning(rules, compute, micro_batch=micro_batch)
     trained, frozen = tuning.split(model, np.random.default_rng(0))
-    fast = features_and_gradients(lambda t: cut_features(tuning, t, frozen, pairs), trained)
+    fast = features_and_gradients(lambda t: tuning.features(t, frozen, pairs), trained)
     assert {leaf.dtype for leaf in jax.tree.leaves(fast)} == {np.dtype("float32")}
     errors = [relative_error(*both) for both in zip(fast, plain(kind, shape), strict=True)]
     if compute.dtype == "float32":
@@ -56,6 +55,10 @@ def assert_matches_plain(kind, shape, compute):
 )
 def test_a_fast_path_matches_the_plain_one(kind, compute):
     assert_matches_plain(kind, SMALL, compute)
+
+
+def test_micro_batches_match_the_whole_batch():
+    assert_matches_plain("clip", SMALL, Compute(), micro_batch=3)  # which does not divide it
 
 
 @pytest.mark.skipif(not Compute.for_device().fused_attention, reason="needs a recent NVIDIA GPU")

@@ -6,26 +6,33 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
-from comem_jax import UserError
+from comem_jax import UserError, load_config
 from comem_jax.backbones import Compute, Tuning
 from comem_jax.backbones.tuning import lora_rank_within
-from comem_jax.training.tuned_step import TunedState, cut_features, make_tuned_step
+from comem_jax.methods.base import Method
+from comem_jax.training.mesh import data_mesh
+from comem_jax.training.step import Batch, initial_state, make_step
 from comem_jax.trees import filled_like, named_arrays
+from comem_jax.types import PairBatch
 from tests.backbones.models import SMALL, plain_features, random_case, relative_error, trunks_of
 
-OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3, weight_decay=0.1))
+CONFIG = load_config(overrides={"trunk.learning_rate": 1e-3, "train.logit_scale": 10})
 
 
 def start(kind, shape=SMALL, **settings):
     model, rules, pairs = random_case(kind, shape)
     tuning = Tuning(rules, **settings)
     trunks, frozen = tuning.split(model, np.random.default_rng(0))
-    params = jax.tree.map(jnp.array, {"trunks": trunks, "heads": model.heads})
-    return tuning, TunedState(params, OPTIMIZER.init(params)), frozen, pairs
+    state = initial_state(CONFIG, {"trunks": trunks, "student": model.heads}, None)
+    return tuning, jax.tree.map(jnp.array, state), frozen, pairs
+
+
+def step_and_batch(tuning, inputs):
+    step = make_step(CONFIG, Method(CONFIG, SMALL, None), data_mesh(jax.devices()[:1]), tuning)
+    return step, Batch(PairBatch(None, None, np.arange(4), np.ones(4, bool)), None, {}, 1.0, inputs)
 
 
 @pytest.mark.parametrize("blocks", [None, 1, 2, 99])
@@ -33,7 +40,7 @@ def start(kind, shape=SMALL, **settings):
 def test_merging_undoes_splitting(blocks, lora_rank):
     tuning, state, frozen, _ = start("clip", blocks=blocks, lora_rank=lora_rank)
     restored = filled_like(state.params["trunks"], named_arrays(state.params["trunks"]))
-    merged = tuning.merged(restored, frozen, state.params["heads"])
+    merged = tuning.merged(restored, frozen, state.params["student"])
     np.testing.assert_equal(named_arrays(merged), named_arrays(random_case("clip")[0]))
 
 
@@ -42,14 +49,14 @@ def test_merging_undoes_splitting(blocks, lora_rank):
 )
 def test_training_changes_only_what_it_should_and_merges_exactly(kind, blocks, lora_rank):
     tuning, first, frozen, pairs = start(kind, blocks=blocks, lora_rank=lora_rank)
-    step, state, losses = make_tuned_step(tuning, OPTIMIZER, 10.0), first, []
+    (step, batch), state, losses = step_and_batch(tuning, pairs), first, []
     for _ in range(5):
-        state, loss = step(state, frozen, pairs)
-        losses.append(loss)
+        state, metrics = step(state, frozen, batch, "retrieval")
+        losses.append(metrics["loss/task"])
     assert losses[-1] < losses[0]
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first.params))
 
-    merged = trunks_of(tuning.merged(state.params["trunks"], frozen, state.params["heads"]))
+    merged = trunks_of(tuning.merged(state.params["trunks"], frozen, state.params["student"]))
     before = named_arrays(trunks_of(random_case(kind)[0]))
     for name, after in named_arrays(merged).items():
         changed = after != before[name]
@@ -62,7 +69,9 @@ def test_training_changes_only_what_it_should_and_merges_exactly(kind, blocks, l
             is_stem = "embeddings" in name or "pre_layernorm" in name
             assert changed.any() == (blocks is None or not is_stem), name
 
-    trained = jax.jit(cut_features, static_argnums=0)(tuning, state.params["trunks"], frozen, pairs)
+    trained = jax.jit(Tuning.features, static_argnums=0)(
+        tuning, state.params["trunks"], frozen, pairs
+    )
     plain = jax.jit(plain_features, static_argnums=1)(merged, tuning.rules, pairs)
     assert relative_error(trained, plain) < 1e-5
 
@@ -74,7 +83,7 @@ def test_cached_states_stand_in_for_the_lower_part(kind):
         images=jax.jit(tuning.image_states)(frozen, pairs.images),
         text_states=jax.jit(tuning.text_states)(frozen, pairs.tokens),
     )
-    features, trunks = jax.jit(cut_features, static_argnums=0), state.params["trunks"]
+    features, trunks = jax.jit(Tuning.features, static_argnums=0), state.params["trunks"]
     from_cache = features(tuning, trunks, frozen._replace(lower={}), cached)
     assert relative_error(from_cache, features(tuning, trunks, frozen, pairs)) < 1e-5
 
@@ -102,8 +111,10 @@ def test_impossible_settings_are_refused():
 def test_the_step_lowers_for_an_accelerator_without_one(target, platform, monkeypatch):
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
     compute = Compute.for_device(SimpleNamespace(platform=platform, compute_capability="9.0"))
-    tuning, *arguments = start("clip", replace(SMALL, image_size=8), compute=compute)  # odd lengths
-    traced = make_tuned_step(tuning, OPTIMIZER, 10.0).trace(*arguments)
+    odd_lengths = replace(SMALL, image_size=8)
+    tuning, state, frozen, pairs = start("clip", odd_lengths, compute=compute)
+    step, batch = step_and_batch(tuning, pairs)
+    traced = step.trace(state, frozen, batch, "retrieval")
     program = traced.lower(lowering_platforms=(target,)).as_text()
     assert "bf16" in program
     assert ("CustomSPMDPartitioning" in program or "cudnn" in program) == (target == "cuda")

@@ -12,7 +12,7 @@ ALL_TERMS = {"loss__replay_contrast": 0.1, "loss__poe": 0.1, "loss__relation": 0
 
 def make_trainer(backbone, config, devices=1):
     encoder = FeatureExtractor(backbone, ArrayCache(cache_root() / "features", 10**9))
-    return Trainer(config, backbone, encoder, data_mesh(jax.devices()[:devices]))
+    return Trainer(config, backbone, encoder, data_mesh(jax.devices()[:devices], config.mesh.fsdp))
 
 
 def train(trainer, tasks):

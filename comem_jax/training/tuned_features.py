@@ -1,0 +1,135 @@
+"""Features at the cut when the trunks train: the frozen blocks are cached, and the rest run."""
+
+import copy
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from comem_jax.backbones import Backbone, Compute, Tuning
+from comem_jax.backbones.backbone import region_means
+from comem_jax.backbones.preprocess import tokenize
+from comem_jax.backbones.tuning import Trained, TrunkInputs, lora_rank_within
+from comem_jax.data.images import decode_bytes, read_image_bytes
+from comem_jax.display import progress_bar
+from comem_jax.randomness import Seeds
+from comem_jax.training.cache import ArrayCache
+from comem_jax.training.features import content_hash, padded
+from comem_jax.types import ImageSource
+
+_BATCH = 8
+
+
+def tuning_of(config: ConfigDict, backbone: Backbone) -> Tuning:
+    trunk, blocks = config.trunk, config.trunk.blocks or None
+    compute = Compute() if trunk.float32 else Compute.for_device()
+    compute = replace(compute, remat=trunk.remat)
+    rank = trunk.lora_rank if config.tune == "lora" else 0
+    if rank and trunk.lora_millions:
+        rank = lora_rank_within(int(trunk.lora_millions * 1e6), backbone.shape, blocks)
+    return Tuning(backbone.image_rules, compute, blocks, rank, trunk.micro_batch)
+
+
+class TunedExtractor:
+    """An `Encoder` whose weights change from task to task.
+
+    Attributes:
+        initial: what trains of the trunks, as it was before the first task.
+        trained: the same, as it is now.
+        frozen: what the step needs of the rest.
+    """
+
+    def __init__(self, config: ConfigDict, backbone: Backbone, cache: ArrayCache) -> None:
+        self.backbone, self.cache, self.tuning = backbone, cache, tuning_of(config, backbone)
+        tuning, rng = self.tuning, Seeds(config.seed, 0).rng("adapters")
+        self.initial, self._whole = tuning.split(backbone.model, rng)
+        self._is_cached = tuning.blocks is not None and cache.limit_bytes > 0
+        self.frozen = self._whole._replace(lower={}) if self._is_cached else self._whole
+        self.trained = self.initial
+
+        def regions(*arguments: Any) -> jax.Array:
+            return region_means(tuning.image_tokens(*arguments), backbone.shape)
+
+        self._images, self._regions = jax.jit(tuning.image_features), jax.jit(regions)
+        self._texts = jax.jit(tuning.text_features)
+        self._lower = {"image": jax.jit(tuning.image_states), "text": jax.jit(tuning.text_states)}
+
+    def with_weights(self, trained: Trained) -> Self:
+        other = copy.copy(self)
+        other.trained = trained
+        return other
+
+    def merged(self) -> Any:
+        """The backbone's model with the trunks as they are now."""
+        return self.tuning.merged(self.trained, self._whole, self.backbone.model.heads)
+
+    def inputs(self, images: Sequence[ImageSource], texts: Sequence[str]) -> TrunkInputs:
+        """What the part that trains takes in."""
+        return TrunkInputs(*self._image_inputs(images), *self._text_inputs(texts))
+
+    def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
+        features = np.empty((len(sources), self.backbone.shape.image.width), np.float32)
+        return self._fill(features, self._images, self._image_inputs, sources, "images")
+
+    def regions(self, sources: Sequence[ImageSource]) -> np.ndarray:
+        shape = self.backbone.shape
+        regions = np.empty((len(sources), shape.regions, shape.image.width), np.float16)
+        return self._fill(regions, self._regions, self._image_inputs, sources, "images")
+
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        features = np.empty((len(texts), self.backbone.shape.text.width), np.float32)
+        return self._fill(features, self._texts, self._text_inputs, texts, "texts")
+
+    def _fill(
+        self, result: np.ndarray, upper: Callable, inputs: Callable, items: Sequence, unit: str
+    ) -> np.ndarray:
+        weights, items = jax.device_put((self.trained, self.frozen)), list(items)
+        with progress_bar(f"encoding {unit}", len(items)) as bar:
+            for start in range(0, len(items), _BATCH):
+                some = items[start : start + _BATCH]
+                encoded = upper(*weights, *inputs(padded(some, _BATCH)))
+                result[start : start + _BATCH] = np.asarray(encoded)[: len(some)]
+                bar.update(len(some))
+        return result
+
+    def _image_inputs(self, sources: Sequence[ImageSource]) -> tuple[np.ndarray]:
+        contents = [read_image_bytes(source) for source in sources]
+
+        def decoded(row: int) -> np.ndarray:
+            return self.tuning.rules.pixels(decode_bytes(contents[row], sources[row]))
+
+        def pixels(rows: Sequence[int]) -> np.ndarray:
+            with ThreadPoolExecutor() as pool:  # Pillow releases the GIL
+                return np.stack(list(pool.map(decoded, rows)))
+
+        if self._is_cached:
+            return (self._states("image", contents, pixels),)
+        return (pixels(range(len(sources))),)
+
+    def _text_inputs(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray | None]:
+        tokens = tokenize(self.backbone.tokenizer, texts, self.backbone.shape.context)
+        if not self._is_cached:
+            return tokens, None
+        return tokens, self._states("text", [text.encode() for text in texts], tokens.__getitem__)
+
+    def _states(
+        self, tower: str, contents: list[bytes], raw: Callable[[list[int]], np.ndarray]
+    ) -> np.ndarray:
+        """The frozen blocks' output. `raw` gives their input, for the rows that are not cached."""
+        tuning = self.tuning
+        folder = f"{self.backbone.feature_fingerprint}/below-{tuning.blocks}-{tuning.compute.dtype}"
+        keys = [f"{folder}/{tower}/{name[:2]}/{name[2:]}" for name in map(content_hash, contents)]
+        rows = {key: row for row, key in enumerate(keys)}
+        found: dict[str, Any] = {key: self.cache.get(key) for key in rows}
+        missing = [row for key, row in rows.items() if found[key] is None]
+        for start in range(0, len(missing), _BATCH):
+            some = missing[start : start + _BATCH]
+            states = self._lower[tower](self._whole, raw(padded(some, _BATCH)))
+            for row, state in zip(some, np.asarray(states, np.float32), strict=False):
+                found[keys[row]] = state
+                self.cache.put(keys[row], state)
+        return np.stack([found[key] for key in keys])

@@ -1,0 +1,133 @@
+"""Runs whose trunks train, as a user meets them."""
+
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from comem_jax import Learner, UserError
+from comem_jax.data.scene_questions import question_task
+from comem_jax.training.trainer import Stage
+from tests.support import (
+    assert_same_state,
+    interrupt_at,
+    last_checkpoint,
+    python,
+    quick_config,
+    read_stream,
+)
+from tests.training.trainers import make_trainer, train
+
+LIGHT = {"loss__generator": 0, "loss__hull": 0, "loss__edge": 0, "trunk__learning_rate": 1e-3}
+FULL = {"tune": "full", **LIGHT}
+LORA = {"tune": "lora", "trunk__blocks": 1, "trunk__lora_rank": 2, "method": "finetune"}
+
+
+@pytest.fixture(scope="module", params=[FULL, LORA], ids=["full", "lora"])
+def run(request, stream, tmp_path_factory):
+    config = quick_config(stream, data__tasks="a,b", **request.param)
+    (learner := Learner(config, workdir := tmp_path_factory.mktemp("run"))).learn_stream()
+    return config, workdir, learner
+
+
+def test_stopped_in_mid_task_it_ends_the_same(run, tmp_path, monkeypatch):
+    config, workdir, learner = run
+    interrupt_at(monkeypatch, 8, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        Learner(config, tmp_path).learn_stream()
+    assert Learner.load(tmp_path).learn_stream() == learner.results
+    assert_same_state(last_checkpoint(tmp_path), last_checkpoint(workdir))
+
+
+def test_the_export_has_the_trained_trunks(run, stream, tiny, tmp_path):
+    _, workdir, learner = run
+    Learner.load(workdir).export(tmp_path / "model")
+    exported = Learner(quick_config(backbone=str(tmp_path / "model")))
+    assert exported._run.backbone.fingerprints["trunks"] != tiny.fingerprints["trunks"]
+    for embed, items in (
+        ("embed_images", [stream / "a/images/test-0.png"]),
+        ("embed_texts", ["a red star"]),
+    ):
+        found, expected = (getattr(model, embed)(items) for model in (exported, learner))
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert exported.evaluate(stream / "a")["mR"] == pytest.approx(learner.results["scores"][1][0])
+
+
+def test_an_earlier_model_is_scored_with_its_own_trunks(run, stream, tmp_path):
+    (learner := Learner.load(run[1])).save(tmp_path / "run")
+    data = shutil.copytree(stream / "c", tmp_path / "c")
+    results = learner.learn(data)
+    assert results["scores"][0][2] == Learner.load(run[1], after=1).evaluate(data)["mR"]
+
+    shutil.rmtree(data)
+    scores = learner.learn(stream / "a", name="again")["scores"][-1]
+    assert [score is None for score in scores] == [False, False, True, False]
+
+
+def test_the_trunks_count_as_trainable(run):
+    config, _, learner = run
+    trunks = learner.results["trainable_parameters"] - 20_864
+    assert trunks == 2 * 4 * 2 * 64 * 2 if config.tune == "lora" else trunks > 100_000
+
+
+def test_the_trunk_term_is_the_drift_since_the_task_began_and_holds_it_down(tiny, stream):
+    first, second, _ = read_stream(stream)
+    trainer = train(make_trainer(tiny, quick_config(**FULL)), [first])
+    saved, drift = trainer.snapshot(), {}
+    for weight in (0, 100):
+        trainer.restore(saved)
+        trainer.config.loss.trunk = weight
+        history = train(trainer, [second]).history
+        assert history[0]["loss/trunk"] < 1e-9
+        drift[weight] = history[-1]["loss/trunk"]
+    assert 0 < drift[100] < drift[0] / 2
+
+
+def test_a_fusion_head_trains_through_the_trunks(tiny):
+    task = question_task("color", "studio", ["color"], train=16, val=0, test=0)
+    config = quick_config(method="finetune", fusion__hidden=8, **FULL)
+    stage = Stage(make_trainer(tiny, config), [task], task.name)
+    assert next(stage.train())["gradient/trunks"] > 0
+
+
+def test_impossible_settings_are_named():
+    with pytest.raises(UserError, match=r"mesh\.fsdp=7 does not divide"):
+        Learner(quick_config(mesh__fsdp=7))
+    with pytest.raises(UserError, match="over the budget"):
+        Learner(quick_config(tune="lora", trunk__lora_millions=1e-4))
+
+
+ON_EIGHT_DEVICES = """
+import sys
+import jax, numpy as np
+from comem_jax.backbones import load_backbone
+from comem_jax.training.trainer import Stage
+from comem_jax.trees import named_arrays
+from tests.support import quick_config, read_stream
+from tests.training.trainers import make_trainer
+
+tiny, task, moments, held = load_backbone("tiny"), read_stream(sys.argv[1])[0], [], []
+for devices, micro_batch in ((1, 0), (8, 8)):
+    config = quick_config(
+        method="finetune", tune="full", mesh__fsdp=devices, trunk__micro_batch=micro_batch
+    )
+    stage = Stage(make_trainer(tiny, config, devices), [task], "a")
+    next(stage.train())
+    moments.append(named_arrays(stage.state.optimizer))
+    leaves = jax.tree.leaves((stage.state.params, stage.state.optimizer))
+    held.append(sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves))
+
+print(held[0] / held[1])
+for name, expected in moments[0].items():
+    tolerance = 1e-7 + 1e-3 * np.abs(expected).max()
+    np.testing.assert_allclose(moments[1][name], expected, atol=tolerance, err_msg=name)
+"""
+
+
+def test_sharded_and_in_micro_batches_it_takes_the_same_step_and_holds_a_sixth(stream):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+    process = python("-c", ON_EIGHT_DEVICES, stream, env=environment)
+    assert process.returncode == 0, process.stderr[-2000:]
+    assert float(process.stdout) > 6
