@@ -29,7 +29,7 @@ from flax import nnx
 
 from comem_jax import load_config
 from comem_jax.backbones import Compute, ModelShape, Tuning, tiny
-from comem_jax.backbones.layers import TowerShape
+from comem_jax.backbones.flops import pair_flops, peak_tflops
 from comem_jax.backbones.loading import FAMILIES, model_shape
 from comem_jax.backbones.model import DualEncoder
 from comem_jax.backbones.preprocess import ImageRules
@@ -40,8 +40,6 @@ from comem_jax.training.mesh import data_mesh
 from comem_jax.training.step import Batch, initial_state, make_step
 from comem_jax.types import PairBatch
 
-# Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name.
-PEAKS = {"H100 80GB HBM3": 989, "A100": 312}
 CONFIG = load_config()
 
 
@@ -87,26 +85,6 @@ def load_workload(name: str, batch: int) -> Workload:
     tokens[:, -1] = min(shape.end_token or shape.vocabulary, shape.vocabulary - 1)
     pairs = TrunkInputs(pixels, tokens)
     return Workload(theirs, ours, shape, ImageRules.from_settings({}, family, side), pairs)
-
-
-def pair_flops(shape: ModelShape, model_type: str) -> tuple[int, int]:
-    """The matrix-product FLOPs to encode one pair: the whole model's, and those that we run.
-
-    We skip what the pooled features do not depend on, and take no credit for it in our share of
-    peak. A causal attention counts half. The heads, under 0.1% of B/16, are left out.
-    """
-
-    def block(tower: TowerShape, length: int, causal: bool) -> int:
-        weights = 4 * tower.width**2 + 2 * tower.width * tower.mlp_width
-        return length * (2 * weights + (2 if causal else 4) * length * tower.width)
-
-    is_clip = model_type == "clip"
-    image = block(shape.image, shape.patches + is_clip, causal=False)
-    text = block(shape.text, shape.context, causal=is_clip)
-    patches = 2 * shape.patches * 3 * shape.patch_size**2 * shape.image.width
-    pool = 0 if is_clip else 4 * shape.patches * shape.image.width**2
-    whole = patches + shape.image.depth * image + pool + shape.text.depth * text
-    return whole, whole - text - (image if is_clip else pool)
 
 
 def our_contenders(work: Workload, compute: Compute) -> Iterator[Contender]:
@@ -290,8 +268,7 @@ def main() -> None:
         results[contender.task][contender.name] = measure(contender, arguments.rounds, calls)
 
     matrix = matrix_rate(8192 if on_gpu else 2048, compute.dtype, arguments.rounds, 2 * calls)
-    known = next((peak for name, peak in PEAKS.items() if name in device.device_kind), None)
-    summary = summarise(results, work, matrix, arguments.peak or known)
+    summary = summarise(results, work, matrix, arguments.peak or peak_tflops(device.device_kind))
     setting = {"model": arguments.model, "batch": batch, "device": device.device_kind}
     print(json.dumps(setting | summary))
 

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from comem_jax import hosts
 from comem_jax.checking import check_data, report_text
 from comem_jax.config import load_config
 from comem_jax.data.sources import read_options
@@ -66,7 +67,7 @@ def embed(options: Namespace) -> None:
     if options.out.suffix != ".npz":
         raise UserError(f"--out {options.out} must end in .npz.")
     index = _collection(_load(options), options)
-    index.write(options.out)
+    hosts.from_lead(index.write)(options.out)
     print(f"Wrote {len(index.names)} {index.kind} to {options.out}, by model {index.fingerprint}.")
 
 

@@ -50,7 +50,7 @@ _CHOICES = {
 # These may differ each time a run is opened. Weights and data are checked by content instead.
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
-_FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat"}
+_FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
 FOR_ONE_DATASET = {
@@ -155,7 +155,9 @@ def stored_config(
 def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     """How `config` differs from a saved run's, in the settings that affect its result."""
     before = _DEFAULTS | flatten_dict(stored, sep=".")
-    unused = () if "fusion" in stored else ("fusion.", "loss.outputs")  # it has no such head yet
+    unused: tuple[str, ...] = ("trunk.", "loss.trunk") if config.tune == "head" else ()
+    if "fusion" not in stored:  # it has no such head yet
+        unused += ("fusion.", "loss.outputs")
     return {
         key: f"{key} ({before[key]!r} there, {value!r} here)"
         for key, value in settings_of(config).items()

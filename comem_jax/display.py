@@ -4,6 +4,8 @@ import sys
 
 from tqdm.auto import tqdm
 
+from comem_jax import hosts
+
 
 def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
     """A bar on standard error. In a log file it redraws seldom, to keep the file short."""
@@ -15,6 +17,7 @@ def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
         leave=False,
         mininterval=interval,
         dynamic_ncols=True,
+        disable=not hosts.is_lead(),
     )
 
 

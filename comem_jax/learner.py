@@ -12,7 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from scipy import special
 
-from comem_jax import backbones
+from comem_jax import backbones, hosts
 from comem_jax import config as configs
 from comem_jax.data.in_memory import Captioned, ImageLike, as_image_source
 from comem_jax.data.pairs import Pairs
@@ -180,6 +180,7 @@ class Learner:
             run.move_to(target)
         self._marks, self._refusal = target.checkpoints.marks(), None
 
+    @hosts.from_lead
     def export(self, folder: PathLike) -> None:
         """Writes a folder that `transformers.AutoModel` and `AutoProcessor` load."""
         run = self._run
@@ -249,8 +250,13 @@ class Learner:
                     if mark > run.mark:
                         checkpoints.set_aside(mark)
                 run.learn(tasks, intake.sets_to_watch(run, watch))
-            finally:
-                self._marks = checkpoints.marks()
+            except BaseException:
+                if hosts.count() == 1:
+                    self._marks = checkpoints.marks()
+                else:
+                    self._refusal = UserError("The hosts are out of step. Start all of them again.")
+                raise
+            self._marks = checkpoints.marks()
         return self.results
 
 

@@ -6,10 +6,12 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 
 from PIL.Image import DecompressionBombWarning
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from comem_jax import hosts
 from comem_jax.display import printable
 from comem_jax.types import UserError
 
@@ -47,7 +49,11 @@ def run_command(command: Callable[[], None]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _unless_abandoned_write
     try:
-        with logging_redirect_tqdm([logger]):
+        hosts.join()
+        if not hosts.is_lead():  # it would only repeat the lead
+            logger.setLevel(logging.ERROR)
+        output = sys.stdout if hosts.is_lead() else io.StringIO()
+        with logging_redirect_tqdm([logger]), redirect_stdout(output):
             command()
     except UserError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from comem_jax.types import UserError
 
@@ -13,7 +14,14 @@ Tree = TypeVar("Tree")
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     """Copies of the leaves, on the host, under names such as `student.text.kernel`."""
-    return {_name(path): np.array(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {_name(path): on_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def on_host(array: Any) -> np.ndarray:
+    """A whole copy. Where the array is spread over several hosts, all of them must ask."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.array(array)
 
 
 def filled_like(tree: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import REPOSITORY
 
-LEAVES = {"types", "randomness", "trees", "display", "ranking"}
+LEAVES = {"types", "randomness", "trees", "display", "ranking", "hosts"}
 LOWER = {"data", "backbones", "memory", "losses", "concepts", "replay", "tasks"}
 MAY_IMPORT = {
     "data": set(),

@@ -44,7 +44,7 @@ def assert_same_run(first, second):
     assert (first / "results.json").read_text() == (second / "results.json").read_text()
     logs = [
         [
-            json.loads(line) | {"pairs_per_second": 0}
+            json.loads(line) | {"pairs_per_second": 0, "speed/host_wait": 0}
             for line in (w / "metrics.jsonl").read_text().splitlines()
         ]
         for w in (first, second)

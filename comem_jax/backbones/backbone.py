@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -26,6 +27,7 @@ class Backbone:
         logit_scale, logit_bias: the checkpoint's own; the training loss has a separate scale.
         fingerprints: hashes of the weights of the "trunks" and of the "heads".
         compute: how the trunks run, frozen or in training.
+        place: puts a batch of inputs where the weights are.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Backbone:
     logit_bias: float
     fingerprints: dict[str, str]
     compute: Compute = PLAIN
+    place: Callable[[np.ndarray], Any] = np.asarray
 
     @cached_property
     def image_rules(self) -> ImageRules:
@@ -46,13 +49,14 @@ class Backbone:
 
     def image_features(self, images: Sequence[Image.Image]) -> tuple[jax.Array, jax.Array]:
         """RGB images to pooled features [N, Di] and regions [N, P, Di] at the cut."""
-        pixels = np.stack([self.image_rules.pixels(image) for image in images])
+        with ThreadPoolExecutor() as pool:  # Pillow releases the GIL
+            pixels = self.place(np.stack(list(pool.map(self.image_rules.pixels, images))))
         trunk = self.model.image_trunk
         return _run_image_trunk(trunk, pixels, self.image_rules, self.shape, self.compute)
 
     def text_features(self, texts: Sequence[str]) -> jax.Array:
         """Raw text to features [N, Dt] at the cut."""
-        ids = tokenize(self.tokenizer, texts, self.shape.context)
+        ids = self.place(tokenize(self.tokenizer, texts, self.shape.context))
         return _run_text_trunk(self.model.text_trunk, ids, self.compute)
 
     @cached_property

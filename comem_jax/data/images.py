@@ -28,6 +28,10 @@ class BadImage(UserError):
         self.summary = f"{source}: {cause}"
         super().__init__(f"{self.summary}. Replace the image, or leave it out.")
 
+    def __reduce__(self) -> tuple[type, tuple[str, ...]]:
+        """It may be passed to another host."""
+        return type(self), tuple(self.summary.split(": ", 1))
+
 
 @dataclass(frozen=True, slots=True)
 class ImageFile:

@@ -1,5 +1,6 @@
 """Opens every image before training starts, and leaves out those that cannot be used."""
 
+import hashlib
 import logging
 from array import array
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from comem_jax import hosts
 from comem_jax.data.images import BadImage, decode_bytes, read_image_bytes
 from comem_jax.data.splits import SPLITS
 from comem_jax.data.streamed import select
@@ -34,7 +36,7 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
 
     def usable(examples: Sequence[Example]) -> Iterator[bool]:
         with progress_bar(f"checking {task.name}", len(examples)) as bar:
-            for found in _opened(example.image for example in examples):
+            for found in hosts.mapped(_opened, (example.image for example in examples)):
                 if isinstance(found, BadImage):
                     skipped.append(found.summary)
                 else:
@@ -121,4 +123,4 @@ def _decoded(source: ImageSource, content: bytes | BadImage) -> int | BadImage:
         decode_bytes(content, source, draft=True)
     except BadImage as error:
         return error
-    return hash(content)
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from comem_jax import hosts
 from comem_jax.data import benchmarks, builtin
 from comem_jax.data.discovery import contents
 from comem_jax.data.images import read_image_bytes
@@ -114,11 +115,16 @@ def reopen(source: Mapping[str, Any]) -> Task | None:
 
 def fingerprint(examples: Iterable[Example]) -> str:
     """A hash of the images, texts, labels and answers, in order, wherever their files are."""
+
+    def described(examples: Iterable[Example]) -> Iterator[bytes]:
+        for image, captions in examples:
+            supplied = [facts for caption in captions for facts in _supplied_with(caption)]
+            texts = json.dumps([*captions, *supplied]).encode()
+            yield hashlib.sha256(read_image_bytes(image)).digest() + texts
+
     digest = hashlib.sha256()
-    for image, captions in examples:
-        digest.update(hashlib.sha256(read_image_bytes(image)).digest())
-        supplied = [facts for caption in captions for facts in _supplied_with(caption)]
-        digest.update(json.dumps([*captions, *supplied]).encode())
+    for description in hosts.mapped(described, examples):
+        digest.update(description)
     return digest.hexdigest()[:24]
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from comem_jax import concepts
+from comem_jax import concepts, hosts
 from comem_jax.backbones import Heads, ModelShape, image_embeddings, text_embeddings
 from comem_jax.losses import candidate_entropy, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
@@ -145,17 +145,27 @@ class CoMem(Method):
         )
 
     def _remember(self, heads: Heads, seeds: Seeds) -> None:
-        self.memory.write(
-            seeds.position,
-            self._task.name,
-            self._verdict.evidence(self._sample),
-            lambda words: text_embeddings(heads, self._prompt_features(words)),
-            seeds.rng("anchor noise"),
-        )
+        """Devices may round differently, so one host writes the memory, and the others copy it."""
+
+        @hosts.from_lead
+        def written() -> Snapshot:
+            self.memory.write(
+                seeds.position,
+                self._task.name,
+                self._verdict.evidence(self._sample),
+                lambda words: text_embeddings(heads, self._prompt_features(words)),
+                seeds.rng("anchor noise"),
+            )
+            return self.memory.snapshot()
+
+        snapshot = written()
+        if not hosts.is_lead():
+            self.memory.restore(snapshot)
 
     def _prompt_features(self, words: Sequence[Concept]) -> np.ndarray:
         return self.encoder.texts([concepts.prompt(word) for word in words])
 
+    @hosts.from_lead
     def _replay_threshold(self, teacher: Heads, position: int) -> np.float32:
         """The replay gate's xi. The anchors stand in for held-out data of the finished tasks."""
         anchors = [e.anchors for e in self.memory.episodes if e.task < position]

@@ -19,6 +19,7 @@ DEFAULTS = {
     "backbone": "google/siglip-base-patch16-224",  # a hub name, a folder, or "tiny"
     "tune": "head",  # what trains: the layers above the cut; or the trunks too, "full" or "lora"
     "cache_gb": 20.0,  # cap on the feature cache under $COMEM_CACHE; 0 writes nothing to it
+    "profile_steps": 0,  # trace this many steps, after the first, into the workdir's tensorboard/
     "data": {
         "root": "",  # a folder with a subfolder or file per task; empty for the built-in scenes
         "tasks": "",  # which, in order, separated by commas; empty for all
@@ -192,9 +193,12 @@ PRESETS: dict[str, Changes] = {
         "loss.distillation": 3.0,
     },
     # Appendix A.1.2, with the repairs in docs/method.md and none of the additions.
+    # The paper trains the whole model: add --config.tune=full.
     "paper": {
         "backbone": "openai/clip-vit-base-patch16",
         "train.learning_rate": 5e-5,
+        "trunk.learning_rate": 5e-5,
+        "loss.trunk": 0.0,
         "train.epochs": 5,
         "train.batch_size": 256,
         "train.logit_scale": 100.0,

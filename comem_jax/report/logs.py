@@ -64,3 +64,16 @@ class MetricLog:
 
     def _event(self, **fields: object) -> None:
         self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+class SilentLog(MetricLog):
+    """For the hosts that do not write."""
+
+    def __init__(self, workdir: epath.Path, remote: bool, lines: int, step: int) -> None:
+        self.lines, self._staging = lines, None
+
+    def write(self, step: int, task: str, metrics: Mapping[str, float]) -> None:
+        self.lines += 1
+
+    def close(self) -> None:
+        pass

@@ -9,6 +9,7 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 from etils import epath
 
+from comem_jax import hosts
 from comem_jax.training.checkpoints import Checkpoints, Mark
 from comem_jax.types import UserError
 
@@ -23,10 +24,12 @@ class BucketCheckpoints(Checkpoints):
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future | None = None
 
+    @hosts.from_lead
     def marks(self) -> list[Mark]:
         with reaching(self.folder):
             return super().marks()
 
+    @hosts.from_lead
     def wait(self) -> None:
         upload, self._upload = self._upload, None
         if upload:

@@ -8,6 +8,7 @@ import uuid
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
 import platformdirs
 
@@ -22,6 +23,15 @@ def cache_root() -> Path:
 
 def feature_cache(gigabytes: float) -> "ArrayCache":
     return ArrayCache(cache_root() / "features", int(gigabytes * 1e9))
+
+
+def keep_compiled_code() -> None:
+    """Turns on JAX's persistent cache for an accelerator, unless the user has set it up.
+
+    Code for a CPU is tied to the processor that compiled it, and home folders are often shared.
+    """
+    if jax.default_backend() != "cpu" and jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
 
 
 class ArrayCache:

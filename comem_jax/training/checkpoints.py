@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from comem_jax import hosts
 from comem_jax.training.migrations import FORMAT_VERSION, MIGRATIONS
 from comem_jax.types import Snapshot, UserError
 
@@ -35,12 +36,13 @@ class DamagedCheckpoint(UserError):
 
 
 class Checkpoints:
-    """A folder of checkpoints. Those at a task's end are small, and are all kept."""
+    """A folder of checkpoints. Those at a task's end are all kept."""
 
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._checkpointer = _checkpointer()
 
+    @hosts.from_lead
     def marks(self) -> list[Mark]:
         """The complete checkpoints, oldest first."""
         found = []
@@ -50,6 +52,7 @@ class Checkpoints:
                 found.append(Mark(int(match[1]), int(match[2] or 0)))
         return sorted(found)
 
+    @hosts.from_lead
     def save(self, mark: Mark, snapshot: Snapshot) -> None:
         """Starts a save, once the one before it is done. The arrays must not change meanwhile."""
         self.wait()
@@ -68,10 +71,12 @@ class Checkpoints:
         )
         self._guarded(lambda: self._write(self.folder / str(mark), items))
 
+    @hosts.from_lead
     def wait(self) -> None:
         """Blocks until the last save is on disk."""
         self._guarded(self._checkpointer.wait_until_finished)
 
+    @hosts.from_lead
     def load(self, mark: Mark) -> Snapshot:
         """Reads and verifies one checkpoint, as NumPy arrays, which suit any mesh."""
         path = self.folder / str(mark)
@@ -109,11 +114,13 @@ class Checkpoints:
                 logger.warning("%s Falling back to the one before it.", error)
         return None
 
+    @hosts.from_lead
     def set_aside(self, mark: Mark) -> None:
         """Renames a checkpoint that could not be read. It may yet be of use to someone."""
         copies = len(list(self.folder.glob(f"damaged-{mark}-*")))
         (self.folder / str(mark)).rename(self.folder / f"damaged-{mark}-{copies + 1}")
 
+    @hosts.from_lead
     def prune(self, keep: int) -> None:
         """Removes what a killed save left, and mid-task checkpoints not among the last `keep`."""
         self.wait()
@@ -149,6 +156,23 @@ class Checkpoints:
                 f"Cannot write a checkpoint in {self.folder} ({_brief(error)}). The earlier ones "
                 "are whole: free some space, and run the same command to go on."
             ) from error
+
+
+def _checkpointer() -> ocp.AsyncCheckpointer:
+    """One that waits for no other host: only the lead writes, and it holds every array whole."""
+    alone = ocp.options.MultiprocessingOptions(active_processes={0})
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for item, handler, uses in (
+        ("header", ocp.JsonCheckpointHandler, (ocp.args.JsonSave, ocp.args.JsonRestore)),
+        ("arrays", ocp.PyTreeCheckpointHandler, (ocp.args.PyTreeSave, ocp.args.PyTreeRestore)),
+    ):
+        instance = handler(multiprocessing_options=alone)
+        for use in uses:
+            registry.add(item, use, instance)
+    composite = ocp.CompositeCheckpointHandler(
+        composite_options=ocp.CompositeOptions(alone), handler_registry=registry
+    )
+    return ocp.AsyncCheckpointer(composite, multiprocessing_options=alone)
 
 
 def _verified(header: dict[str, Any], stored: dict[str, Any]) -> Snapshot:

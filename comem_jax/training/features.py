@@ -2,17 +2,20 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
+from comem_jax import hosts
 from comem_jax.backbones import Backbone
-from comem_jax.data.images import decode_image, read_image_bytes
+from comem_jax.data.images import decode_bytes, read_image_bytes
 from comem_jax.display import progress_bar
 from comem_jax.training.cache import ArrayCache
+from comem_jax.training.mesh import LocalDevices
 from comem_jax.types import ImageSource
-
-_IMAGE_BATCH, _TEXT_BATCH = 8, 16
 
 T = TypeVar("T")
 
@@ -26,14 +29,16 @@ class FeatureExtractor:
 
     def __init__(self, backbone: Backbone, cache: ArrayCache) -> None:
         self.backbone, self.cache = backbone, cache
-        self.encoded = 0
+        self.encoded, self._devices = 0, LocalDevices()
 
+    @hosts.divided
     def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
         """Pooled features [N, Di]."""
         features = np.empty((len(sources), self.backbone.shape.image.width), np.float32)
         self._fill_images(features, sources, "image")
         return features
 
+    @hosts.divided
     def regions(self, sources: Sequence[ImageSource]) -> np.ndarray:
         """[N, P, Di] in 16 bits. Ask for these first: the pooled features then come free."""
         shape = self.backbone.shape
@@ -41,23 +46,33 @@ class FeatureExtractor:
         self._fill_images(regions, sources, "regions")
         return regions
 
+    @hosts.divided
     def texts(self, texts: Sequence[str]) -> np.ndarray:
         """Features [N, Dt]."""
         features = np.empty((len(texts), self.backbone.shape.text.width), np.float32)
         missing = self._load(features, "text", [content_hash(text.encode()) for text in texts])
-        for digests in self._batches(list(missing), _TEXT_BATCH, "texts"):
-            batch = padded([texts[missing[digest][0]] for digest in digests], _TEXT_BATCH)
-            encoded = np.asarray(self.backbone.text_features(batch))
+        size = self._devices.batch_size(on_a_cpu=16)
+        for digests in self._batches(list(missing), size, "texts"):
+            batch = padded([texts[missing[digest][0]] for digest in digests], size)
+            encoded = np.asarray(self._on_devices.text_features(batch))
             for digest, feature in zip(digests, encoded, strict=False):
                 self.cache.put(self._key("text", digest), feature)
                 features[missing[digest]] = feature
         return features
 
+    @cached_property
+    def _on_devices(self) -> Backbone:
+        model = self._devices.copies(self.backbone.model)
+        return replace(self.backbone, model=model, place=self._devices.split)
+
     def _fill_images(self, result: np.ndarray, sources: Sequence[ImageSource], kind: str) -> None:
         missing = self._load(result, kind, [content_hash(read_image_bytes(s)) for s in sources])
-        for digests in self._batches(list(missing), _IMAGE_BATCH, "images"):
-            images = [decode_image(sources[missing[digest][0]]) for digest in digests]
-            pooled, regions = self.backbone.image_features(padded(images, _IMAGE_BATCH))
+        size = self._devices.batch_size()
+        for digests in self._batches(list(missing), size, "images"):
+            some = [sources[missing[digest][0]] for digest in digests]
+            with ThreadPoolExecutor() as pool:  # files are read in order, and decoded in parallel
+                images = list(pool.map(decode_bytes, list(map(read_image_bytes, some)), some))
+            pooled, regions = self._on_devices.image_features(padded(images, size))
             encoded = {"image": np.asarray(pooled)}
             if kind == "regions":
                 encoded["regions"] = np.asarray(regions, np.float16)

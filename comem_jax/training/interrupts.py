@@ -2,9 +2,11 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from comem_jax import hosts
 
 
 class Interrupted(KeyboardInterrupt):
@@ -16,8 +18,8 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields the list of signals received. If there is one, the block ends in `Interrupted`.
+def deferred_signals() -> Iterator[Callable[[], list[int]]]:
+    """Yields a way to ask what signals any host has had. With one, the block ends in `Interrupted`.
 
     A second Ctrl-C stops at once. A second SIGTERM does not: schedulers often send several.
     """
@@ -28,13 +30,17 @@ def deferred_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
+    def anywhere() -> list[int]:
+        return [number for numbers in hosts.from_each(received.copy) for number in numbers]
+
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
     before = {number: signal.signal(number, note) for number in numbers}
     try:
-        yield received
+        yield anywhere
+        signals = anywhere()
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-    if received:
-        raise Interrupted(received[0])
+    if signals := signals or received:
+        raise Interrupted(signals[0])

@@ -39,6 +39,20 @@ def weight_layouts(weights: Any, mesh: Mesh) -> Any:
     return jax.tree.map(layout, weights)
 
 
+def placed(arrays: Any, layouts: Any) -> Any:
+    """Puts arrays that every host holds whole on the mesh, with no word between the hosts."""
+
+    def place(array: Any, layout: NamedSharding) -> jax.Array:
+        if layout.is_fully_addressable:
+            return jax.device_put(array, layout)
+        array = array if isinstance(array, jax.Array) else np.asarray(array)
+        parts = layout.addressable_devices_indices_map(array.shape).items()
+        on_devices = [jax.device_put(array[index], device) for device, index in parts]
+        return jax.make_array_from_single_device_arrays(array.shape, layout, on_devices)
+
+    return jax.tree.map(place, arrays, layouts)
+
+
 def shard(batch: Any, mesh: Mesh) -> Any:
     """Splits each array's first axis over all devices, or copies it where that does not divide."""
 
@@ -46,4 +60,31 @@ def shard(batch: Any, mesh: Mesh) -> Any:
         divides = np.ndim(array) > 0 and len(array) % mesh.size == 0
         return NamedSharding(mesh, PartitionSpec(_AXES) if divides else PartitionSpec())
 
-    return jax.device_put(batch, jax.tree.map(layout, batch))
+    return placed(batch, jax.tree.map(layout, batch))
+
+
+def own_rows(size: int, mesh: Mesh) -> np.ndarray:
+    """The rows of a batch that `shard` gives to this host's devices."""
+    is_own = [device.process_index == jax.process_index() for device in mesh.devices.flat]
+    return np.flatnonzero(np.repeat(is_own, size // mesh.size))
+
+
+def shard_own_rows(rows: Any, mesh: Mesh) -> Any:
+    """As `shard`, where each host has only its `own_rows`."""
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec(_AXES)), rows)
+
+
+class LocalDevices:
+    """This host's devices, for encoding: each has all the weights, and a part of every batch."""
+
+    def __init__(self) -> None:
+        self._mesh = data_mesh(jax.local_devices())
+
+    def batch_size(self, on_a_cpu: int = 8) -> int:
+        return self._mesh.size * (on_a_cpu if jax.default_backend() == "cpu" else 64)
+
+    def copies(self, weights: Any) -> Any:
+        return jax.device_put(weights, NamedSharding(self._mesh, PartitionSpec()))
+
+    def split(self, batch: Any) -> Any:
+        return shard(batch, self._mesh)

@@ -9,17 +9,19 @@ from typing import Any
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
+from comem_jax import hosts
 from comem_jax.backbones import Backbone
 from comem_jax.concepts import warn_of_idle_gates
 from comem_jax.data import sources
 from comem_jax.display import progress_bar
-from comem_jax.report.logs import MetricLog
+from comem_jax.report.logs import MetricLog, SilentLog
 from comem_jax.tasks import Model, Predictor
-from comem_jax.training.cache import feature_cache
+from comem_jax.training.cache import feature_cache, keep_compiled_code
 from comem_jax.training.checkpoints import DamagedCheckpoint, Mark
 from comem_jax.training.features import FeatureExtractor
 from comem_jax.training.interrupts import deferred_signals
 from comem_jax.training.mesh import data_mesh
+from comem_jax.training.profiling import profiled
 from comem_jax.training.scoreboard import Column, Scoreboard
 from comem_jax.training.trainer import Stage, Trainer
 from comem_jax.training.workdir import Workdir
@@ -40,6 +42,8 @@ class Run:
 
     def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
         self.config, self.backbone, self.workdir = config, backbone, workdir
+        if config.cache_gb:
+            keep_compiled_code()
         frozen = FeatureExtractor(backbone, feature_cache(config.cache_gb))
         self.trainer = Trainer(config, backbone, frozen, data_mesh(fsdp=config.mesh.fsdp))
         self.encoder = self.trainer.encoder
@@ -47,6 +51,7 @@ class Run:
         self.stages: list[dict[str, Any]] = []
         self.unfinished: Snapshot | None = None
         self.logged_lines = 0
+        self._steps_to_profile = config.profile_steps if hosts.is_lead() else 0
 
     @property
     def mark(self) -> Mark:
@@ -69,13 +74,15 @@ class Run:
 
         step = trainer.steps + self.mark.steps
         lines = self.unfinished.facts["logged_lines"] if self.unfinished else self.logged_lines
-        with closing(MetricLog(workdir.path, workdir.remote, lines, step)) as log:
+        kind = MetricLog if hosts.is_lead() else SilentLog
+        with closing(kind(workdir.path, workdir.remote, lines, step)) as log:
             for stage in stages:
                 before = self.snapshot()
                 try:
                     self._learn_stage(stage, before, log)
                 except BaseException:
-                    self._fall_back(before)
+                    if hosts.count() == 1:  # else the others may be anywhere, or gone
+                        self._fall_back(before)
                     raise
 
     def model_after(self, stages: int) -> Predictor | None:
@@ -148,7 +155,7 @@ class Run:
                 with suppress(DamagedCheckpoint):
                     target.checkpoints.save(mark, source.checkpoints.load(mark))
         target.checkpoints.wait()
-        if (metrics := source.path / "metrics.jsonl").exists():
+        if hosts.is_lead() and (metrics := source.path / "metrics.jsonl").exists():
             lines = metrics.read_bytes().splitlines(keepends=True)[: self.logged_lines]
             (target.path / metrics.name).write_bytes(b"".join(lines))
         self.workdir = target
@@ -197,15 +204,20 @@ class Run:
             stage.restore(self.unfinished)
             logger.info("Resuming %r at step %d of %d.", stage.name, stage.done, stage.total)
 
+        steps = stage.train()
+        if self._steps_to_profile:
+            steps = profiled(steps, self._steps_to_profile, self.workdir.path / "tensorboard")
+            self._steps_to_profile = 0
         with (
+            closing(steps),
             deferred_signals() as signals,
             progress_bar(f"learning {stage.name}", stage.total, stage.done) as bar,
         ):
-            for metrics in stage.train():
+            for metrics in steps:
                 log.write(trainer.steps + stage.done, stage.name, metrics)
                 bar.set_postfix(loss=f"{metrics['loss/total']:.3f}", refresh=False)
                 bar.update()
-                stop = bool(signals)
+                stop = bool(signals())
                 if stop or stage.done % self.config.checkpoint.every_steps == 0:
                     progress = stage.snapshot()
                     progress.facts.update(identity, logged_lines=log.lines)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from comem_jax import hosts
 from comem_jax.backbones import Backbone, Heads
+from comem_jax.backbones.flops import peak_tflops
 from comem_jax.backbones.tuning import TrunkInputs
 from comem_jax.data.pairs import Pairs
 from comem_jax.methods import METHODS
@@ -19,10 +21,11 @@ from comem_jax.randomness import Seeds
 from comem_jax.tasks import KINDS, Model, Predictor
 from comem_jax.tasks.fusion import Fusion
 from comem_jax.training.features import FeatureExtractor
-from comem_jax.training.mesh import shard, weight_layouts
+from comem_jax.training.mesh import own_rows, placed, shard, shard_own_rows, weight_layouts
+from comem_jax.training.prefetch import ahead
 from comem_jax.training.step import Batch, TrainState, cosine_rate, initial_state, make_step
 from comem_jax.training.tuned_features import TunedExtractor
-from comem_jax.trees import filled_like, named_arrays
+from comem_jax.trees import filled_like, named_arrays, on_host
 from comem_jax.types import Encoder, Snapshot, Task, UserError
 
 
@@ -76,7 +79,8 @@ class Trainer:
         """An untrained head with no outputs yet, centred on the kind's `first` training split."""
         centres = np.zeros((2, self._width))
         if first is not None:
-            centres[:] = [embeddings.mean(axis=0) for embeddings in self.predictor.embedded(first)]
+            embedded = hosts.from_lead(self.predictor.embedded)(first)
+            centres[:] = [embeddings.mean(axis=0) for embeddings in embedded]
         settings, rng = self.config.fusion, Seeds(self.config.seed, 0).rng(f"{kind} head")
         return Fusion(centres, settings.hidden, settings.blind, rng)
 
@@ -141,35 +145,28 @@ class Stage:
         self._sums: dict[str, tuple[float, int]] = {}
         self.state = self._placed(self._initial_state(teacher))
 
-    def train(self) -> Iterator[Statistics]:
+    def train(self) -> Generator[Statistics]:
         """Takes the remaining steps, and yields the metrics of each."""
-        trainer, batches = self.trainer, self._batches()
+        trainer = self.trainer
         frozen = trainer.tuned.frozen if trainer.tuned else None
-        frozen = jax.device_put(frozen, weight_layouts(frozen, trainer.mesh))
-        upcoming, clock = next(batches, None), time.perf_counter()
-        while upcoming is not None:
-            batch, kind, drawn = upcoming
-            self.state, on_device = trainer.step(
-                self.state, frozen, shard(batch, trainer.mesh), kind
-            )
-            upcoming = next(batches, None)  # the host samples while the device works
-            metrics = _checked(jax.device_get(on_device), self.name, self.done) | drawn
+        frozen, clock = placed(frozen, weight_layouts(frozen, trainer.mesh)), time.perf_counter()
+        for batch, kind, pairs, logged in ahead(self._batches()):
+            waited = time.perf_counter() - clock
+            self.state, on_device = trainer.step(self.state, frozen, batch, kind)
+            metrics = _checked(jax.device_get(on_device), self.name, self.done) | logged
             self.done += 1
-            for key, value in metrics.items():
+            for key in [key for key in metrics if key != "learning_rate"]:
                 total, count = self._sums.get(key, (0.0, 0))
-                self._sums[key] = total + value, count + 1
+                self._sums[key] = total + metrics[key], count + 1
 
             clock, before = time.perf_counter(), clock
-            yield metrics | {
-                "learning_rate": float(batch.rate) * trainer.config.train.learning_rate,
-                "pairs_per_second": float(batch.pairs.mask.sum()) / (clock - before),
-            }
+            yield metrics | self._speed(pairs, clock - before, waited)
 
     def finish(self) -> Statistics:
         """Hands the result to the trainer, and returns the stage's statistics."""
         trainer = self.trainer
         # On the host, the weights no longer depend on the mesh, as they would not after a restart.
-        trainer.take(jax.tree.map(np.array, self.state.params))
+        trainer.take(jax.tree.map(on_host, self.state.params))
         trainer.labels = self._labels
         closing = trainer.method.end_task(trainer.student, self.seeds)
         trainer.position, trainer.steps = trainer.position + 1, trainer.steps + self.total
@@ -209,11 +206,20 @@ class Stage:
 
     def _placed(self, state: TrainState) -> TrainState:
         # Copies, since the step consumes its state.
-        return jax.device_put(
-            jax.tree.map(np.array, state), weight_layouts(state, self.trainer.mesh)
-        )
+        return placed(jax.tree.map(np.array, state), weight_layouts(state, self.trainer.mesh))
 
-    def _batches(self) -> Iterator[tuple[Batch, str, Statistics]]:
+    def _speed(self, pairs: int, seconds: float, waited: float) -> Statistics:
+        """`waited` is from the last step's result to this step's start, when the device is idle."""
+        trainer, mesh = self.trainer, self.trainer.mesh
+        speed = {"pairs_per_second": pairs / seconds, "speed/host_wait": waited / seconds}
+        if trainer.tuned:
+            speed["speed/tflops"] = trainer.tuned.step_flops * pairs / seconds / mesh.size / 1e12
+            if peak := peak_tflops(mesh.devices.flat[0].device_kind):
+                speed["speed/utilisation"] = speed["speed/tflops"] / peak
+        return speed
+
+    def _batches(self) -> Iterator[tuple[Batch, str, int, Statistics]]:
+        """Each step's batch on the mesh, its kind, its number of pairs, and what to log of it."""
         trainer, train = self.trainer, self.trainer.config.train
         size = math.ceil(train.batch_size / trainer.mesh.size) * trainer.mesh.size
         first = self.done
@@ -230,16 +236,23 @@ class Stage:
                     task, rows = batches[index]
                     pairs = self._supervised[task].batch(rows, size)
                     drawn, statistics = trainer.method.draw(self.seeds, step)
-                    rate, inputs = cosine_rate(step, self.total), self._inputs(task, rows, size)
-                    batch = Batch(pairs, drawn, weights, rate, inputs)
-                    yield batch, self._kinds[task].name, statistics
+                    rate = cosine_rate(step, self.total)
+                    batch = shard(Batch(pairs, drawn, weights, rate), trainer.mesh)
+                    batch = batch._replace(inputs=self._inputs(task, rows, size))
+                    logged = statistics | {"learning_rate": float(rate) * train.learning_rate}
+                    yield batch, self._kinds[task].name, len(rows), logged
 
     def _inputs(self, task: int, rows: np.ndarray, size: int) -> TrunkInputs | None:
-        if not self.trainer.tuned:
+        """Each host reads and decodes only the images that its own devices take."""
+        tuned, mesh = self.trainer.tuned, self.trainer.mesh
+        if not tuned:
             return None
-        images, texts = self._supervised[task].members(rows, size)
+        images, texts = np.array(self._supervised[task].members(rows, size))[
+            :, own_rows(size, mesh)
+        ]
         sources = [self._examples[task][index].image for index in images]
-        return self.trainer.tuned.inputs(sources, [self._texts[task][index] for index in texts])
+        inputs = tuned.inputs(sources, [self._texts[task][index] for index in texts])
+        return shard_own_rows(inputs, mesh)
 
 
 def _checked(metrics: Mapping[str, Any], task: str, step: int) -> Statistics:

@@ -10,8 +10,10 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from comem_jax import hosts
 from comem_jax.backbones import Backbone, Compute, Tuning
 from comem_jax.backbones.backbone import region_means
+from comem_jax.backbones.flops import pair_flops
 from comem_jax.backbones.preprocess import tokenize
 from comem_jax.backbones.tuning import Trained, TrunkInputs, lora_rank_within
 from comem_jax.data.images import decode_bytes, read_image_bytes
@@ -19,9 +21,9 @@ from comem_jax.display import progress_bar
 from comem_jax.randomness import Seeds
 from comem_jax.training.cache import ArrayCache
 from comem_jax.training.features import content_hash, padded
+from comem_jax.training.mesh import LocalDevices
+from comem_jax.training.prefetch import ahead
 from comem_jax.types import ImageSource
-
-_BATCH = 8
 
 
 def tuning_of(config: ConfigDict, backbone: Backbone) -> Tuning:
@@ -49,7 +51,10 @@ class TunedExtractor:
         self.initial, self._whole = tuning.split(backbone.model, rng)
         self._is_cached = tuning.blocks is not None and cache.limit_bytes > 0
         self.frozen = self._whole._replace(lower={}) if self._is_cached else self._whole
-        self.trained = self.initial
+        self.trained, self._devices = self.initial, LocalDevices()
+        self._below = (
+            self._devices.copies(self._whole._replace(upper={})) if self._is_cached else None
+        )
 
         def regions(*arguments: Any) -> jax.Array:
             return region_means(tuning.image_tokens(*arguments), backbone.shape)
@@ -57,6 +62,13 @@ class TunedExtractor:
         self._images, self._regions = jax.jit(tuning.image_features), jax.jit(regions)
         self._texts = jax.jit(tuning.text_features)
         self._lower = {"image": jax.jit(tuning.image_states), "text": jax.jit(tuning.text_states)}
+
+    @property
+    def step_flops(self) -> int:
+        """For one pair, less any rematerialisation. Under LoRA the weights need no gradient."""
+        shape, model_type = self.backbone.shape, self.backbone.config.model_type
+        whole, upper = (pair_flops(shape, model_type, n)[1] for n in (None, self.tuning.blocks))
+        return (upper if self._is_cached else whole) + (1 if self.tuning.lora_rank else 2) * upper
 
     def with_weights(self, trained: Trained) -> Self:
         other = copy.copy(self)
@@ -71,15 +83,18 @@ class TunedExtractor:
         """What the part that trains takes in."""
         return TrunkInputs(*self._image_inputs(images), *self._text_inputs(texts))
 
+    @hosts.divided
     def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
         features = np.empty((len(sources), self.backbone.shape.image.width), np.float32)
         return self._fill(features, self._images, self._image_inputs, sources, "images")
 
+    @hosts.divided
     def regions(self, sources: Sequence[ImageSource]) -> np.ndarray:
         shape = self.backbone.shape
         regions = np.empty((len(sources), shape.regions, shape.image.width), np.float16)
         return self._fill(regions, self._regions, self._image_inputs, sources, "images")
 
+    @hosts.divided
     def texts(self, texts: Sequence[str]) -> np.ndarray:
         features = np.empty((len(texts), self.backbone.shape.text.width), np.float32)
         return self._fill(features, self._texts, self._text_inputs, texts, "texts")
@@ -87,13 +102,15 @@ class TunedExtractor:
     def _fill(
         self, result: np.ndarray, upper: Callable, inputs: Callable, items: Sequence, unit: str
     ) -> np.ndarray:
-        weights, items = jax.device_put((self.trained, self.frozen)), list(items)
+        devices, items = self._devices, list(items)
+        weights, size = devices.copies((self.trained, self.frozen)), devices.batch_size()
+        starts = range(0, len(items), size)
+        batches = (devices.split(inputs(padded(items[at : at + size], size))) for at in starts)
         with progress_bar(f"encoding {unit}", len(items)) as bar:
-            for start in range(0, len(items), _BATCH):
-                some = items[start : start + _BATCH]
-                encoded = upper(*weights, *inputs(padded(some, _BATCH)))
-                result[start : start + _BATCH] = np.asarray(encoded)[: len(some)]
-                bar.update(len(some))
+            for start, batch in zip(starts, ahead(batches), strict=True):
+                rows = result[start : start + size]
+                rows[:] = np.asarray(upper(*weights, *batch))[: len(rows)]
+                bar.update(len(rows))
         return result
 
     def _image_inputs(self, sources: Sequence[ImageSource]) -> tuple[np.ndarray]:
@@ -126,9 +143,10 @@ class TunedExtractor:
         rows = {key: row for row, key in enumerate(keys)}
         found: dict[str, Any] = {key: self.cache.get(key) for key in rows}
         missing = [row for key, row in rows.items() if found[key] is None]
-        for start in range(0, len(missing), _BATCH):
-            some = missing[start : start + _BATCH]
-            states = self._lower[tower](self._whole, raw(padded(some, _BATCH)))
+        size = self._devices.batch_size()
+        for start in range(0, len(missing), size):
+            some = missing[start : start + size]
+            states = self._lower[tower](self._below, self._devices.split(raw(padded(some, size))))
             for row, state in zip(some, np.asarray(states, np.float32), strict=False):
                 found[keys[row]] = state
                 self.cache.put(keys[row], state)

@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import filelock
 from etils import epath
 
+from comem_jax import hosts
 from comem_jax.files import is_remote
 from comem_jax.training.buckets import BucketCheckpoints, reaching
 from comem_jax.training.checkpoints import Checkpoints
@@ -27,23 +28,28 @@ class Workdir:
     def writing(self) -> Iterator[None]:
         """Keeps other runs out, and turns a failed write into advice. A bucket has no locks."""
         try:
-            if self.remote:
-                with reaching(self.path):
-                    self._claim()
+            with ExitStack() as held:
+                self._take(held)
                 yield
-            else:
-                self._claim()
-                # The system drops this lock when its holder dies, so it is never left stale.
-                with filelock.FileLock(self.path / ".lock", blocking=False):
-                    yield
-        except filelock.Timeout as error:
-            raise UserError(
-                f"Another run is using {self.path}. Wait for it to end, or use another workdir."
-            ) from error
         except OSError as error:
             raise UserError(
                 f"Cannot write to {self.path} ({error.strerror or error}). What was saved is "
                 "whole: free some space or fix the path, and run the same command to go on."
+            ) from error
+
+    @hosts.from_lead
+    def _take(self, held: ExitStack) -> None:
+        if self.remote:
+            with reaching(self.path):
+                self._claim()
+            return
+        self._claim()
+        try:
+            # The system drops this lock when its holder dies, so it is never left stale.
+            held.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
+        except filelock.Timeout as error:
+            raise UserError(
+                f"Another run is using {self.path}. Wait for it to end, or use another workdir."
             ) from error
 
     def _claim(self) -> None:
@@ -57,6 +63,7 @@ class Workdir:
         self.checkpoints.folder.mkdir(parents=True, exist_ok=True)
         mark.write_text("")
 
+    @hosts.from_lead
     def last_results(self) -> dict[str, Any]:
         """`results.json`, which may know of more than the newest whole checkpoint does."""
         try:
@@ -64,6 +71,7 @@ class Workdir:
         except (OSError, ValueError, TypeError):
             return {}
 
+    @hosts.from_lead
     def write_json(self, name: str, content: Any) -> None:
         """Replaces the file in one move, so that a reader never sees half of it."""
         partial = self.path / f"{name}.partial"

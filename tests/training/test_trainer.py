@@ -143,7 +143,6 @@ ON_FOUR_DEVICES = """
 import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
-from comem_jax.training.mesh import shard
 from comem_jax.training.trainer import Stage
 from comem_jax.trees import named_arrays
 from tests.support import quick_config, read_stream
@@ -159,10 +158,10 @@ for trainer in (one, four):
     stage = Stage(trainer, [second], "b")
     steps = stage.train()
     metrics = [next(steps), next(steps)][1]
-    del metrics["pairs_per_second"]
+    del metrics["pairs_per_second"], metrics["speed/host_wait"]
     results.append((metrics, named_arrays(stage.state.optimizer)))
 
-batch = shard(next(stage._batches())[0], four.mesh)
+batch = next(stage._batches())[0]
 assert batch.pairs.images.addressable_shards[3].data.shape == (4, 64)
 assert batch.drawn.subgraphs.anchors.addressable_shards[3].data.shape[0] == 2
 assert results[0][0]["loss/distillation"] > 0

@@ -1,0 +1,23 @@
+"""Lets the host prepare the next batches while the device works."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def ahead(items: Iterator[T], depth: int = 2) -> Iterator[T]:
+    """`items` in their order, made in a thread up to `depth` before they are asked for.
+
+    An error is raised when its item's turn comes. No item may be None.
+    """
+    thread = ThreadPoolExecutor(1, thread_name_prefix="comem-batches")
+    try:
+        pending = deque(thread.submit(next, items, None) for _ in range(depth))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(thread.submit(next, items, None))
+            yield item
+    finally:
+        thread.shutdown(cancel_futures=True)

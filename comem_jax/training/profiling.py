@@ -1,0 +1,29 @@
+"""Captures a profile of some steps, for TensorBoard or Perfetto."""
+
+import logging
+import tempfile
+from collections.abc import Generator, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+from etils import epath
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def profiled(steps: Iterator[T], count: int, folder: epath.Path) -> Generator[T]:
+    """`steps`, of which `count` are traced into `folder`. The first, which compiles, is not."""
+    yield from islice(steps, 1)
+    with tempfile.TemporaryDirectory() as staging:  # the profiler cannot write to every bucket
+        with jax.profiler.trace(staging):
+            yield from islice(steps, count)
+        for file in filter(Path.is_file, Path(staging).rglob("*")):
+            target = folder / file.relative_to(staging).as_posix()
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(file.read_bytes())
+    logger.info("The profile is in %s.", folder)
+    yield from steps

@@ -1,0 +1,169 @@
+"""Two processes on loopback, with two devices each, against one process."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from comem_jax import UserError, hosts
+from comem_jax.main import main
+from tests.support import REPOSITORY, assert_same_state, last_checkpoint, quick_flags
+
+SETTINGS = {
+    "data__tasks": "a,b",
+    "tune": "full",
+    "trunk__learning_rate": 1e-4,
+    "checkpoint__every_steps": 2,
+    "data__max_skipped_share": 0.1,
+    **{f"loss__{term}": 0 for term in ("generator", "hull", "edge")},  # slow to compile
+}
+
+
+def on_two_hosts(folder, script, *arguments):
+    """Each host's exit code and output. They share the data, but no cache."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {"COMEM_COORDINATOR": address, "COMEM_HOSTS": "2", "JAX_NUM_CPU_DEVICES": "2"}
+    processes, logs = [], [folder / f"host-{host}.log" for host in (0, 1)]
+    for host, log in enumerate(logs):
+        own = {"COMEM_HOST": str(host), "COMEM_CACHE": str(folder / f"cache-{host}")}
+        environment = os.environ | shared | own | {"JAX_PLATFORMS": "cpu"}
+        with log.open("w") as output:
+            command = [sys.executable, "-c", script, *map(str, arguments)]
+            options = {"stdout": output, "stderr": output, "cwd": REPOSITORY, "env": environment}
+            processes.append(subprocess.Popen(command, **options))
+    try:
+        return [process.wait(900) for process in processes], [log.read_text() for log in logs]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+EXCHANGES = """
+import jax, numpy as np, pytest
+from comem_jax import UserError, hosts
+from comem_jax.data.images import BadImage
+
+hosts.join()
+me = jax.process_index()
+for size in (0, 220, 300, 70_000, 2**24 + 5):
+    sent = [np.random.default_rng(host).bytes(size // (host + 1)) for host in (0, 1)]
+    assert hosts.from_each(lambda: sent[me]) == sent
+    assert hosts.from_lead(lambda: sent[me])() == sent[0]
+for count in (0, 1, 5):
+    found = list(hosts.mapped(lambda items: ((item, me) for item in items), range(count)))
+    assert found == [(item, item % 2) for item in range(count)]
+assert hosts.in_shares(list, range(5)) == [[0, 1, 2], [3, 4]]
+assert (hosts.count(), hosts.from_lead(hosts.count)()) == (2, 1)
+
+def fail_on(host):
+    if me == host:
+        raise BadImage("a: b.png", "cut short")
+
+for call in (lambda: hosts.from_each(lambda: fail_on(1)), lambda: hosts.from_lead(fail_on)(0)):
+    with pytest.raises(BadImage, match="^a: b.png: cut short. Replace the image, or leave it out.$"):
+        call()
+"""
+
+
+def test_values_and_errors_reach_every_host(tmp_path):
+    codes, logs = on_two_hosts(tmp_path, EXCHANGES)
+    assert codes == [0, 0], logs
+
+
+@pytest.mark.parametrize(
+    ("address", "total", "index", "message"),
+    [
+        ("127.0.0.1", "2", "0", "NAME:PORT"),
+        ("127.0.0.1:70000", "2", "0", "NAME:PORT"),
+        ("127.0.0.1:1234", "", "0", "number of hosts"),
+        ("127.0.0.1:1234", "2", "2", "from 0"),
+        ("127.0.0.1:1234", "2", "-1", "from 0"),
+    ],
+)
+def test_a_cluster_that_cannot_be_is_refused(address, total, index, message, monkeypatch):
+    for name, value in {"COORDINATOR": address, "HOSTS": total, "HOST": index}.items():
+        monkeypatch.setenv(f"COMEM_{name}", value)
+    with pytest.raises(UserError, match=message):
+        hosts.join()
+
+
+# The main job. The second host sends itself a signal after one step, and lists what it decodes.
+JOB = """
+import os, signal, sys
+from comem_jax.data import screening
+from comem_jax.main import main
+from comem_jax.report.logs import SilentLog
+
+number, step, *flags = sys.argv[1:]
+write, decode = SilentLog.write, screening.decode_bytes
+
+def signalling(log, now, *arguments):
+    write(log, now, *arguments)
+    if now == int(step):
+        signal.raise_signal(int(number))
+
+def listing(content, source, **options):
+    os.write(1, f"\\nopened {source}\\n".encode())
+    return decode(content, source, **options)
+
+SilentLog.write, screening.decode_bytes = signalling, listing
+sys.exit(main(flags))
+"""
+
+
+@pytest.fixture(scope="module")
+def data(stream, tmp_path_factory):
+    """One test image is bad, so 15 are left to share between the hosts."""
+    root = shutil.copytree(stream, tmp_path_factory.mktemp("data") / "stream")
+    (root / "a/images/test-1.png").write_bytes(b"not an image")
+    return root
+
+
+def flags(data, folder):
+    return quick_flags(data, folder / "run", **SETTINGS, mesh__fsdp=4)
+
+
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    codes, logs = on_two_hosts(folder, JOB, 0, 0, *flags(data, folder))
+    assert codes == [0, 0], [log[-3000:] for log in logs]
+    return folder / "run", logs
+
+
+@pytest.mark.slow
+def test_two_hosts_end_where_one_does(unbroken, data, tmp_path):
+    workdir, logs = unbroken
+    assert main(quick_flags(data, tmp_path, **SETTINGS)) == 0
+    one, two = (json.loads((w / "results.json").read_text()) for w in (tmp_path, workdir))
+    np.testing.assert_allclose(two["scores"], one["scores"])
+    assert two["memory"] == one["memory"]
+    for expected, found in zip(one["statistics"], two["statistics"], strict=True):
+        assert found == pytest.approx(expected, rel=2e-3, abs=1e-4)
+
+    opened = [{line for line in log.splitlines() if line.startswith("opened")} for log in logs]
+    assert opened[0].isdisjoint(opened[1]) and len(opened[0]) == len(opened[1])
+    assert any("a/images/test-1.png" in line for line in opened[1])
+    assert "skipped 1" in logs[0] and "zero-shot" in logs[0]
+    assert "skipped" not in logs[1] and "zero-shot" not in logs[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_they_resume_after_one_is_stopped(number, unbroken, data, tmp_path):
+    codes, logs = on_two_hosts(tmp_path, JOB, int(number), 9, *flags(data, tmp_path))
+    assert codes == [143, 143] if number == signal.SIGTERM else all(codes), logs
+    assert last_checkpoint(tmp_path / "run").facts["run"]["stages"][-1]["name"] == "a"
+
+    codes, logs = on_two_hosts(tmp_path, JOB, 0, 0, *flags(data, tmp_path))
+    assert codes == [0, 0], logs
+    assert number == signal.SIGKILL or "Resuming 'b' at step 3" in logs[0]
+    assert_same_state(last_checkpoint(tmp_path / "run"), last_checkpoint(unbroken[0]))
