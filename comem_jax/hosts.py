@@ -25,7 +25,7 @@ _is_alone = ContextVar("is_alone", default=False)
 
 
 def join() -> None:
-    """Connects to the hosts that the environment names, if it names any. Call it before JAX runs."""
+    """Connects to any hosts that the environment names. Call it before JAX runs."""
     address = os.environ.get("COMEM_COORDINATOR", "")
     if not address or jax.distributed.is_initialized():
         return
@@ -36,7 +36,7 @@ def join() -> None:
         jax.distributed.initialize(shutdown_timeout_seconds=60, **options)
     except (ValueError, RuntimeError) as error:
         raise UserError(
-            f"Cannot join the other hosts ({error}). Check COMEM_COORDINATOR={address}, or unset it."
+            f"Cannot join the other hosts ({error}). Check or unset COMEM_COORDINATOR={address}."
         ) from error
 
 
@@ -144,7 +144,7 @@ def _unwrapped(outcome: tuple[Any, Exception | None]) -> Any:
 
 
 def _exchanged(value: Any, move: Callable[[np.ndarray], np.ndarray]) -> list[Any]:
-    """The value of each host that `move` hears from. Pickles pass between a run's own hosts only."""
+    """The value of each host that `move` hears from. Only a run's own hosts send pickles."""
     content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
     def moved(piece: bytes, size: int) -> np.ndarray:

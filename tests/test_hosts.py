@@ -68,7 +68,7 @@ def fail_on(host):
         raise BadImage("a: b.png", "cut short")
 
 for call in (lambda: hosts.from_each(lambda: fail_on(1)), lambda: hosts.from_lead(fail_on)(0)):
-    with pytest.raises(BadImage, match="^a: b.png: cut short. Replace the image, or leave it out.$"):
+    with pytest.raises(BadImage, match="^a: b.png: cut short. Replace the image, or leave"):
         call()
 """
 

@@ -36,6 +36,19 @@ def test_the_python_examples_run(stream, tmp_path, monkeypatch):
     assert names["cosines"].shape == names["probabilities"].shape == (3, 2)
 
 
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    notebook = json.loads((REPOSITORY / "notebooks/comem.ipynb").read_text())
+    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(cells[0], names)
+    names |= {"CONFIG": "retrieval:smoke", "TASKS": "studio,neon", "EPOCHS": 1, "TUNE": "head"}
+    for cell in cells[1:]:
+        exec(cell, names)
+    assert [results["method"] for results in names["results"].values()] == ["finetune", "comem"]
+    assert names["cosines"].shape == (3, 3) and (tmp_path / "model/model.safetensors").exists()
+
+
 def test_the_vocabulary_example_is_valid():
     [text] = blocks("docs/concepts.md", "toml")
     assert "left lung" in Vocabulary.from_toml(text, "").entities

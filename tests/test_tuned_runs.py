@@ -92,6 +92,13 @@ def test_a_fusion_head_trains_through_the_trunks(tiny):
     assert next(stage.train())["gradient/trunks"] > 0
 
 
+def test_a_profile_is_written_when_asked_for(stream, tmp_path):
+    config = quick_config(stream, data__tasks="a", profile_steps=2, **LORA)
+    assert Learner(config, tmp_path).learn_stream()["stages"] == ["a"]
+    [profile] = tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    assert b"jit_step" in profile.read_bytes()
+
+
 def test_impossible_settings_are_named():
     with pytest.raises(UserError, match=r"mesh\.fsdp=7 does not divide"):
         Learner(quick_config(mesh__fsdp=7))

@@ -121,7 +121,7 @@ class Run:
         self.workdir.write_json("results.json", self.results())
 
     def snapshot(self) -> Snapshot:
-        """The state between two stages. The pretrained weights are named by their hash, not copied."""
+        """The state between two stages. Pretrained weights are named by their hash, not copied."""
         facts = {
             "config": self.config.to_dict(),
             "backbone": self.backbone.fingerprints,

@@ -1,0 +1,110 @@
+"""Times the host's work on a memory of the paper's size, and on one of a tenth of it.
+
+    python benchmarks/memory_scale.py
+
+The memories are synthetic: 16 tasks of random vectors, whose words follow Zipf's law. A step
+only samples. Writing 256 pairs, and indexing the result for the sampler, happen once a task.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from comem_jax import load_config
+from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
+from comem_jax.memory.episode import STORED, Episode
+from comem_jax.types import Concept, Evidence, Snapshot
+
+CONFIG = load_config("retrieval:paper")
+TASKS, WIDTH, PAIRS, STEPS = 16, 768, 256, 200
+
+
+def zipf(count: int) -> np.ndarray:
+    weights = 1 / np.arange(10, count + 10)
+    return weights / weights.sum()
+
+
+def words(ids: np.ndarray) -> tuple[Concept, ...]:
+    return tuple(Concept(f"word{index}", "entity") for index in ids)
+
+
+def episode(task: int, concepts: int, anchors: int, edges: int) -> Episode:
+    """One task's share of those totals. It has its own rare words, and some of everyone's."""
+    rng = np.random.default_rng(task)
+    common = rng.choice(concepts, concepts // TASKS, replace=False, p=zipf(concepts))
+    ids = np.union1d(common, np.arange(task, concepts, TASKS))
+    ends = np.sort(rng.choice(len(ids), (edges, 2), p=zipf(len(ids))), axis=1)
+    ends = rng.permutation(np.unique(ends[ends[:, 0] < ends[:, 1]], axis=0))[: edges // TASKS]
+    seen, owners = rng.integers(2, 20, len(ends)), np.arange(anchors // TASKS) % len(ids)
+    return Episode(
+        task=task,
+        domain=str(task),
+        images=16384,
+        concepts=words(ids),
+        counts=(20 + 50_000 * zipf(len(ids))).astype(np.int32),
+        prototypes=rng.normal(size=(len(ids), WIDTH)).astype(STORED),
+        cooccurrences=np.column_stack([ends, seen]),
+        edges=np.column_stack([ends[:, 0], rng.integers(8, size=len(ends)), ends[:, 1], seen]),
+        edge_embeddings=rng.normal(size=(len(owners) // 16, WIDTH)).astype(STORED),
+        anchors=rng.normal(size=(len(owners), WIDTH)).astype(STORED),
+        anchor_images=np.ones(len(owners), np.int32),
+        reservoirs=np.column_stack([np.arange(len(owners)), owners]),
+    )
+
+
+def evidence(rng: np.random.Generator) -> Evidence:
+    """Six of 400 words in each image, and two triplets."""
+    shown = np.array([rng.choice(400, 6, replace=False, p=zipf(400)) for _ in range(PAIRS)])
+    images = np.arange(PAIRS)
+    return Evidence(
+        concepts=words(np.arange(400)),
+        image_features=rng.normal(size=(PAIRS, WIDTH)).astype(np.float32),
+        text_features=rng.normal(size=(PAIRS, WIDTH)).astype(np.float32),
+        mentions=np.column_stack([images.repeat(6), shown.ravel()]),
+        confidence=rng.uniform(0.6, 1, shown.size),
+        grounded=rng.normal(size=(shown.size, WIDTH)).astype(np.float32),
+        triplets=np.concatenate(
+            [np.column_stack([images, shown[:, i], 0 * images, shown[:, i + 1]]) for i in (0, 2)]
+        ),
+    )
+
+
+def milliseconds(work: Callable[[], object], repeats: int) -> list[float]:
+    taken = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        taken.append(1e3 * (time.perf_counter() - start))
+    return taken
+
+
+def measure(concepts: int, anchors: int, edges: int) -> list[str]:
+    rng = np.random.default_rng(0)
+    episodes = {f"task{task}": episode(task, concepts, anchors, edges) for task in range(TASKS)}
+    budget = {"budget_mb": sum(e.vector_bytes for e in episodes.values()) / 1e6}
+    memory = ConceptMemory(MemorySettings(**CONFIG.memory.to_dict() | budget))
+    memory.restore(Snapshot.of(**{name: e.snapshot() for name, e in episodes.items()}))
+    sizes = [f"{memory.summary()[name]:,}" for name in ("concepts", "anchors", "edges")]
+    new, prompts = evidence(rng), rng.normal(size=(concepts, 512)).astype(np.float32)
+
+    def update() -> Sampler:
+        memory.write(TASKS, "new", new, lambda names: prompts[: len(names)], rng)
+        return Sampler(memory, SamplerSettings(**CONFIG.sampler), TASKS, WIDTH)
+
+    sampler = update()
+    steps = milliseconds(lambda: sampler.sample(rng), STEPS)
+    figures = (statistics.mean(steps), max(steps), statistics.median(milliseconds(update, 3)))
+    return [*sizes, *map("{:,.1f}".format, figures)]
+
+
+def main() -> None:
+    header = ["Concepts", "Anchors", "Edges", "Sampling, ms", "At worst", "Update, ms"]
+    rows = [measure(800, 6_400, 10_400), measure(8_000, 64_000, 104_000)]
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(row) + " |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Times CoMem's step against plain fine-tuning's, with the whole model training.
+
+    python benchmarks/replay_cost.py [--batch 8] [--backbone NAME]
+
+The settings are the paper's, with half as many replayed features as pairs. The two take turns,
+through the training loop itself, so the host's work counts. The last line is JSON.
+"""
+
+import argparse
+import json
+import statistics
+import time
+
+import jax
+
+from comem_jax import load_config
+from comem_jax.backbones import load_backbone
+from comem_jax.data.scenes import scene_task
+from comem_jax.training.cache import feature_cache
+from comem_jax.training.features import FeatureExtractor
+from comem_jax.training.mesh import data_mesh
+from comem_jax.training.trainer import Stage, Trainer
+
+WARM_UP = 2  # steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--backbone", default=load_config().backbone)
+    parser.add_argument("--batch", type=int, default=8, help="the paper's is 256")
+    parser.add_argument("--rounds", type=int, default=7, help="steps to take the median of")
+    options = parser.parse_args()
+
+    backbone, samples = load_backbone(options.backbone), min(16, options.batch // 2)
+    settings = {
+        "tune": "full",
+        "train.batch_size": options.batch,
+        "train.epochs": WARM_UP + options.rounds,
+        "replay.samples": samples,
+        "sampler.subgraphs": options.batch // 2 // samples,
+        "loss.trunk": 1.0,  # ours, which the paper does not have
+    }
+    # A step has one shape whatever the memory holds, so the first task's costs what any does.
+    task, steps = scene_task("studio", train=4 * options.batch, val=0, test=0), {}
+    for method in ("finetune", "comem"):
+        config = load_config("retrieval:paper", settings | {"method": method})
+        frozen = FeatureExtractor(backbone, feature_cache(0))
+        trainer = Trainer(config, backbone, frozen, data_mesh())
+        steps[method] = Stage(trainer, [task], task.name).train()
+
+    seconds: dict[str, list[float]] = {method: [] for method in steps}
+    for _ in range(WARM_UP + options.rounds):
+        for method, loop in steps.items():
+            start = time.perf_counter()
+            next(loop)
+            seconds[method].append(time.perf_counter() - start)
+
+    medians = {method: statistics.median(taken[WARM_UP:]) for method, taken in seconds.items()}
+    for method, taken in seconds.items():
+        low, high = min(taken[WARM_UP:]), max(taken[WARM_UP:])
+        print(f"{method:9}{medians[method]:8.3f} s a step ({low:.3f} to {high:.3f})")
+    ratio = round(medians["comem"] / medians["finetune"], 3)
+    print(json.dumps(vars(options) | {"device": jax.devices()[0].device_kind, "ratio": ratio}))
+
+
+if __name__ == "__main__":
+    main()
