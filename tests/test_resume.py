@@ -42,11 +42,9 @@ def workdir(unbroken, tmp_path):
 def assert_same_run(first, second):
     assert_same_state(last_checkpoint(first), last_checkpoint(second))
     assert (first / "results.json").read_text() == (second / "results.json").read_text()
+    timings = dict.fromkeys(("pairs_per_second", "speed/host_wait", "task/seconds"))
     logs = [
-        [
-            json.loads(line) | {"pairs_per_second": 0, "speed/host_wait": 0}
-            for line in (w / "metrics.jsonl").read_text().splitlines()
-        ]
+        [json.loads(line) | timings for line in (w / "metrics.jsonl").read_text().splitlines()]
         for w in (first, second)
     ]
     assert logs[0] == logs[1]

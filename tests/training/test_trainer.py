@@ -106,7 +106,7 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
         for image, captions in task.train:
             owner[str(image)] = position
             for content in (image.read_bytes(), *map(str.encode, captions)):
-                owner[features._digest(content)[2:]] = position
+                owner[features.content_hash(content)[2:]] = position
     learner, reads, held = Learner(quick_config(stream), tmp_path), set(), []
 
     def spy(holder, name, identify):
