@@ -18,7 +18,8 @@ from jax.experimental import multihost_utils
 
 from comem_jax.types import UserError
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _CHUNKS = (2**8, 2**16, 2**20, 2**24)  # bytes sent at once; few sizes, since each is compiled
 _is_alone = ContextVar("is_alone", default=False)

@@ -81,7 +81,8 @@ class TunedExtractor:
 
     def inputs(self, images: Sequence[ImageSource], texts: Sequence[str]) -> TrunkInputs:
         """What the part that trains takes in."""
-        return TrunkInputs(*self._image_inputs(images), *self._text_inputs(texts))
+        (pixels,), (tokens, states) = self._image_inputs(images), self._text_inputs(texts)
+        return TrunkInputs(pixels, tokens, states)
 
     @hosts.divided
     def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
