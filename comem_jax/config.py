@@ -57,6 +57,8 @@ FOR_ONE_DATASET = {
     f"data.{name}": ""
     for name in ("format", "image_column", "caption_column", "label_column", "images", "encoding")
 }
+# Nor does it bring these, which suit one machine or one start.
+FOR_ONE_START = {"mesh.fsdp": 1, "profile_steps": 0}
 # These may differ in a run that starts from another's state.
 _TUNABLE = tuple(
     """seed train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate

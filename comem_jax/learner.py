@@ -87,7 +87,8 @@ class Learner:
         assert newest is not None
         mark, snapshot = newest
         stored = snapshot.facts["run"]["config"]
-        config = configs.stored_config(stored, configs.FOR_ONE_DATASET | dict(overrides or {}))
+        forgotten: dict[str, Any] = {**configs.FOR_ONE_DATASET, **configs.FOR_ONE_START}
+        config = configs.stored_config(stored, forgotten | dict(overrides or {}))
 
         learner = cls.__new__(cls)
         learner._open(config, folder, marks, snapshot)

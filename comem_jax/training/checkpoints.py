@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
@@ -160,7 +161,8 @@ class Checkpoints:
 
 def _checkpointer() -> ocp.AsyncCheckpointer:
     """One that waits for no other host: only the lead writes, and it holds every array whole."""
-    alone = ocp.options.MultiprocessingOptions(active_processes={0})
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     for item, handler, uses in (
         ("header", ocp.JsonCheckpointHandler, (ocp.args.JsonSave, ocp.args.JsonRestore)),

@@ -47,7 +47,7 @@ class Run:
         frozen = FeatureExtractor(backbone, feature_cache(config.cache_gb))
         self.trainer = Trainer(config, backbone, frozen, data_mesh(fsdp=config.mesh.fsdp))
         self.encoder = self.trainer.encoder
-        self.board = Scoreboard(config.evaluate.split, frozen)
+        self.board = Scoreboard(config.evaluate.split, frozen, self.trainer.tuned is not None)
         self.stages: list[dict[str, Any]] = []
         self.unfinished: Snapshot | None = None
         self.logged_lines = 0

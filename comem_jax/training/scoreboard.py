@@ -57,14 +57,14 @@ class Scoreboard:
         histograms: each learned retrieval task's cosines when last seen, to refit the logits.
     """
 
-    def __init__(self, split: str, encoder: Encoder) -> None:
-        self.split, self.encoder = split, encoder
+    def __init__(self, split: str, encoder: Encoder, trunks_train: bool) -> None:
+        self.split, self.encoder, self._trunks_train = split, encoder, trunks_train
         self.tasks: list[Column] = []
         self.unseen: list[Column] = []
         self.watched: list[Column] = []
         self.histograms: dict[str, np.ndarray] = {}
         self._features: dict[str, Pairs | None] = {}  # by fingerprint; None once known to be gone
-        self._examples: dict[str, Sequence[Example]] = {}  # likewise, for models with tuned trunks
+        self._examples: dict[str, Sequence[Example]] = {}  # likewise, only if the trunks train
         self._tuned: dict[str, Pairs | None] = {}  # as the model that was scored last sees those
 
     def column(self, task: Task) -> Column:
@@ -186,12 +186,15 @@ class Scoreboard:
         column = Column(task.name, dict(task.source), sources.fingerprint(examples), kind=task.kind)
         if self._features.get(column.fingerprint) is None:
             self._hold(column, examples)
-        self._examples[column.fingerprint] = examples  # the files may have moved
+        elif self._trunks_train:
+            self._examples[column.fingerprint] = examples  # the files may have moved
         return column
 
     def _hold(self, column: Column, examples: Sequence[Example]) -> None:
         pairs = Pairs.encode(examples, self.encoder) if examples else None
-        self._features[column.fingerprint], self._examples[column.fingerprint] = pairs, examples
+        self._features[column.fingerprint] = pairs
+        if self._trunks_train:
+            self._examples[column.fingerprint] = examples
 
     def _pairs_for(self, predictor: Predictor, column: Column) -> Pairs | None:
         """Tuned trunks need the files again, which may have gone or changed in the meantime."""

@@ -131,9 +131,10 @@ class Stage:
         self._opening: Statistics = {}
         for task in tasks:
             self._opening |= trainer.method.start_task(task, teacher, self.seeds)
-        self._examples = [list(task.train) for task in tasks]
-        self.splits = [Pairs.encode(examples, trainer.encoder) for examples in self._examples]
-        self._texts = [list(dict.fromkeys(split.captions)) for split in self.splits]
+        self.splits = [Pairs.encode(task.train, trainer.encoder) for task in tasks]
+        if trainer.tuned:  # only then does a step go back to the examples
+            self._examples = [list(task.train) for task in tasks]
+            self._texts = [list(dict.fromkeys(split.captions)) for split in self.splits]
         self._kinds = [KINDS[task.kind] for task in tasks]
         self._labels = self._grown_labels()
         self._supervised = [
