@@ -22,6 +22,7 @@ class LowRankProjection(nnx.Module):
 
     def __call__(self, prompts: Array) -> Array:
         """W^T t for each prompt [C, J]. As <W z, t> = <z, W^T t>, W never has to touch a token."""
+        prompts = jnp.asarray(prompts)  # else restored weights would get NumPy's rounding
         return prompts + (prompts @ self.a[...]) @ self.b[...].T
 
 

@@ -2,6 +2,7 @@ import logging
 from itertools import product
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -14,6 +15,7 @@ from comem_jax.concepts.claims import read_claims
 from comem_jax.concepts.gates import triplet_confidence
 from comem_jax.concepts.projection import LowRankProjection, alignment
 from comem_jax.randomness import Seeds
+from comem_jax.trees import filled_like, named_arrays
 from tests.support import unit_vectors
 
 COLOURS, THINGS, WIDTH = ["red", "blue", "green", "pink"], ["cup", "hat", "car", "box"], 16
@@ -144,3 +146,14 @@ def test_a_gate_that_passes_all_or_nothing_is_warned_of(caplog):
             {"gate/a": 0.0, "gate/b": 0.7, "gate/c": 1.0, "loss/d": 0}, "shop"
         )
     assert [record.args[0] for record in caplog.records] == ["gate/a", "gate/c"]
+
+
+@pytest.mark.parametrize("width", [64, 512, 768])
+def test_a_restored_projection_rounds_as_the_fitted_one_does(width):
+    """A checkpoint gives NumPy arrays, whose products differ from XLA's in the last bit."""
+    rng = np.random.default_rng(0)
+    fitted = LowRankProjection(width, 16, rng)
+    fitted.b[...] = jnp.asarray(rng.normal(size=(width, 16)), jnp.float32)
+    restored = filled_like(fitted, named_arrays(fitted))
+    prompts = rng.normal(size=(128, width)).astype(np.float32)
+    np.testing.assert_array_equal(restored(prompts), fitted(prompts))

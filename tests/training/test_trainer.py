@@ -133,6 +133,7 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
 
     monkeypatch.setattr(Stage, "finish", finish_and_check)
     learner.learn_stream()
+    assert not learner._run.board._examples
     learner = Learner.load(tmp_path)
     learner.learn_stream()
     # Every image is also opened once at the very start, to find the bad ones.
