@@ -97,7 +97,7 @@ def test_a_profile_is_written_when_asked_for(stream, tmp_path):
     assert Learner(config, tmp_path).learn_stream()["stages"] == ["a"]
     [profile] = tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb")
     assert b"jit_step" in profile.read_bytes()
-    assert Learner.load(tmp_path).config.profile_steps == 0
+    assert Learner.load(tmp_path)._run.config.profile_steps == 0
 
 
 def test_impossible_settings_are_named():
