@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from stream import table
 
 from comem_jax import load_config
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
@@ -101,9 +102,7 @@ def measure(concepts: int, anchors: int, edges: int) -> list[str]:
 
 def main() -> None:
     header = ["Concepts", "Anchors", "Edges", "Sampling, ms", "At worst", "Update, ms"]
-    rows = [measure(800, 6_400, 10_400), measure(8_000, 64_000, 104_000)]
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
+    table(header, [measure(800, 6_400, 10_400), measure(8_000, 64_000, 104_000)])
 
 
 if __name__ == "__main__":

@@ -53,12 +53,12 @@ _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.
 _FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
-FOR_ONE_DATASET = {
+NOT_REMEMBERED: dict[str, Any] = {
     f"data.{name}": ""
     for name in ("format", "image_column", "caption_column", "label_column", "images", "encoding")
 }
 # Nor does it bring these, which suit one machine or one start.
-FOR_ONE_START = {"mesh.fsdp": 1, "profile_steps": 0}
+NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
 # These may differ in a run that starts from another's state.
 _TUNABLE = tuple(
     """seed train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate

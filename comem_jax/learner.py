@@ -87,8 +87,7 @@ class Learner:
         assert newest is not None
         mark, snapshot = newest
         stored = snapshot.facts["run"]["config"]
-        forgotten: dict[str, Any] = {**configs.FOR_ONE_DATASET, **configs.FOR_ONE_START}
-        config = configs.stored_config(stored, forgotten | dict(overrides or {}))
+        config = configs.stored_config(stored, configs.NOT_REMEMBERED | dict(overrides or {}))
 
         learner = cls.__new__(cls)
         learner._open(config, folder, marks, snapshot)

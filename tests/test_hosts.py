@@ -67,8 +67,9 @@ def fail_on(host):
     if me == host:
         raise BadImage("a: b.png", "cut short")
 
+message = "^a: b.png: cut short. Replace the image, or leave it out.$"
 for call in (lambda: hosts.from_each(lambda: fail_on(1)), lambda: hosts.from_lead(fail_on)(0)):
-    with pytest.raises(BadImage, match="^a: b.png: cut short. Replace the image, or leave"):
+    with pytest.raises(BadImage, match=message):
         call()
 """
 
