@@ -56,11 +56,11 @@ def episode(task: int, concepts: int, anchors: int, edges: int) -> Episode:
 
 
 def evidence(rng: np.random.Generator) -> Evidence:
-    """Six of 400 words in each image, and two triplets."""
+    """Six of 400 words in each image, and two triplets. Every fourth word is new."""
     shown = np.array([rng.choice(400, 6, replace=False, p=zipf(400)) for _ in range(PAIRS)])
     images = np.arange(PAIRS)
     return Evidence(
-        concepts=words(np.arange(400)),
+        concepts=words(np.arange(400) * np.resize([1, 1, 1, -1], 400)),
         image_features=rng.normal(size=(PAIRS, WIDTH)).astype(np.float32),
         text_features=rng.normal(size=(PAIRS, WIDTH)).astype(np.float32),
         mentions=np.column_stack([images.repeat(6), shown.ravel()]),
@@ -88,7 +88,7 @@ def measure(concepts: int, anchors: int, edges: int) -> list[str]:
     memory = ConceptMemory(MemorySettings(**CONFIG.memory.to_dict() | budget))
     memory.restore(Snapshot.of(**{name: e.snapshot() for name, e in episodes.items()}))
     sizes = [f"{memory.summary()[name]:,}" for name in ("concepts", "anchors", "edges")]
-    new, prompts = evidence(rng), rng.normal(size=(concepts, 512)).astype(np.float32)
+    new, prompts = evidence(rng), rng.normal(size=(concepts + 100, 512)).astype(np.float32)
 
     def update() -> Sampler:
         memory.write(TASKS, "new", new, lambda names: prompts[: len(names)], rng)

@@ -40,11 +40,13 @@ def decayed_gaps(
 
     Distances are divided by `decay ** age`, so an old anchor covers less than a fresh one.
     """
-    gaps = np.full(len(features), np.inf)
-    for anchors, age in earlier:
-        for anchor in anchors:
-            gaps = np.minimum(gaps, _distances(features, anchor) / decay**age)
-    return gaps
+    if not earlier:
+        return np.full(len(features), np.inf)
+    # In 64 bits, a matrix product gives the distances as exactly as the 32-bit features allow.
+    new, old = features.astype(float), np.concatenate([a for a, _ in earlier], dtype=float)
+    squares = np.einsum("nd,nd->n", new, new)[:, None] + np.einsum("ad,ad->a", old, old)
+    decays = np.repeat([decay**age for _, age in earlier], [len(a) for a, _ in earlier])
+    return (np.sqrt((squares - 2 * new @ old.T).clip(0)) / decays).min(axis=1, initial=np.inf)
 
 
 def choose_anchors(

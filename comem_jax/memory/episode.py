@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -45,6 +46,20 @@ class Episode:
         tables = (self.counts, self.cooccurrences, self.edges, self.anchor_images, self.reservoirs)
         return sum(t.nbytes for t in tables) + sum(len(c.name.encode()) for c in self.concepts)
 
+    def reservoir(self, node: int) -> np.ndarray:
+        """The anchors of the concept at that position."""
+        anchors, starts = self._by_concept
+        return anchors[starts[node] : starts[node + 1]]
+
+    def nodes_of(self, anchor: int) -> list[int]:
+        """The positions of the concepts that an anchor serves."""
+        return self.reservoirs[self.reservoirs[:, 0] == anchor, 1].tolist()
+
+    @cached_property
+    def _by_concept(self) -> tuple[np.ndarray, np.ndarray]:
+        anchors, nodes = self.reservoirs[np.argsort(self.reservoirs[:, 1], kind="stable")].T
+        return anchors, nodes.searchsorted(np.arange(len(self.concepts) + 1))
+
     def snapshot(self) -> Snapshot:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
@@ -85,8 +100,10 @@ class Episode:
 
 
 def _fit(vectors: np.ndarray, budget: int) -> np.ndarray:
-    # A copy, since a slice would keep the evicted rows alive.
-    return vectors[: budget // (vectors.shape[1] * vectors.itemsize)].copy()
+    kept = vectors[: budget // (vectors.shape[1] * vectors.itemsize)]
+    # A slice keeps the evicted rows alive, but a copy at every write would cost the whole memory.
+    held = getattr(kept.base, "nbytes", np.inf)
+    return kept if kept.nbytes > 0.9 * held else kept.copy()
 
 
 def allowances(episodes: Sequence[Episode], budget: int) -> list[int]:

@@ -1,60 +1,83 @@
-"""The concept graph: every episode's counts, decayed by age and summed, in igraph."""
+"""The concept graph: every episode's counts, decayed by age and summed, as sorted tables."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
-import igraph
 import numpy as np
 
 from comem_jax.memory.episode import Episode
 
 
-def build_graph(episodes: Sequence[Episode], half_life: float) -> igraph.Graph:
+class ConceptGraph:
     """One vertex for each concept, and one link for each pair of concepts seen together.
 
-    Vertices have `concept` and `count`. Links have `together` (images that show both ends),
-    `npmi`, `relations` ({(head, relation, tail): count}, in vertex ids; empty for a pair that
-    merely co-occurs) and `typed`, the sum of those counts. Counts halve every `half_life` tasks.
+    A link may carry typed edges. Counts halve every `half_life` tasks.
+
+    Attributes:
+        concepts: the vertices.
+        counts: [C] images that show each.
+        vertices: by task, the vertex of each of its episode's concepts.
+        links: [L, 2] a vertex and a later one, sorted.
+        npmi: [L] of the two.
+        typed: [L] the sum of the counts of its edges; 0 for a pair that merely co-occurs.
+        edges: [E, 3] head, relation and tail, sorted by link.
+        edge_counts: [E] images that show each.
     """
-    concepts = list(dict.fromkeys(c for episode in episodes for c in episode.concepts))
-    vertex = {concept: index for index, concept in enumerate(concepts)}
-    counts, images = np.zeros(len(concepts)), 0.0
-    together: dict[tuple[int, int], float] = defaultdict(float)
-    relations: dict[tuple[int, int], dict] = defaultdict(lambda: defaultdict(float))
 
-    for episode in episodes:
-        # The floor keeps the oldest tasks of a very long stream from rounding to nothing.
-        weight = max(0.5 ** ((episodes[-1].task - episode.task) / half_life), 1e-12)
-        ids = [vertex[concept] for concept in episode.concepts]
-        images += weight * episode.images
-        counts[ids] += weight * episode.counts
-        for first, second, count in episode.cooccurrences.tolist():
-            together[_link(ids[first], ids[second])] += weight * count
-        for head, relation, tail, count in episode.edges.tolist():
-            edge = (ids[head], relation, ids[tail])
-            relations[_link(ids[head], ids[tail])][edge] += weight * count
+    def __init__(self, episodes: Sequence[Episode], half_life: float) -> None:
+        self.concepts = list(dict.fromkeys(c for episode in episodes for c in episode.concepts))
+        vertex = {concept: index for index, concept in enumerate(self.concepts)}
+        self.vertices = {e.task: np.array([vertex[c] for c in e.concepts], int) for e in episodes}
+        self.counts, images = np.zeros(len(vertex)), 0.0
+        rows = [(np.zeros(0, int),) * 3 + (np.zeros(0),)]
+        for episode in episodes:
+            # The floor keeps the oldest tasks of a very long stream from rounding to nothing.
+            weight = max(0.5 ** ((episodes[-1].task - episode.task) / half_life), 1e-12)
+            ids, pairs, edges = self.vertices[episode.task], episode.cooccurrences, episode.edges
+            images += weight * episode.images
+            self.counts[ids] += weight * episode.counts
+            untyped = np.full(len(pairs), -1)
+            rows.append((ids[pairs[:, 0]], untyped, ids[pairs[:, 1]], weight * pairs[:, 2]))
+            rows.append((ids[edges[:, 0]], edges[:, 1], ids[edges[:, 2]], weight * edges[:, 3]))
+        heads, relations, tails, counts = map(np.concatenate, zip(*rows, strict=True))
 
-    links = list(together | relations)
-    ends = np.reshape(np.array(links, dtype=int), (-1, 2))
-    joint = np.array([together[link] for link in links])
-    return igraph.Graph(
-        len(concepts),
-        links,
-        vertex_attrs={"concept": concepts, "count": counts.tolist()},
-        edge_attrs={
-            "together": joint.tolist(),
-            "npmi": npmi(joint, counts[ends[:, 0]], counts[ends[:, 1]], images).tolist(),
-            "relations": [dict(relations[link]) for link in links],
-            "typed": [sum(relations[link].values()) for link in links],
-        },
-    )
+        self._keys, link_of = np.unique(self._key(heads, tails), return_inverse=True)
+        first, second = np.divmod(self._keys, len(vertex))
+        self.links, is_typed = np.column_stack([first, second]), relations >= 0
+        together = np.bincount(link_of, counts * ~is_typed)
+        self.npmi = npmi(together, self.counts[first], self.counts[second], images)
+        self.typed = np.bincount(link_of, counts * is_typed)
+
+        sizes = (max(len(self.links), 1), relations.max(initial=0) + 1, 2)
+        found = link_of[is_typed], relations[is_typed], (heads > tails)[is_typed]
+        kinds, kind_of = np.unique(np.ravel_multi_index(found, sizes), return_inverse=True)
+        self._edge_links, relation, flipped = np.unravel_index(kinds, sizes)
+        head, tail = (self.links[self._edge_links, side] for side in (flipped, 1 - flipped))
+        self.edges = np.column_stack([head, relation, tail])
+        self.edge_counts = np.bincount(kind_of, counts[is_typed])
+
+    def npmi_between(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """For each pair of vertices; 0 where they have no link."""
+        links, exists = self._find(first, second)
+        values = np.zeros(len(links))
+        values[exists] = self.npmi[links[exists]]
+        return values
+
+    def edges_between(self, first: np.ndarray, second: np.ndarray) -> list[int]:
+        """The rows of `edges` that join any of these pairs of vertices."""
+        links, exists = self._find(first, second)
+        spans = self._edge_links.searchsorted(links[exists, None] + (0, 1))
+        return [row for start, stop in spans.tolist() for row in range(start, stop)]
+
+    def _find(self, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        keys = self._key(first, second)
+        links = self._keys.searchsorted(keys)
+        return links, links < self._keys.searchsorted(keys, "right")
+
+    def _key(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.minimum(first, second) * len(self.concepts) + np.maximum(first, second)
 
 
 def npmi(together: np.ndarray, first: np.ndarray, second: np.ndarray, images: float) -> np.ndarray:
     """Normalised pointwise mutual information from counts, add-one smoothed, clipped to [0, 1]."""
     joint, p_first, p_second = ((count + 1) / (images + 2) for count in (together, first, second))
     return np.clip(np.log(joint / (p_first * p_second)) / -np.log(joint), 0, 1)
-
-
-def _link(first: int, second: int) -> tuple[int, int]:
-    return min(first, second), max(first, second)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from comem_jax.memory.episode import Episode, allowances
-from comem_jax.memory.graph import build_graph
+from comem_jax.memory.graph import ConceptGraph
 from comem_jax.memory.settings import MemorySettings
 from comem_jax.memory.synonyms import find_synonyms, rename
 from comem_jax.memory.writing import frequent_only, prototypes, write_episode
@@ -59,7 +59,7 @@ class ConceptMemory:
     @property
     def concepts(self) -> list[Concept]:
         """In the order of the graph's vertices."""
-        return self.graph.vs["concept"]
+        return self.graph.concepts
 
     @property
     def vector_bytes(self) -> int:
@@ -70,14 +70,14 @@ class ConceptMemory:
         return {
             "bytes": self.vector_bytes,
             "count_bytes": sum(episode.count_bytes for episode in self.episodes),
-            "concepts": self.graph.vcount(),
-            "edges": sum(map(len, self.graph.es["relations"])),
+            "concepts": len(self.graph.concepts),
+            "edges": len(self.graph.edges),
             "anchors": sum(len(episode.anchors) for episode in self.episodes),
         }
 
     def _hold(self, episodes: Sequence[Episode]) -> None:
         self.episodes = tuple(episodes)
-        self.graph = build_graph(self.episodes, self.settings.count_half_life)
+        self.graph = ConceptGraph(self.episodes, self.settings.count_half_life)
 
     def _merge_synonyms(
         self, evidence: Evidence, earlier: Sequence[Episode], embed: EmbedPrompts
@@ -85,16 +85,17 @@ class ConceptMemory:
         """A new word takes the name of a remembered synonym, or else of the most frequent one."""
         settings = self.settings
         evidence = frequent_only(evidence, 1)
-        if not evidence.concepts:
-            return evidence
         looks = {c: p for e in earlier for c, p in zip(e.concepts, e.prototypes, strict=True)}
-        remembered = set(looks)
+        remembered = len(looks)
         looks.update(zip(evidence.concepts, prototypes(evidence, settings), strict=True))
+        if len(looks) == remembered:
+            return evidence
         names = find_synonyms(
             list(looks),
+            remembered,
             embed(list(looks)),
-            np.stack(list(looks.values())),
+            list(looks.values()),
             settings.merge_text_cosine,
             settings.merge_prototype_cosine,
         )
-        return rename(evidence, {old: new for old, new in names.items() if old not in remembered})
+        return rename(evidence, names)

@@ -22,10 +22,14 @@ def task_anchors(
     settings: MemorySettings,
 ) -> list[Anchor]:
     """The task's anchors, most valuable first. `features` [N, D] is what each image would add."""
-    old = [[(_reservoir(e, c), task - e.task) for e in earlier] for c in evidence.concepts]
+    old: dict[Concept, list[tuple[np.ndarray, int]]] = {c: [] for c in evidence.concepts}
+    for episode in earlier:
+        for node, concept in enumerate(episode.concepts):
+            if concept in old:
+                old[concept].append((episode.anchors[episode.reservoir(node)], task - episode.task))
 
     def choose(features: np.ndarray, unused: np.ndarray) -> list[Anchor]:
-        return _by_concept(evidence, features, unused, old, settings)
+        return _by_concept(evidence, features, unused, list(old.values()), settings)
 
     if settings.paired and evidence.labelled is not None:
         return _by_label(choose, evidence.labelled, features, settings.pool_size)
@@ -95,8 +99,3 @@ def _interleaved(groups: Sequence[Sequence[Anchor]]) -> list[Anchor]:
     ranks = [(index + 0.5) / len(group) for group in groups for index in range(len(group))]
     anchors = [anchor for group in groups for anchor in group]
     return [anchors[index] for index in np.argsort(ranks, kind="stable")]
-
-
-def _reservoir(episode: Episode, concept: Concept) -> np.ndarray:
-    index = episode.concepts.index(concept) if concept in episode.concepts else -1
-    return episode.anchors[episode.reservoirs[episode.reservoirs[:, 1] == index, 0]]

@@ -35,17 +35,14 @@ class Sampler:
                 domains[task.episode.domain].append(task)
         self._finished = list(domains.values())
         self._current = [task for task in tasks if task.episode.task == current_task]
-        self._concepts = graph.vcount()
+        self._concepts = len(graph.concepts)
 
-        ends = np.reshape(np.array(graph.get_edgelist(), dtype=int), (-1, 2))
-        npmi = sparse.csr_array((graph.es["npmi"], tuple(ends.T)), shape=(self._concepts,) * 2)
+        npmi = sparse.csr_array((graph.npmi, tuple(graph.links.T)), shape=(self._concepts,) * 2)
         self._npmi = npmi + npmi.T
         # Which concepts have stood at the head (0) and at the tail (1) of each relation.
-        edges = [edge for relations in graph.es["relations"] for edge in relations]
-        relations = 1 + max((relation for _, relation, _ in edges), default=0)
-        self._roles = np.zeros((relations, 2, self._concepts), dtype=bool)
-        for head, relation, tail in edges:
-            self._roles[relation, (0, 1), (head, tail)] = True
+        heads, relations, tails = graph.edges.T
+        self._roles = np.zeros((1 + relations.max(initial=0), 2, self._concepts), dtype=bool)
+        self._roles[relations, 0, heads] = self._roles[relations, 1, tails] = True
 
     def sample(self, rng: np.random.Generator) -> tuple[SubgraphBatch, dict[str, float]]:
         """One batch, and statistics of the draw. An empty memory gives all padding."""
@@ -76,9 +73,9 @@ class Sampler:
         """Writes one subgraph. It grows from a random anchor, so that none goes unrehearsed."""
         episode = task.episode
         first = int(rng.integers(len(episode.anchors)))
-        if names := task.anchor_nodes[first]:
+        if names := episode.nodes_of(first):
             nodes, accepted = task.sample(names[rng.integers(len(names))], rng)
-            reservoirs = [task.reservoirs[node] for node in nodes]
+            reservoirs = [episode.reservoir(node) for node in nodes]
         else:
             nodes, accepted, reservoirs = [], True, [task.unnamed]
 
@@ -87,8 +84,8 @@ class Sampler:
         drawn = [first, *(anchor for turn in turns for anchor in turn if anchor is not None)]
         anchors = list(dict.fromkeys(drawn))[: self.settings.max_anchors]
         member = batch.anchor_nodes[row]
-        for slot, anchor in enumerate(anchors):
-            member[slot, : len(nodes)] = [node in task.anchor_nodes[anchor] for node in nodes]
+        for slot, reservoir in enumerate(reservoirs[: len(nodes)]):
+            member[: len(anchors), slot] = (reservoir[:, None] == anchors).any(axis=0)
 
         batch.finished[row] = episode.task < self.current_task
         batch.kinds[row] = KIND_NAMES.index(episode.kind)

@@ -7,6 +7,7 @@ import igraph
 import numpy as np
 
 from comem_jax.memory.episode import Episode
+from comem_jax.memory.graph import ConceptGraph
 from comem_jax.memory.settings import SamplerSettings
 
 _CANDIDATES = 12  # how many neighbours of the seed the DPP chooses among
@@ -20,39 +21,28 @@ class TaskGraph:
     the same in every domain. Nodes are numbered as the episode's concepts are.
     """
 
-    def __init__(self, graph: igraph.Graph, episode: Episode, settings: SamplerSettings) -> None:
-        self.episode, self.settings = episode, settings
-        vertex = {concept: index for index, concept in enumerate(graph.vs["concept"])}
-        self.vertices = np.array([vertex[concept] for concept in episode.concepts], dtype=int)
-        self.reservoirs: list[list[int]] = [[] for _ in episode.concepts]
-        self.anchor_nodes: list[list[int]] = [[] for _ in episode.anchors]
-        for anchor, node in episode.reservoirs.tolist():
-            self.reservoirs[node].append(anchor)
-            self.anchor_nodes[anchor].append(node)
-        self.unnamed = [anchor for anchor, nodes in enumerate(self.anchor_nodes) if not nodes]
-        self.anchored = np.unique(episode.reservoirs[:, 1])
+    def __init__(self, graph: ConceptGraph, episode: Episode, settings: SamplerSettings) -> None:
+        self.whole, self.episode, self.settings = graph, episode, settings
+        self.vertices, self.anchored = (
+            graph.vertices[episode.task],
+            np.unique(episode.reservoirs[:, 1]),
+        )
+        self.unnamed = np.setdiff1d(np.arange(len(episode.anchors)), episode.reservoirs[:, 0])
         embedded = episode.edges[: len(episode.edge_embeddings), :3].tolist()
         self.embedded_edges = {tuple(edge): row for row, edge in enumerate(embedded)}
 
-        node_of = {int(self.vertices[node]): int(node) for node in self.anchored}
-        links = graph.es.select(_within=list(node_of))
-        ends = [(node_of[link.source], node_of[link.target]) for link in links]
-        self.graph = igraph.Graph(len(episode.concepts), ends)
-        self.graph.es["cost"] = [1 / (1 + link["typed"]) for link in links]
-        self._npmi: list[dict[int, float]] = [{} for _ in episode.concepts]
-        self._edges: dict[tuple[int, int], list[tuple[float, int, int, int]]] = {}
-        for (first, second), link in zip(ends, links, strict=True):
-            self._npmi[first][second] = self._npmi[second][first] = link["npmi"]
-            self._edges[min(first, second), max(first, second)] = [
-                (count, node_of[head], relation, node_of[tail])
-                for (head, relation, tail), count in link["relations"].items()
-            ]
+        self._node_of = np.full(len(graph.concepts), -1)
+        self._node_of[self.vertices[self.anchored]] = self.anchored
+        has_anchors = (self._node_of >= 0)[graph.links]
+        inside = np.flatnonzero(has_anchors[:, 0] & has_anchors[:, 1])
+        self.graph = igraph.Graph(len(episode.concepts), self._node_of[graph.links[inside]])
+        self.costs = (1 / (1 + graph.typed[inside])).tolist()
 
-        counts = np.array(graph.vs["count"])[self.vertices]
+        counts = graph.counts[self.vertices]
         self._quality = np.sqrt(counts / counts.max(initial=0))
-        self._prototypes = episode.prototypes.astype(np.float64)
-        spread = _square_distances(self._prototypes[:256])  # a sample is enough for a median
-        self._bandwidth = float(np.median(spread[spread > 0])) if (spread > 0).any() else 1.0
+        spread = _square_distances(episode.prototypes[:256])  # a sample is enough for a median
+        spread = spread[np.triu(spread > 0)]
+        self._bandwidth = float(np.median(spread)) if len(spread) else 1.0
         self._pools: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._paths: dict[tuple[int, int], tuple[float, list[int]]] = {}
 
@@ -75,7 +65,7 @@ class TaskGraph:
         settings, value = self.settings, 0.0
         if settings.npmi and len(nodes) > 1:
             # NPMI(c; the others) is the mean over the others, so each pair counts twice.
-            pairs = sum(self._npmi[a].get(b, 0.0) for a, b in combinations(nodes, 2))
+            pairs = sum(self.whole.npmi_between(*self._pairs(nodes)).tolist())
             value += settings.npmi_weight * 2 * pairs / (len(nodes) - 1)
             value += settings.edge_weight * sum(np.log1p(edge[0]) for edge in self.edges(nodes))
         if settings.dpp:
@@ -85,17 +75,28 @@ class TaskGraph:
     def kernel(self, nodes: Sequence[int]) -> np.ndarray:
         """The DPP kernel of Eq. 7."""
         quality = self._quality[list(nodes)]
-        likeness = np.exp(-_square_distances(self._prototypes[list(nodes)]) / self._bandwidth)
+        likeness = np.exp(
+            -_square_distances(self.episode.prototypes[list(nodes)]) / self._bandwidth
+        )
         return quality[:, None] * (likeness + 1e-9 * np.eye(len(nodes))) * quality
 
     def edges(self, nodes: Sequence[int]) -> list[tuple[float, int, int, int]]:
         """The typed edges among `nodes` as (count, head, relation, tail), most frequent first."""
-        pairs = combinations(sorted(nodes), 2)
-        return sorted((edge for pair in pairs for edge in self._edges.get(pair, ())), reverse=True)
+        rows = self.whole.edges_between(*self._pairs(nodes))
+        heads, relations, tails = self.whole.edges[rows].T
+        columns = (
+            self.whole.edge_counts[rows],
+            self._node_of[heads],
+            relations,
+            self._node_of[tails],
+        )
+        return sorted(zip(*(column.tolist() for column in columns), strict=True), reverse=True)
 
     def steiner_tree(self, terminals: Sequence[int]) -> list[int]:
         """The terminals, then the nodes that join them in a cheap tree (Kou et al., 1981)."""
-        paths = [self._path(*pair) for pair in combinations(terminals, 2)]
+        for index, source in enumerate(terminals):
+            self._find_paths(source, terminals[index + 1 :])
+        paths = [self._paths[pair] for pair in combinations(terminals, 2)]
         tree = igraph.Graph.Full(len(terminals)).spanning_tree(
             [cost for cost, _ in paths], return_tree=False
         )
@@ -123,18 +124,21 @@ class TaskGraph:
                 pool = np.array(self.graph.neighborhood(seed, order=2, mindist=1), dtype=int)
             else:
                 pool = self.anchored[self.anchored != seed]
-            npmi = np.array([self._npmi[seed].get(node, 0.0) for node in pool.tolist()])
+            npmi = self.whole.npmi_between(self.vertices[seed], self.vertices[pool])
             self._pools[seed] = pool, np.log(self.settings.npmi * npmi + _NPMI_FLOOR)
         return self._pools[seed]
 
-    def _path(self, source: int, target: int) -> tuple[float, list[int]]:
-        if (source, target) not in self._paths:
-            links = self.graph.es[
-                self.graph.get_shortest_path(source, target, "cost", output="epath")
-            ]
-            nodes = [node for link in links for node in link.tuple]
-            self._paths[source, target] = sum(links["cost"]), nodes
-        return self._paths[source, target]
+    def _pairs(self, nodes: Sequence[int]) -> np.ndarray:
+        """[2, pairs] the vertices of every two of `nodes`."""
+        return self.vertices[np.array(list(combinations(nodes, 2)), int).reshape(-1, 2).T]
+
+    def _find_paths(self, source: int, targets: Sequence[int]) -> None:
+        """One search serves all the targets."""
+        if missing := [target for target in targets if (source, target) not in self._paths]:
+            found = self.graph.get_shortest_paths(source, missing, self.costs, output="epath")
+            for target, links in zip(missing, found, strict=True):
+                nodes = [node for link in self.graph.es[links] for node in link.tuple]
+                self._paths[source, target] = sum(self.costs[link] for link in links), nodes
 
 
 def greedy_dpp(kernel: np.ndarray, size: int) -> list[int]:
@@ -153,5 +157,6 @@ def greedy_dpp(kernel: np.ndarray, size: int) -> list[int]:
 
 
 def _square_distances(points: np.ndarray) -> np.ndarray:
+    points = points.astype(np.float64)
     gram = points @ points.T
     return np.maximum(gram.diagonal()[:, None] + gram.diagonal() - 2 * gram, 0)

@@ -10,21 +10,33 @@ from comem_jax.types import Concept, Evidence
 
 def find_synonyms(
     concepts: Sequence[Concept],
+    first_new: int,
     prompts: np.ndarray,
-    prototypes: np.ndarray,
+    prototypes: Sequence[np.ndarray],
     text_cosine: float,
     prototype_cosine: float,
 ) -> dict[Concept, Concept]:
-    """Maps each concept to the first of its group.
+    """Maps each concept from `first_new` on to the first of its group.
 
     Two concepts of one kind are joined when their `prompts` [C, J] and their `prototypes` [C, Di]
-    are both close. Groups are the connected components of that relation, as in union-find.
+    are both close. Groups are the connected components of that relation, as in union-find. They
+    are grown from the new concepts, so most pairs of old ones are never compared.
     """
     kinds = np.array([concept.kind for concept in concepts])
-    close = (_cosines(prompts) >= text_cosine) & (_cosines(prototypes) >= prototype_cosine)
-    links = np.argwhere(np.triu(close & (kinds[:, None] == kinds[None]), 1))
-    groups = igraph.Graph(len(concepts), links.tolist()).connected_components()
-    return {concepts[member]: concepts[min(group)] for group in groups for member in group}
+    reads, looks = _Centred(prompts), _Centred(np.array(prototypes, np.float32))
+    groups, reached = igraph.Graph(len(concepts)), np.arange(len(concepts)) >= first_new
+    frontier = np.flatnonzero(reached)
+    while len(frontier):
+        close = reads.cosines(frontier, slice(None)) >= text_cosine
+        others = np.flatnonzero(close.any(axis=0))
+        close = close[:, others] & (kinds[frontier, None] == kinds[others])
+        rows, columns = np.nonzero(close & (looks.cosines(frontier, others) >= prototype_cosine))
+        groups.add_edges(np.column_stack([frontier[rows], others[columns]]).tolist())
+        frontier = np.unique(others[columns][~reached[others[columns]]])
+        reached[frontier] = True
+    group_of = np.array(groups.connected_components().membership)
+    firsts = np.unique(group_of, return_index=True)[1][group_of]
+    return {concepts[new]: concepts[firsts[new]] for new in range(first_new, len(concepts))}
 
 
 def rename(evidence: Evidence, names: Mapping[Concept, Concept]) -> Evidence:
@@ -45,8 +57,13 @@ def rename(evidence: Evidence, names: Mapping[Concept, Concept]) -> Evidence:
     )
 
 
-def _cosines(vectors: np.ndarray) -> np.ndarray:
-    # What all share is taken out first. It differs by model, and can make every cosine near 1.
-    vectors = vectors - vectors.mean(axis=0, dtype=np.float32)
-    unit = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return unit @ unit.T
+class _Centred:
+    """Vectors less what all share, which differs by model, and can make every cosine near 1."""
+
+    def __init__(self, vectors: np.ndarray) -> None:
+        self._vectors, self._mean = vectors, vectors.mean(axis=0, dtype=np.float32)
+
+    def cosines(self, rows: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
+        left, right = self._vectors[rows] - self._mean, self._vectors[columns] - self._mean
+        lengths = [np.sqrt(np.einsum("nd,nd->n", side, side)).clip(1e-12) for side in (left, right)]
+        return left @ right.T / np.outer(*lengths)

@@ -1,14 +1,18 @@
+from collections import Counter
 from dataclasses import fields
-from itertools import combinations
+from itertools import combinations, permutations
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
 
 from comem_jax.memory import ConceptMemory
 from comem_jax.memory.anchors import Supports, choose_anchors, decayed_gaps
 from comem_jax.memory.graph import npmi
+from comem_jax.memory.synonyms import find_synonyms
 from comem_jax.memory.writing import prototypes
 from comem_jax.types import Concept
 from tests.support import memory_settings, random_evidence, unrelated_prompts
@@ -106,6 +110,13 @@ def test_eviction_keeps_each_embedding_with_its_edge():
         assert count == rows.sum()
 
 
+def test_evicted_vectors_are_let_go():
+    memory = written(*(random_evidence(RNG(t), 400, 40) for t in range(8)), budget_mb=0.008)
+    for episode in memory.episodes:
+        held = episode.anchors if episode.anchors.base is None else episode.anchors.base
+        assert held.nbytes < episode.anchors.nbytes / 0.9
+
+
 def test_images_without_concepts_are_remembered_unless_switched_off():
     evidence = random_evidence(RNG(0), images=50, concepts=0)
     assert written(evidence).summary()["anchors"] == 10
@@ -165,16 +176,46 @@ def test_an_old_anchor_covers_less_than_a_fresh_one():
     assert gaps.tolist() == [2, 8]
 
 
-def test_counts_halve_with_age_and_add_up_across_tasks():
-    first, other = random_evidence(RNG(0)), random_evidence(RNG(1), first_word=100)
-    counts = np.bincount(first.mentions[:, 1])
-    graph = written(first, other, first, count_half_life=2).graph
-    vertex = graph.vs.find(concept_eq=first.concepts[3])
-    assert vertex["count"] == pytest.approx(1.5 * counts[3])
-    assert sum(graph.es["typed"]) == pytest.approx(
-        1.5 * sum(written(first).graph.es["typed"])
-        + 0.5**0.5 * sum(written(other).graph.es["typed"])
-    )
+@given(st.integers(0, 999))
+def test_gaps_are_the_least_decayed_distance(seed):
+    rng = RNG(seed)
+    earlier = [(rng.normal(size=(rng.integers(4), 8)).astype(np.float16), age) for age in (1, 2, 5)]
+    features = np.concatenate([rng.normal(size=(5, 8)), earlier[0][0]], dtype=np.float32)
+    anchors = [(anchor, age) for some, age in earlier for anchor in some]
+    expected = [
+        min((np.linalg.norm(feature - a) / 0.9**age for a, age in anchors), default=np.inf)
+        for feature in features
+    ]
+    np.testing.assert_allclose(decayed_gaps(features, earlier, 0.9), expected, rtol=1e-5, atol=1e-6)
+
+
+@given(seed=st.integers(0, 999), sizes=st.lists(st.integers(0, 12), min_size=1, max_size=4))
+def test_the_graph_sums_each_episodes_counts_halved_with_age(seed, sizes):
+    tasks = [random_evidence(RNG(seed + t), 60, n, first_word=2 * t) for t, n in enumerate(sizes)]
+    memory = written(*tasks, count_half_life=2)
+    images, counts, together, edges = 0, Counter(), Counter(), Counter()
+    for episode in memory.episodes:
+        weight = 0.5 ** ((len(tasks) - 1 - episode.task) / 2)
+        vertex = [memory.concepts.index(concept) for concept in episode.concepts]
+        images += weight * episode.images
+        counts.update(dict(zip(vertex, weight * episode.counts, strict=True)))
+        for first, second, count in episode.cooccurrences:
+            together[frozenset((vertex[first], vertex[second]))] += weight * count
+        for head, relation, tail, count in episode.edges:
+            edges[vertex[head], relation, vertex[tail]] += weight * count
+
+    graph = memory.graph
+    assert dict(enumerate(graph.counts)) == pytest.approx(dict(counts))
+    links = dict(zip(map(frozenset, graph.links), graph.typed, strict=True))
+    assert links.keys() == {*together, *(frozenset(edge[::2]) for edge in edges)}
+    for pair in permutations(range(len(counts)), 2):
+        ends, link = np.array(pair)[:, None], frozenset(pair)
+        expected = npmi(together[link], counts[pair[0]], counts[pair[1]], images)
+        assert graph.npmi_between(*ends)[0] == pytest.approx(expected * (link in links))
+        joining = {edge: count for edge, count in edges.items() if set(edge[::2]) == link}
+        rows = graph.edges_between(*ends)
+        assert {tuple(graph.edges[r]): graph.edge_counts[r] for r in rows} == pytest.approx(joining)
+        assert links.get(link, 0) == pytest.approx(sum(joining.values()))
 
 
 def test_npmi_is_one_for_inseparable_and_zero_for_independent_or_opposed():
@@ -212,6 +253,20 @@ def test_synonyms_must_read_alike_look_alike_and_be_of_one_kind(
     if merged:
         assert episode.counts[0] == len({image for image, c in evidence.mentions if c < 2})
         assert not len(episode.edges)
+
+
+@given(seed=st.integers(0, 999), first_new=st.integers(0, 15))
+def test_synonyms_are_the_components_of_comparing_every_pair(seed, first_new):
+    rng = RNG(seed)
+    words = [Concept(str(i), rng.choice(["entity", "attribute"], p=[0.8, 0.2])) for i in range(16)]
+    prompts, looks = rng.normal(size=(2, 16, 3)).astype(np.float32)
+    close = np.array([[a.kind == b.kind for b in words] for a in words])
+    for vectors, least in ((prompts, 0.5), (looks, 0.1)):
+        centred = vectors - vectors.mean(axis=0)
+        close &= 1 - cdist(centred, centred, "cosine") >= least
+    groups = connected_components(close)[1].tolist()
+    expected = {words[new]: words[groups.index(groups[new])] for new in range(first_new, 16)}
+    assert find_synonyms(words, first_new, prompts, looks, 0.5, 0.1) == expected
 
 
 def test_a_new_word_takes_the_name_of_a_remembered_synonym():

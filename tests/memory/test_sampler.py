@@ -46,12 +46,13 @@ def test_subgraphs_are_connected_bounded_and_true_to_the_graph(
     batch, _ = draw(memory, seed, **settings)
     assert shapes(batch) == shapes(draw(ConceptMemory(memory_settings()), **settings)[0])
     assert batch.anchor_mask.any(axis=1).all()
-    known = {edge for relations in memory.graph.es["relations"] for edge in relations}
+    known = set(map(tuple, memory.graph.edges))
+    whole = igraph.Graph(len(memory.concepts), memory.graph.links)
     for row in range(8):
         vertices = batch.vocabulary[batch.nodes[row]]
         nodes = vertices[batch.node_mask[row]].tolist()
         assert len(set(nodes)) == len(nodes) <= max_nodes
-        assert not nodes or memory.graph.induced_subgraph(nodes).is_connected()
+        assert not nodes or whole.induced_subgraph(nodes).is_connected()
         assert batch.anchor_nodes[row][:, batch.node_mask[row]].any(axis=0).all()
         for slot in np.flatnonzero(batch.edge_mask[row]):
             head, relation, tail = batch.edges[row, slot]
@@ -122,9 +123,11 @@ def test_the_target_is_equations_6_and_7():
     [episode], graph = memory.episodes, memory.graph
     task = TaskGraph(graph, episode, sampler_settings(npmi_weight=2.0, edge_weight=0.5))
     nodes = task.anchored[:4].tolist()
-    links = {pair: graph.es[graph.get_eid(*pair)] for pair in combinations(nodes, 2)}
-    npmi = sum(np.mean([link["npmi"] for pair, link in links.items() if c in pair]) for c in nodes)
-    counts = [n for link in links.values() for n in link["relations"].values()]
+    links = dict(zip(map(tuple, graph.links), graph.npmi, strict=True))
+    npmi = sum(
+        np.mean([links[pair] for pair in combinations(nodes, 2) if c in pair]) for c in nodes
+    )
+    counts = [count for head, _, tail, count in episode.edges if {head, tail} <= set(nodes)]
     mu = episode.prototypes.astype(float)
     rho = np.median([np.sum((a - b) ** 2) for a, b in combinations(mu, 2)])
     q = np.sqrt(episode.counts / episode.counts.max())
@@ -149,6 +152,6 @@ def test_the_steiner_tree_takes_a_hub_where_that_is_cheaper():
     memory = memory_of(tasks=1)
     task = TaskGraph(memory.graph, memory.episodes[0], sampler_settings())
     links = [(0, 1), (1, 2), (0, 2), (0, 3), (1, 3), (2, 3), (2, 4)]
-    task.graph = igraph.Graph(links, edge_attrs={"cost": [1, 1, 1, 0.1, 0.1, 0.1, 0.1]})
+    task.graph, task.costs = igraph.Graph(links), [1, 1, 1, 0.1, 0.1, 0.1, 0.1]
     assert task.steiner_tree([0, 1, 2]) == [0, 1, 2, 3]
     assert task.steiner_tree([2, 4]) == [2, 4]
