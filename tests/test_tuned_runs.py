@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from comem_jax import Learner, UserError
+from comem_jax.data.pairs import Pairs
 from comem_jax.data.scene_questions import question_task
 from comem_jax.training.trainer import Stage
 from tests.support import (
@@ -83,6 +84,24 @@ def test_the_trunk_term_is_the_drift_since_the_task_began_and_holds_it_down(tiny
         assert history[0]["loss/trunk"] < 1e-9
         drift[weight] = history[-1]["loss/trunk"]
     assert 0 < drift[100] < drift[0] / 2
+
+
+def test_the_trunks_see_an_image_once_before_a_task_and_once_after(tiny, stream, monkeypatch):
+    task, trainer, seen = read_stream(stream)[0], make_trainer(tiny, quick_config(**FULL)), []
+    expected, fill = Pairs.encode(task.train, trainer.encoder), trainer.tuned._fill
+
+    def counting(results, upper, inputs, items, unit):
+        seen.extend(items if unit == "images" else ())
+        fill(results, upper, inputs, items, unit)
+
+    monkeypatch.setattr(trainer.tuned, "_fill", counting)
+    stage = Stage(trainer, [task], task.name)
+    assert len(seen) == len(task.train)
+    np.testing.assert_allclose(stage.splits[0].images, expected.images, atol=1e-5)
+    list(stage.train())
+    stage.finish()
+    assert len(seen) == 2 * len(task.train)
+    assert np.abs(stage.final_split(0).images - expected.images).max() > 1e-3
 
 
 def test_a_fusion_head_trains_through_the_trunks(tiny):

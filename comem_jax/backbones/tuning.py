@@ -114,10 +114,12 @@ class Tuning:
         upper = self._upper(trained, frozen, "image")
         return upper.pooled(self._entering(upper, frozen, images), self.compute)
 
-    def image_tokens(self, trained: Trained, frozen: Frozen, images: Array) -> jax.Array:
-        """Likewise, to patch tokens [B, patches, Di] at the cut."""
+    def image_outputs(
+        self, trained: Trained, frozen: Frozen, images: Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Likewise, with the patch tokens [B, patches, Di] at the cut."""
         upper = self._upper(trained, frozen, "image")
-        return upper.outputs(self._entering(upper, frozen, images), self.compute)[1]
+        return upper.outputs(self._entering(upper, frozen, images), self.compute)
 
     def text_features(
         self, trained: Trained, frozen: Frozen, ids: Array, states: Array | None = None

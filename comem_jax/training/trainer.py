@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -75,6 +76,10 @@ class Trainer:
         if self.tuned:
             self.tuned.trained = params["trunks"]
 
+    def encoding_once(self) -> AbstractContextManager:
+        """Does for tuned trunks, between two trainings, what the cache does for frozen ones."""
+        return self.tuned.remembering() if self.tuned else nullcontext()
+
     def new_fusion(self, kind: str, first: Pairs | None = None) -> Fusion:
         """An untrained head with no outputs yet, centred on the kind's `first` training split."""
         centres = np.zeros((2, self._width))
@@ -129,9 +134,10 @@ class Stage:
         self.seeds = Seeds(config.seed, trainer.position)
         teacher = trainer.pretrained if config.teacher.kind == "initial" else trainer.student
         self._opening: Statistics = {}
-        for task in tasks:
-            self._opening |= trainer.method.start_task(task, teacher, self.seeds)
-        self.splits = [Pairs.encode(task.train, trainer.encoder) for task in tasks]
+        with trainer.encoding_once():
+            for task in tasks:
+                self._opening |= trainer.method.start_task(task, teacher, self.seeds)
+            self.splits = [Pairs.encode(task.train, trainer.encoder) for task in tasks]
         if trainer.tuned:  # only then does a step go back to the examples
             self._examples = [list(task.train) for task in tasks]
             self._texts = [list(dict.fromkeys(split.captions)) for split in self.splits]
@@ -169,7 +175,8 @@ class Stage:
         # On the host, the weights no longer depend on the mesh, as they would not after a restart.
         trainer.take(jax.tree.map(on_host, self.state.params))
         trainer.labels = self._labels
-        closing = trainer.method.end_task(trainer.student, self.seeds)
+        with trainer.encoding_once():
+            closing = trainer.method.end_task(trainer.student, self.seeds)
         trainer.position, trainer.steps = trainer.position + 1, trainer.steps + self.total
         means = {key: total / count for key, (total, count) in self._sums.items()}
         return self._opening | means | closing

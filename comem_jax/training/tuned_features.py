@@ -1,8 +1,9 @@
 """Features at the cut when the trunks train: the frozen blocks are cached, and the rest run."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -56,8 +57,11 @@ class TunedExtractor:
             self._devices.copies(self._whole._replace(upper={})) if self._is_cached else None
         )
 
-        def regions(*arguments: Any) -> jax.Array:
-            return region_means(tuning.image_tokens(*arguments), backbone.shape)
+        self._known: dict[Hashable, np.ndarray] | None = None
+
+        def regions(*arguments: Any) -> tuple[jax.Array, jax.Array]:
+            pooled, tokens = tuning.image_outputs(*arguments)
+            return pooled, region_means(tokens, backbone.shape)
 
         self._images, self._regions = jax.jit(tuning.image_features), jax.jit(regions)
         self._texts = jax.jit(tuning.text_features)
@@ -84,35 +88,72 @@ class TunedExtractor:
         (pixels,), (tokens, states) = self._image_inputs(images), self._text_inputs(texts)
         return TrunkInputs(pixels, tokens, states)
 
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Within this, a pooled feature is computed only once. The weights must not change."""
+        self._known = {}
+        try:
+            yield
+        finally:
+            self._known = None
+
     @hosts.divided
     def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
-        features = np.empty((len(sources), self.backbone.shape.image.width), np.float32)
-        return self._fill(features, self._images, self._image_inputs, sources, "images")
+        keys, width = _image_keys(sources), self.backbone.shape.image.width
+        return self._pooled(keys, width, self._images, self._image_inputs, sources, "images")
 
     @hosts.divided
     def regions(self, sources: Sequence[ImageSource]) -> np.ndarray:
         shape = self.backbone.shape
+        pooled = np.empty((len(sources), shape.image.width), np.float32)
         regions = np.empty((len(sources), shape.regions, shape.image.width), np.float16)
-        return self._fill(regions, self._regions, self._image_inputs, sources, "images")
+        self._fill([pooled, regions], self._regions, self._image_inputs, sources, "images")
+        if self._known is not None:
+            self._known.update(zip(_image_keys(sources), pooled, strict=True))
+        return regions
 
     @hosts.divided
     def texts(self, texts: Sequence[str]) -> np.ndarray:
-        features = np.empty((len(texts), self.backbone.shape.text.width), np.float32)
-        return self._fill(features, self._texts, self._text_inputs, texts, "texts")
+        width = self.backbone.shape.text.width
+        return self._pooled(texts, width, self._texts, self._text_inputs, texts, "texts")
+
+    def _pooled(
+        self,
+        keys: Sequence[Hashable],
+        width: int,
+        upper: Callable,
+        inputs: Callable,
+        items: Sequence,
+        unit: str,
+    ) -> np.ndarray:
+        known = {} if self._known is None else self._known
+        missing = {key: item for key, item in zip(keys, items, strict=True) if key not in known}
+        found = np.empty((len(missing), width), np.float32)
+        self._fill([found], upper, inputs, list(missing.values()), unit)
+        known.update(zip(missing, found, strict=True))
+        return np.array([known[key] for key in keys], np.float32).reshape(-1, width)
 
     def _fill(
-        self, result: np.ndarray, upper: Callable, inputs: Callable, items: Sequence, unit: str
-    ) -> np.ndarray:
-        devices, items = self._devices, list(items)
+        self,
+        results: list[np.ndarray],
+        upper: Callable,
+        inputs: Callable,
+        items: Sequence,
+        unit: str,
+    ) -> None:
+        """Writes each of `upper`'s outputs to its array of `results`."""
+        if not (items := list(items)):
+            return
+        devices = self._devices
         weights, size = devices.copies((self.trained, self.frozen)), devices.batch_size()
         starts = range(0, len(items), size)
         batches = (devices.split(inputs(padded(items[at : at + size], size))) for at in starts)
         with progress_bar(f"encoding {unit}", len(items)) as bar:
             for start, batch in zip(starts, ahead(batches), strict=True):
-                rows = result[start : start + size]
-                rows[:] = np.asarray(upper(*weights, *batch))[: len(rows)]
-                bar.update(len(rows))
-        return result
+                count, outputs = min(size, len(items) - start), upper(*weights, *batch)
+                for result, output in zip(results, jax.tree.leaves(outputs), strict=True):
+                    result[start : start + count] = np.asarray(output)[:count]
+                bar.update(count)
 
     def _image_inputs(self, sources: Sequence[ImageSource]) -> tuple[np.ndarray]:
         contents = [read_image_bytes(source) for source in sources]
@@ -152,3 +193,8 @@ class TunedExtractor:
                 found[keys[row]] = state
                 self.cache.put(keys[row], state)
         return np.stack([found[key] for key in keys])
+
+
+def _image_keys(sources: Sequence[ImageSource]) -> list[bytes]:
+    """Bytes, so that no text has the same key."""
+    return [content_hash(read_image_bytes(source)).encode() for source in sources]
