@@ -20,8 +20,20 @@ def attend(
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     logits = jnp.matmul(q, k.swapaxes(2, 3), preferred_element_type=jnp.float32)
     visible = jnp.tri(q.shape[2], dtype=bool) if causal else None
-    weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5, where=visible)
+    weights = _softmax(logits * q.shape[-1] ** -0.5, visible)
     return (weights.astype(v.dtype) @ v).swapaxes(1, 2).reshape(query.shape)
+
+
+@jax.custom_jvp
+def _softmax(logits: jax.Array, visible: jax.Array | None) -> jax.Array:
+    return jax.nn.softmax(logits, where=visible)
+
+
+@_softmax.defjvp
+def _softmax_change(inputs: tuple, changes: tuple) -> tuple[jax.Array, jax.Array]:
+    # Written in the result alone, so that the backward pass keeps one array and not three.
+    weights = _softmax(*inputs)
+    return weights, weights * (changes[0] - (weights * changes[0]).sum(-1, keepdims=True))
 
 
 def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:

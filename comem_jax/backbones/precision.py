@@ -1,4 +1,7 @@
-"""Layers with float32 weights, applied in the precision of their input."""
+"""Layers with float32 weights, applied in the precision of their input.
+
+Norms and activations are run again in the backward pass, which is faster than keeping their parts.
+"""
 
 from collections.abc import Callable
 
@@ -45,13 +48,9 @@ _mixed_affine.defvjp(_mixed_affine_forward, _mixed_affine_backward)
 
 def normalise(norm: nnx.LayerNorm, x: jax.Array) -> jax.Array:
     """Layer norm of [..., D], with float32 statistics."""
-    if x.dtype == jnp.float32:
-        return norm(x)
     return jax.checkpoint(lambda norm, x: norm(x).astype(x.dtype))(norm, x)
 
 
 def activate(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     """An elementwise `function`, evaluated in float32."""
-    if x.dtype == jnp.float32:
-        return function(x)
     return jax.checkpoint(lambda x: function(x.astype(jnp.float32)).astype(x.dtype))(x)

@@ -1,9 +1,11 @@
 """The one jitted training step, for every method."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
@@ -12,6 +14,7 @@ from ml_collections import ConfigDict
 from comem_jax.backbones.tuning import Frozen, TrunkInputs, Tuning
 from comem_jax.methods.base import Method, Params, RealBatch, Scalars
 from comem_jax.tasks import KINDS, Model
+from comem_jax.training import workspace
 from comem_jax.training.mesh import weight_layouts
 
 
@@ -19,6 +22,7 @@ class TrainState(NamedTuple):
     params: Params
     optimizer: dict[str, optax.OptState]
     teacher: Model
+    workspace: list[jax.Array] | None = None  # see `workspace.py`; never saved
 
 
 class Batch(NamedTuple):
@@ -44,13 +48,20 @@ def make_optimizers(config: ConfigDict) -> dict[str, optax.GradientTransformatio
         "aggregator": config.replay.aggregator_rate,
         "generator": config.replay.generator_rate,
     }
+    clip, decay = _clipping(config.train.clip_norm), config.train.weight_decay
     return {
-        group: optax.chain(
-            optax.clip_by_global_norm(config.train.clip_norm),
-            optax.adamw(rate, weight_decay=config.train.weight_decay),
-        )
+        group: optax.chain(clip, optax.adamw(rate, weight_decay=decay))
         for group, rate in rates.items()
     }
+
+
+def _clipping(limit: float) -> optax.GradientTransformation:
+    """As `optax.clip_by_global_norm`, but by a product, which XLA fuses into Adam's pass."""
+
+    def clipped(gradients: Any, _: Any) -> Any:
+        return optax.tree.scale(limit / jnp.maximum(optax.tree.norm(gradients), limit), gradients)
+
+    return optax.stateless(clipped)
 
 
 def initial_state(config: ConfigDict, params: Params, teacher: Model) -> TrainState:
@@ -86,11 +97,12 @@ def make_step(config: ConfigDict, method: Method, mesh: Mesh, tuning: Tuning | N
         logged = {"task": task, **terms, "total": total}
         return total, {f"loss/{name}": value for name, value in logged.items()} | statistics
 
-    def step(
+    def stepped(
         state: TrainState, frozen: Frozen | None, batch: Batch, kind: str
-    ) -> tuple[TrainState, Scalars]:
-        differentiated = jax.grad(objective, has_aux=True)
-        gradients, metrics = differentiated(state.params, state.teacher, frozen, batch, kind)
+    ) -> tuple[TrainState, Scalars, Any]:
+        loss = partial(objective, teacher=state.teacher, frozen=frozen, batch=batch, kind=kind)
+        _, backward, metrics = jax.vjp(loss, state.params, has_aux=True)
+        [gradients] = backward(np.float32(1))
         params, moments = {}, {}
         for group, weights in state.params.items():
             updates, moments[group] = optimizers[group].update(
@@ -102,6 +114,12 @@ def make_step(config: ConfigDict, method: Method, mesh: Mesh, tuning: Tuning | N
             teacher = optax.incremental_update(Model.of(params), teacher, 1 - config.teacher.decay)
         norms = {f"gradient/{group}": optax.tree.norm(tree) for group, tree in gradients.items()}
         state = TrainState(params, moments, teacher)
-        return jax.lax.with_sharding_constraint(state, weight_layouts(state, mesh)), metrics | norms
+        state = jax.lax.with_sharding_constraint(state, weight_layouts(state, mesh))
+        return state, metrics | norms, (backward, gradients)
 
+    def step(state: TrainState, frozen: Frozen | None, batch: Batch, kind: str) -> Any:
+        return stepped(state, frozen, batch, kind)[:2]
+
+    if tuning and workspace.pays_off(mesh):
+        return workspace.recycling(stepped)
     return jax.jit(step, donate_argnums=0, static_argnums=3)

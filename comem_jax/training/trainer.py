@@ -174,7 +174,7 @@ class Stage:
         trainer = self.trainer
         # On the host, the weights no longer depend on the mesh, as they would not after a restart.
         trainer.take(jax.tree.map(on_host, self.state.params))
-        trainer.labels = self._labels
+        trainer.labels, self.state = self._labels, self.state._replace(workspace=None)
         with trainer.encoding_once():
             closing = trainer.method.end_task(trainer.student, self.seeds)
         trainer.position, trainer.steps = trainer.position + 1, trainer.steps + self.total
@@ -187,7 +187,8 @@ class Stage:
         return Pairs.encode(self._examples[index], tuned) if tuned else self.splits[index]
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(named_arrays(self.state), {"done": self.done, "sums": dict(self._sums)})
+        arrays = named_arrays(self.state._replace(workspace=None))
+        return Snapshot(arrays, {"done": self.done, "sums": dict(self._sums)})
 
     def restore(self, snapshot: Snapshot) -> None:
         self.state = self._placed(filled_like(self.state, snapshot.arrays))

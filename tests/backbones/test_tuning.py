@@ -1,11 +1,13 @@
 """What trains below the cut, and the step that trains it."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
@@ -13,13 +15,15 @@ from comem_jax import UserError, load_config
 from comem_jax.backbones import Compute, Tuning
 from comem_jax.backbones.tuning import lora_rank_within
 from comem_jax.methods.base import Method
-from comem_jax.training.mesh import data_mesh
-from comem_jax.training.step import Batch, initial_state, make_step
+from comem_jax.training import workspace
+from comem_jax.training.mesh import data_mesh, weight_layouts
+from comem_jax.training.step import Batch, initial_state, make_optimizers, make_step
 from comem_jax.trees import filled_like, named_arrays
 from comem_jax.types import PairBatch
 from tests.backbones.models import SMALL, plain_features, random_case, relative_error, trunks_of
 
 CONFIG = load_config(overrides={"trunk.learning_rate": 1e-3, "train.logit_scale": 10})
+ONE_DEVICE = data_mesh(jax.devices()[:1])
 
 
 def start(kind, shape=SMALL, **settings):
@@ -31,7 +35,7 @@ def start(kind, shape=SMALL, **settings):
 
 
 def step_and_batch(tuning, inputs):
-    step = make_step(CONFIG, Method(CONFIG, SMALL, None), data_mesh(jax.devices()[:1]), tuning)
+    step = make_step(CONFIG, Method(CONFIG, SMALL, None), ONE_DEVICE, tuning)
     return step, Batch(PairBatch(None, None, np.arange(4), np.ones(4, bool)), None, {}, 1.0, inputs)
 
 
@@ -76,6 +80,39 @@ def test_training_changes_only_what_it_should_and_merges_exactly(kind, blocks, l
     assert relative_error(trained, plain) < 1e-5
 
 
+def test_a_recycled_workspace_keeps_its_memory_and_changes_no_result(monkeypatch):
+    def first_step(recycles):
+        monkeypatch.setattr(workspace, "pays_off", lambda mesh: recycles)
+        tuning, state, frozen, pairs = start("siglip")
+        step, batch = step_and_batch(tuning, pairs)
+        again = partial(step, frozen=frozen, batch=batch, kind="retrieval")
+        return again, again(jax.device_put(state, weight_layouts(state, ONE_DEVICE)))[0]
+
+    def places(state):
+        return {array.unsafe_buffer_pointer() for array in state.workspace}
+
+    monkeypatch.setattr(workspace, "LARGE", 256)
+    (plain, expected), (recycling, state) = first_step(False), first_step(True)
+    state = state._replace(workspace=[(x * np.nan).astype(x.dtype) for x in state.workspace])
+    before, (state, metrics) = places(state), recycling(state)
+    assert before and places(state) == before
+    found, wanted = jax.tree.map(float, (metrics, plain(expected)[1]))
+    assert found == pytest.approx(wanted, rel=1e-4)
+
+
+def test_clipping_is_optaxs():
+    ours, limit = make_optimizers(CONFIG)["trunks"], CONFIG.train.clip_norm
+    adam = optax.adamw(1e-3, weight_decay=CONFIG.train.weight_decay)
+    weights, found = jnp.ones(3), []
+    for optimizer in (ours, optax.chain(optax.clip_by_global_norm(limit), adam)):
+        state = optimizer.init(weights)
+        for size in (0, 0.1, 30):
+            _, state = optimizer.update(size * jnp.arange(3.0), state, weights)
+        found.append(named_arrays(state))
+    assert found[0].keys() == found[1].keys()  # checkpoints name the moments by their place
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5), *found)
+
+
 @pytest.mark.parametrize("kind", ["siglip", "clip"])
 def test_cached_states_stand_in_for_the_lower_part(kind):
     tuning, state, frozen, pairs = start(kind, blocks=1)
@@ -110,6 +147,7 @@ def test_impossible_settings_are_refused():
 @pytest.mark.parametrize(("target", "platform"), [("cuda", "gpu"), ("tpu", "tpu")])
 def test_the_step_lowers_for_an_accelerator_without_one(target, platform, monkeypatch):
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(workspace, "pays_off", lambda mesh: False)
     compute = Compute.for_device(SimpleNamespace(platform=platform, compute_capability="9.0"))
     odd_lengths = replace(SMALL, image_size=8)
     tuning, state, frozen, pairs = start("clip", odd_lengths, compute=compute)
