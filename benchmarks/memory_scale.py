@@ -7,11 +7,11 @@ only samples. Writing 256 pairs, and indexing the result for the sampler, happen
 """
 
 import statistics
-import time
 from collections.abc import Callable
 
 import numpy as np
 from stream import table
+from timing import in_turns
 
 from comem_jax import load_config
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
@@ -73,12 +73,7 @@ def evidence(rng: np.random.Generator) -> Evidence:
 
 
 def milliseconds(work: Callable[[], object], repeats: int) -> list[float]:
-    taken = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        taken.append(1e3 * (time.perf_counter() - start))
-    return taken
+    return [1e3 * seconds for seconds in in_turns({"": work}, repeats, warm_up=0)[""]]
 
 
 def measure(concepts: int, anchors: int, edges: int) -> list[str]:
@@ -96,7 +91,7 @@ def measure(concepts: int, anchors: int, edges: int) -> list[str]:
 
     sampler = update()
     steps = milliseconds(lambda: sampler.sample(rng), STEPS)
-    figures = (statistics.mean(steps), max(steps), statistics.median(milliseconds(update, 3)))
+    figures = (statistics.mean(steps), max(steps), statistics.median(milliseconds(update, 9)))
     return [*sizes, *map("{:,.1f}".format, figures)]
 
 

@@ -9,9 +9,9 @@ through the training loop itself, so the host's work counts. The last line is JS
 import argparse
 import json
 import statistics
-import time
 
 import jax
+from timing import in_turns
 
 from comem_jax import load_config
 from comem_jax.backbones import load_backbone
@@ -48,17 +48,11 @@ def main() -> None:
         trainer = Trainer(config, backbone, frozen, data_mesh())
         steps[method] = Stage(trainer, [task], task.name).train()
 
-    seconds: dict[str, list[float]] = {method: [] for method in steps}
-    for _ in range(WARM_UP + options.rounds):
-        for method, loop in steps.items():
-            start = time.perf_counter()
-            next(loop)
-            seconds[method].append(time.perf_counter() - start)
-
-    medians = {method: statistics.median(taken[WARM_UP:]) for method, taken in seconds.items()}
+    jobs = {method: loop.__next__ for method, loop in steps.items()}
+    seconds = in_turns(jobs, options.rounds, WARM_UP)
+    medians = {method: statistics.median(taken) for method, taken in seconds.items()}
     for method, taken in seconds.items():
-        low, high = min(taken[WARM_UP:]), max(taken[WARM_UP:])
-        print(f"{method:9}{medians[method]:8.3f} s a step ({low:.3f} to {high:.3f})")
+        print(f"{method:9}{medians[method]:8.3f} s a step ({min(taken):.3f} to {max(taken):.3f})")
     ratio = round(medians["comem"] / medians["finetune"], 3)
     print(json.dumps(vars(options) | {"device": jax.devices()[0].device_kind, "ratio": ratio}))
 

@@ -13,9 +13,8 @@ import dataclasses
 import gc
 import json
 import os
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too
@@ -26,6 +25,7 @@ import numpy as np
 import torch
 import transformers
 from flax import nnx
+from timing import in_turns
 
 from comem_jax import load_config
 from comem_jax.backbones import Compute, ModelShape, Tuning, tiny
@@ -36,11 +36,12 @@ from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import TrunkInputs
 from comem_jax.backbones.weights import assign_weights
 from comem_jax.methods import METHODS
-from comem_jax.training.mesh import data_mesh
+from comem_jax.training.mesh import data_mesh, placed, weight_layouts
 from comem_jax.training.step import Batch, initial_state, make_step
 from comem_jax.types import PairBatch
 
 CONFIG = load_config()
+MATRIX, PRODUCTS = "matrix products", 8
 
 
 class Workload(NamedTuple):
@@ -87,21 +88,23 @@ def load_workload(name: str, batch: int) -> Workload:
     return Workload(theirs, ours, shape, ImageRules.from_settings({}, family, side), pairs)
 
 
-def our_contenders(work: Workload, compute: Compute) -> Iterator[Contender]:
+def our_contender(work: Workload, task: str, compute: Compute) -> Contender:
     tuning, pairs = Tuning(work.rules, compute), jax.device_put(work.pairs)
     trunks, frozen = tuning.split(work.ours, np.random.default_rng(0))
-    params = {"trunks": trunks, "student": work.ours.heads}
+    params, mesh = {"trunks": trunks, "student": work.ours.heads}, data_mesh(jax.devices()[:1])
 
     @jax.jit
     def encode(params: dict[str, Any], pairs: TrunkInputs) -> tuple[jax.Array, jax.Array]:
         images, texts = tuning.features(params["trunks"], frozen, pairs)
         return params["student"].embed_images(images), params["student"].embed_texts(texts)
 
-    yield Contender("encode", "ours", lambda: encode(params, pairs))
+    if task == "encode":
+        return Contender(task, "ours", lambda: encode(params, pairs))
 
     size, method = len(pairs.tokens), METHODS["finetune"](CONFIG, work.shape, None)
-    step = make_step(CONFIG, method, data_mesh(jax.devices()[:1]), tuning)
+    step = make_step(CONFIG, method, mesh, tuning)
     state = jax.tree.map(jnp.array, initial_state(CONFIG, params, None))
+    state = placed(state, weight_layouts(state, mesh))
     labels = PairBatch(None, None, jnp.arange(size), jnp.ones(size, bool))
     batch = Batch(labels, None, {}, jnp.float32(1), pairs)
 
@@ -110,7 +113,7 @@ def our_contenders(work: Workload, compute: Compute) -> Iterator[Contender]:
         state, metrics = step(state, frozen, batch, "retrieval")
         return metrics["loss/task"]
 
-    yield Contender("train", "ours", train)
+    return Contender(task, "ours", train)
 
 
 def pytorch_contender(work: Workload, task: str, mode: str, device: str, half: bool) -> Contender:
@@ -160,52 +163,42 @@ def wait_for(result: Any) -> None:
         torch.cuda.synchronize()
 
 
-def seconds_per_call(run: Callable[[], Any], rounds: int, calls: int) -> list[float]:
-    """The mean of each round, after one that is not counted. Calls queue up, as in training."""
-    seconds = []
-    for _ in range(rounds + 1):
-        start = time.perf_counter()
+def measure(contenders: list[Contender], rounds: int, calls: int) -> dict[str, dict[str, Any]]:
+    """Each one's median time and first output. A round's `calls` queue up, as in training."""
+
+    def one_round(contender: Contender) -> None:
         for _ in range(calls):
-            result = run()
+            result = contender.run()
         wait_for(result)
-        seconds.append((time.perf_counter() - start) / calls)
-    return seconds[1:]
+
+    outputs = [np.array(jax.tree.map(lambda x: x.tolist(), c.run())) for c in contenders]
+    seconds, results = in_turns({c.name: partial(one_round, c) for c in contenders}, rounds), {}
+    for (task, name, _), output in zip(contenders, outputs, strict=True):
+        low, median, high = np.percentile(seconds[name], [0, 50, 100]) / calls
+        results[name] = {"seconds": float(median), "output": output}
+        span = f"({1e3 * low:.2f} to {1e3 * high:.2f})"
+        print(f"{task:7}{name:17}{1e3 * median:9.2f} ms {span}", flush=True)
+    return results
 
 
-def measure(contender: Contender, rounds: int, calls: int) -> dict[str, Any]:
-    start = time.perf_counter()
-    first = contender.run()
-    wait_for(first)
-    first_call = time.perf_counter() - start
-    output = np.array(jax.tree.map(lambda x: x.tolist(), first))
-    seconds = seconds_per_call(contender.run, rounds, calls)
-    median = statistics.median(seconds)
-    print(
-        f"{contender.task:7}{contender.name:17}{1e3 * median:9.2f} ms "
-        f"({1e3 * min(seconds):.2f} to {1e3 * max(seconds):.2f}), first call {first_call:.0f} s",
-        flush=True,
-    )
-    return {"seconds": median, "output": output}
-
-
-def matrix_rate(size: int, dtype: str, rounds: int, calls: int) -> float:
-    """TFLOP/s on square matrices of random values; zeros would run faster."""
+def matrix_contender(task: str, size: int, dtype: str) -> Contender:
+    """`PRODUCTS` of square matrices of random values; zeros would run faster."""
     left, right = jax.random.normal(jax.random.key(0), (2, size, size), dtype)
     product = jax.jit(jnp.matmul)
-    seconds = seconds_per_call(lambda: product(left, right), rounds, calls)
-    return 2 * size**3 / statistics.median(seconds) / 1e12
+    return Contender(task, MATRIX, lambda: [product(left, right)[0, 0] for _ in range(PRODUCTS)])
 
 
 def summarise(
-    results: dict[str, dict[str, Any]], work: Workload, matrix: float, peak: float | None
+    results: dict[str, dict[str, Any]], work: Workload, side: int, peak: float | None
 ) -> dict[str, Any]:
-    """Prints a table of rates, and returns them with the ratios."""
+    """Prints a table of rates, and returns them with the ratios. `side` is the matrices'."""
     whole, executed = pair_flops(work.shape, work.theirs.config.model_type)
-    summary: dict[str, Any] = {"matrix_tflops": round(matrix, 3), "peak_tflops": peak}
-    print(f"\nGFLOP to encode a pair: {whole / 1e9:.1f}, of which we run {executed / 1e9:.1f}")
-    print(f"matrix product: {matrix:.4g} TFLOP/s\n")
+    summary: dict[str, Any] = {"peak_tflops": peak}
+    print(f"\nGFLOP to encode a pair: {whole / 1e9:.1f}, of which we run {executed / 1e9:.1f}\n")
     print(f"{'':24}{'pairs/s':>10}{'TFLOP/s':>10}{'of matrix':>11}{'of peak':>9}")
     for task, passes in (("encode", 1), ("train", 3)):
+        matrix = PRODUCTS * 2 * side**3 / results[task].pop(MATRIX)["seconds"] / 1e12
+        summary[f"{task}_matrix_tflops"] = round(matrix, 3)
         speeds = {name: len(work.pairs.tokens) / r["seconds"] for name, r in results[task].items()}
         for name, speed in speeds.items():
             rate = speed * passes * (executed if name == "ours" else whole) / 1e12
@@ -254,21 +247,21 @@ def main() -> None:
     work = load_workload(arguments.model, batch)
     results: dict[str, dict[str, Any]] = {"encode": {}, "train": {}}
     modes = ["eager"] if arguments.compile_mode == "none" else ["eager", arguments.compile_mode]
-    half = compute.dtype == "bfloat16"
-    # PyTorch goes first, since it can hand the GPU's memory back and JAX cannot.
+    half, side = compute.dtype == "bfloat16", 8192 if on_gpu else 2048
+    rivals = partial(pytorch_contender, work, device="cuda" if on_gpu else "cpu", half=half)
+    makers = [(task, partial(rivals, task, mode)) for task in results for mode in modes]
     for task in results:
-        for mode in modes:
-            contender = pytorch_contender(work, task, mode, "cuda" if on_gpu else "cpu", half)
-            results[task][contender.name] = measure(contender, arguments.rounds, calls)
-            del contender
-            torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()
-    for contender in our_contenders(work, compute):
-        results[contender.task][contender.name] = measure(contender, arguments.rounds, calls)
+        makers.append((task, partial(our_contender, work, task, compute)))
+        makers.append((task, partial(matrix_contender, task, side, compute.dtype)))
+    # A GPU holds one at a time, and PyTorch goes first, as it can hand the memory back.
+    together = [(task, [make for its, make in makers if its == task]) for task in results]
+    for task, group in [(task, [make]) for task, make in makers] if on_gpu else together:
+        results[task] |= measure([make() for make in group], arguments.rounds, calls)
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
-    matrix = matrix_rate(8192 if on_gpu else 2048, compute.dtype, arguments.rounds, 2 * calls)
-    summary = summarise(results, work, matrix, arguments.peak or peak_tflops(device.device_kind))
+    summary = summarise(results, work, side, arguments.peak or peak_tflops(device.device_kind))
     setting = {"model": arguments.model, "batch": batch, "device": device.device_kind}
     print(json.dumps(setting | summary))
 
