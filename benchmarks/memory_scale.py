@@ -3,11 +3,14 @@
     python benchmarks/memory_scale.py
 
 The memories are synthetic: 16 tasks of random vectors, whose words follow Zipf's law. A step
-only samples. Writing 256 pairs, and indexing the result for the sampler, happen once a task.
+only samples. An update, which writes 256 pairs and makes a new sampler, happens twice a task.
+A sleep stands in for the device's step, to show how long a device would wait for the host.
 """
 
 import statistics
+import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from stream import table
@@ -16,10 +19,12 @@ from timing import in_turns
 from comem_jax import load_config
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.memory.episode import STORED, Episode
+from comem_jax.training.prefetch import ahead
 from comem_jax.types import Concept, Evidence, Snapshot
 
 CONFIG = load_config("retrieval:paper")
-TASKS, WIDTH, PAIRS, STEPS = 16, 768, 256, 200
+TASKS, WIDTH, PAIRS = 16, 768, 256
+STEPS, DEVICE_SECONDS = 200, 0.1  # in a task; for each
 
 
 def zipf(count: int) -> np.ndarray:
@@ -72,32 +77,45 @@ def evidence(rng: np.random.Generator) -> Evidence:
     )
 
 
-def milliseconds(work: Callable[[], object], repeats: int) -> list[float]:
-    return [1e3 * seconds for seconds in in_turns({"": work}, repeats, warm_up=0)[""]]
-
-
-def measure(concepts: int, anchors: int, edges: int) -> list[str]:
+def updater(concepts: int, anchors: int, edges: int) -> Callable[[], Sampler]:
     rng = np.random.default_rng(0)
     episodes = {f"task{task}": episode(task, concepts, anchors, edges) for task in range(TASKS)}
     budget = {"budget_mb": sum(e.vector_bytes for e in episodes.values()) / 1e6}
     memory = ConceptMemory(MemorySettings(**CONFIG.memory.to_dict() | budget))
     memory.restore(Snapshot.of(**{name: e.snapshot() for name, e in episodes.items()}))
-    sizes = [f"{memory.summary()[name]:,}" for name in ("concepts", "anchors", "edges")]
+    print(memory.summary())
     new, prompts = evidence(rng), rng.normal(size=(concepts + 100, 512)).astype(np.float32)
 
     def update() -> Sampler:
         memory.write(TASKS, "new", new, lambda names: prompts[: len(names)], rng)
         return Sampler(memory, SamplerSettings(**CONFIG.sampler), TASKS, WIDTH)
 
-    sampler = update()
-    steps = milliseconds(lambda: sampler.sample(rng), STEPS)
-    figures = (statistics.mean(steps), max(steps), statistics.median(milliseconds(update, 9)))
-    return [*sizes, *map("{:,.1f}".format, figures)]
+    return update
+
+
+def waiting_share(update: Callable[[], Sampler], rng: np.random.Generator) -> float:
+    """Over one task: an update, the steps, and the update after the recheck."""
+    start, sampler = time.perf_counter(), update()
+    for _ in ahead(sampler.sample(rng) for _ in range(STEPS)):
+        time.sleep(DEVICE_SECONDS)
+    update()
+    return 1 - STEPS * DEVICE_SECONDS / (time.perf_counter() - start)
 
 
 def main() -> None:
-    header = ["Concepts", "Anchors", "Edges", "Sampling, ms", "At worst", "Update, ms"]
-    table(header, [measure(800, 6_400, 10_400), measure(8_000, 64_000, 104_000)])
+    rng = np.random.default_rng(0)
+    updates = {"a tenth": updater(800, 6_400, 10_400), "whole": updater(8_000, 64_000, 104_000)}
+    writing = in_turns(updates, 15)
+    draws = {size: partial(update().sample, rng) for size, update in updates.items()}
+    sampling = in_turns(draws, STEPS, warm_up=0)  # the first draws index each task's graph
+    rows, both = [], {}
+    for size, update in updates.items():
+        write, draw = statistics.median(writing[size]), statistics.mean(sampling[size])
+        both[size] = write + draw
+        times = (f"{1e3 * seconds:.0f}" for seconds in (write, draw, max(sampling[size])))
+        rows.append([size, *times, f"{waiting_share(update, rng):.1%}"])
+    table(["Size", "Update, ms", "Sampling, ms", "At worst", "Device waits"], rows)
+    print(f"An update and a draw cost {both['whole'] / both['a tenth']:.2f} times as much.")
 
 
 if __name__ == "__main__":

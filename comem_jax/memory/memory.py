@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from comem_jax.memory.episode import Episode, allowances
+from comem_jax.memory.episode import STORED, Episode, allowances
 from comem_jax.memory.graph import ConceptGraph
 from comem_jax.memory.settings import MemorySettings
 from comem_jax.memory.synonyms import find_synonyms, rename
@@ -87,14 +87,15 @@ class ConceptMemory:
         evidence = frequent_only(evidence, 1)
         looks = {c: p for e in earlier for c, p in zip(e.concepts, e.prototypes, strict=True)}
         remembered = len(looks)
-        looks.update(zip(evidence.concepts, prototypes(evidence, settings), strict=True))
+        fresh = prototypes(evidence, settings).astype(STORED)  # rows of one type stack far faster
+        looks.update(zip(evidence.concepts, fresh, strict=True))
         if len(looks) == remembered:
             return evidence
         names = find_synonyms(
             list(looks),
             remembered,
             embed(list(looks)),
-            list(looks.values()),
+            np.array(list(looks.values())),
             settings.merge_text_cosine,
             settings.merge_prototype_cosine,
         )

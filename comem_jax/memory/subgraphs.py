@@ -1,6 +1,7 @@
 """Draws plausible, diverse and connected sets of concepts (Eq. 6 and 7, section 3.3)."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import combinations
 
 import igraph
@@ -23,28 +24,45 @@ class TaskGraph:
 
     def __init__(self, graph: ConceptGraph, episode: Episode, settings: SamplerSettings) -> None:
         self.whole, self.episode, self.settings = graph, episode, settings
-        self.vertices, self.anchored = (
-            graph.vertices[episode.task],
-            np.unique(episode.reservoirs[:, 1]),
-        )
-        self.unnamed = np.setdiff1d(np.arange(len(episode.anchors)), episode.reservoirs[:, 0])
-        embedded = episode.edges[: len(episode.edge_embeddings), :3].tolist()
-        self.embedded_edges = {tuple(edge): row for row, edge in enumerate(embedded)}
-
+        self.vertices = graph.vertices[episode.task]
+        self.anchored = np.flatnonzero(np.bincount(episode.reservoirs[:, 1]))
+        named = np.bincount(episode.reservoirs[:, 0], minlength=len(episode.anchors))
+        self.unnamed = np.flatnonzero(named == 0)
         self._node_of = np.full(len(graph.concepts), -1)
         self._node_of[self.vertices[self.anchored]] = self.anchored
-        has_anchors = (self._node_of >= 0)[graph.links]
-        inside = np.flatnonzero(has_anchors[:, 0] & has_anchors[:, 1])
-        self.graph = igraph.Graph(len(episode.concepts), self._node_of[graph.links[inside]])
-        self.costs = (1 / (1 + graph.typed[inside])).tolist()
-
         counts = graph.counts[self.vertices]
         self._quality = np.sqrt(counts / counts.max(initial=0))
-        spread = _square_distances(episode.prototypes[:256])  # a sample is enough for a median
-        spread = spread[np.triu(spread > 0)]
-        self._bandwidth = float(np.median(spread)) if len(spread) else 1.0
         self._pools: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._paths: dict[tuple[int, int], tuple[float, list[int]]] = {}
+
+    # What is costly waits for the task's first draw, which runs ahead of the device.
+
+    @cached_property
+    def graph(self) -> igraph.Graph:
+        ends = self._node_of[self.whole.links[self._links]].T.tolist()
+        return igraph.Graph(len(self.episode.concepts), zip(*ends, strict=True))
+
+    @cached_property
+    def costs(self) -> list[float]:
+        """Of each link of `graph`."""
+        return (1 / (1 + self.whole.typed[self._links])).tolist()
+
+    @cached_property
+    def embedded_edges(self) -> dict[tuple[int, ...], int]:
+        """The row of each edge that has a stored embedding."""
+        embedded = self.episode.edges[: len(self.episode.edge_embeddings), :3].tolist()
+        return {tuple(edge): row for row, edge in enumerate(embedded)}
+
+    @cached_property
+    def _links(self) -> np.ndarray:
+        has_anchors = (self._node_of >= 0)[self.whole.links]
+        return np.flatnonzero(has_anchors[:, 0] & has_anchors[:, 1])
+
+    @cached_property
+    def _bandwidth(self) -> float:
+        spread = _square_distances(self.episode.prototypes[:256])  # a sample gives the median
+        spread = spread[np.triu(spread > 0)]
+        return float(np.median(spread)) if len(spread) else 1.0
 
     def sample(self, seed: int, rng: np.random.Generator) -> tuple[list[int], bool]:
         """At most `max_nodes` nodes, `seed` first, and whether the proposal was accepted.

@@ -12,7 +12,7 @@ def find_synonyms(
     concepts: Sequence[Concept],
     first_new: int,
     prompts: np.ndarray,
-    prototypes: Sequence[np.ndarray],
+    prototypes: np.ndarray,
     text_cosine: float,
     prototype_cosine: float,
 ) -> dict[Concept, Concept]:
@@ -23,7 +23,7 @@ def find_synonyms(
     are grown from the new concepts, so most pairs of old ones are never compared.
     """
     kinds = np.array([concept.kind for concept in concepts])
-    reads, looks = _Centred(prompts), _Centred(np.array(prototypes, np.float32))
+    reads, looks = _Centred(prompts), _Centred(prototypes)
     groups, reached = igraph.Graph(len(concepts)), np.arange(len(concepts)) >= first_new
     frontier = np.flatnonzero(reached)
     while len(frontier):
