@@ -19,7 +19,8 @@ from comem_jax.data.scenes import scene_task
 from comem_jax.training.cache import feature_cache
 from comem_jax.training.features import FeatureExtractor
 from comem_jax.training.mesh import data_mesh
-from comem_jax.training.trainer import Stage, Trainer
+from comem_jax.training.stage import Stage
+from comem_jax.training.trainer import Trainer
 
 WARM_UP = 2  # steps
 

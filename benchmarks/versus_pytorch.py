@@ -101,7 +101,7 @@ def our_contender(work: Workload, task: str, compute: Compute) -> Contender:
     if task == "encode":
         return Contender(task, "ours", lambda: encode(params, pairs))
 
-    size, method = len(pairs.tokens), METHODS["finetune"](CONFIG, work.shape, None)
+    size, method = len(pairs.tokens), METHODS["finetune"](CONFIG, work.shape, None, None)
     step = make_step(CONFIG, method, mesh, tuning)
     state = jax.tree.map(jnp.array, initial_state(CONFIG, params, None))
     state = placed(state, weight_layouts(state, mesh))

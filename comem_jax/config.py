@@ -51,6 +51,7 @@ _CHOICES = {
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
 _FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
+_FREE |= {"keep_features", "report"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
 NOT_REMEMBERED: dict[str, Any] = {
@@ -62,7 +63,7 @@ NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
 # These may differ in a run that starts from another's state.
 _TUNABLE = tuple(
     """seed train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
-    trunk.learning_rate trunk.lora_rate trunk.float32
+    trunk.learning_rate trunk.lora_rate trunk.float32 rivals.reference
     fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
 # No number may be negative. These have a narrower range.
@@ -75,7 +76,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         train.logit_scale verifier.images verifier.held_out_share verifier.max_concepts
         verifier.rank verifier.temperature gate.tail_weight memory.pool_size memory.anchor_decay
         memory.count_half_life sampler.subgraphs sampler.max_edges sampler.negatives replay.rank
-        replay.relation_rank replay.aggregator_hidden replay.edge_hidden replay.generator_hidden""",
+        replay.relation_rank replay.aggregator_hidden replay.edge_hidden replay.generator_hidden
+        rivals.reference_images rivals.lwf.temperature rivals.cclip.hidden""",
     ),
     "at least 2": (lambda value: value >= 2, "sampler.max_nodes replay.samples"),
     "below 1": (lambda value: value < 1, "sampler.current_share"),
@@ -85,7 +87,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "at most 1": (
         lambda value: value <= 1,
         """teacher.decay verifier.held_out_share gate.confidence gate.entropy_quantile
-        memory.prototype_rate memory.anchor_decay data.max_skipped_share""",
+        memory.prototype_rate memory.anchor_decay data.max_skipped_share
+        rivals.wise_ft.share rivals.cclip.share rivals.zaf.rate""",
     ),
 }
 
@@ -160,6 +163,9 @@ def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str,
     unused: tuple[str, ...] = ("trunk.", "loss.trunk") if config.tune == "head" else ()
     if "fusion" not in stored:  # it has no such head yet
         unused += ("fusion.", "loss.outputs")
+    unused += tuple(f"rivals.{name}." for name in METHODS if name != config.method)
+    if config.method not in ("zscl", "zaf"):
+        unused += ("rivals.reference",)
     return {
         key: f"{key} ({before[key]!r} there, {value!r} here)"
         for key, value in settings_of(config).items()
@@ -179,6 +185,7 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
         (config.data, "images"),
         (config.data.svlc, "splits"),
         (config.concepts, "vocabulary"),
+        (config.rivals, "reference"),
     ):
         if path := section[key]:
             section[key] = str(Path(path).expanduser().absolute())

@@ -1,10 +1,12 @@
 """Output that appears whole or not at all, and never replaces a user's folder."""
 
+import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 from safetensors import SafetensorError
@@ -18,6 +20,36 @@ def is_remote(path: str | os.PathLike) -> bool:
     if is_address and scheme not in ("gs", "s3", "az"):
         raise UserError(f"Cannot keep files at {path}. Give a folder, or gs://, s3:// or az://.")
     return bool(is_address)
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def write_whole(path: epath.Path, content: str | bytes) -> None:
+    """Replaces the file in one move, so that a reader never sees half of it."""
+    partial = path.parent / f"{path.name}.partial"
+    partial.write_bytes(
+        content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    )
+    partial.replace(path)
+
+
+def write_files(folder: str | os.PathLike, files: Mapping[str, str | bytes]) -> None:
+    """Writes each of `files` whole, under its path within `folder`."""
+    for name, content in files.items():
+        path = epath.Path(folder).expanduser() / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, content)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {path} ({error.strerror}). Free some space, or fix the path."
+            ) from error
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from comem_jax.tasks import KINDS, Matching, Vqa
 from comem_jax.tasks.probabilities import fit_scale_and_bias
 from comem_jax.training import intake
 from comem_jax.training.checkpoints import Mark
+from comem_jax.training.reporting import logged_metrics
 from comem_jax.training.run import Run
 from comem_jax.training.workdir import Workdir
 from comem_jax.trees import named_arrays
@@ -78,14 +79,7 @@ class Learner:
         """
         folder = Workdir(workdir)
         marks = folder.checkpoints.marks()
-        if not marks:
-            raise UserError(f"{folder.path} holds no saved run. Give the workdir of one that does.")
-        finished = [mark.tasks for mark in marks if not mark.steps]
-        if after is not None and after not in finished:
-            raise UserError(f"{folder.path} has no model after task {after}. It has: {finished}.")
-        newest = folder.checkpoints.load_newest(marks if after is None else [Mark(after)])
-        assert newest is not None
-        mark, snapshot = newest
+        mark, snapshot = folder.newest(after)
         stored = snapshot.facts["run"]["config"]
         config = configs.stored_config(stored, configs.NOT_REMEMBERED | dict(overrides or {}))
 
@@ -174,11 +168,12 @@ class Learner:
         run, target = self._run, Workdir(workdir)
         if target.path == run.workdir.path and not self._refusal:
             return
+        self._check_not_edited()
         with target.writing():
             if target.checkpoints.marks():
                 raise UserError(f"{target.path} already holds a run. Save to a new folder.")
             run.move_to(target)
-        self._marks, self._refusal = target.checkpoints.marks(), None
+        self._marks, self._revision, self._refusal = target.checkpoints.marks(), "", None
 
     @hosts.from_lead
     def export(self, folder: PathLike) -> None:
@@ -214,6 +209,13 @@ class Learner:
     def __str__(self) -> str:
         return score_table(self.results)
 
+    def _repr_html_(self) -> str:
+        """In a notebook: the table and the plots."""
+        from comem_jax.report.page import notebook_html  # Matplotlib is slow to import
+
+        logged, budget = logged_metrics(self._run.workdir), self._run.config.memory.budget_mb
+        return notebook_html(self.results, logged, budget, str(self))
+
     @property
     def _heads(self) -> backbones.Heads:
         return self._run.trainer.student
@@ -228,11 +230,17 @@ class Learner:
             raise UserError(f"Give one question or statement, as text, not {text!r}.")
         return Pairs.encode([Example(as_image_source(image), (text.strip(),))], self._run.encoder)
 
+    def _check_not_edited(self) -> None:
+        """Or this object would write back what was forgotten."""
+        workdir = self._run.workdir
+        if workdir.checkpoints.revision() != self._revision:
+            raise UserError(f"`comem forget` has edited {workdir.path}. Open it again.")
+
     def _open(
         self, config: ConfigDict, workdir: Workdir, marks: list[Mark], snapshot: Snapshot | None
     ) -> None:
         self._run = Run(config, backbones.load_backbone(config.backbone), workdir)
-        self._marks = marks
+        self._marks, self._revision = marks, workdir.checkpoints.revision()
         self._refusal = None
         if snapshot:
             self._run.restore(snapshot)
@@ -242,6 +250,7 @@ class Learner:
         if self._refusal:
             raise self._refusal
         with run.workdir.writing():
+            self._check_not_edited()
             if checkpoints.marks() != self._marks:
                 raise UserError(f"Another run has written to {run.workdir.path}. Open it again.")
             run.check_nothing_is_lost(self._marks, tasks)

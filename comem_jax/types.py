@@ -12,6 +12,7 @@ Shapes use the same letters everywhere:
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
@@ -142,9 +143,12 @@ class ArrayStore(Protocol):
 
     def put(self, key: str, array: np.ndarray) -> None: ...
 
+    def on_behalf_of(self, owner: str) -> AbstractContextManager:
+        """Notes which entries are used within this, so that they can be dropped together."""
+
 
 class Encoder(Protocol):
-    """The frozen trunks: from images and texts to features at the cut."""
+    """The trunks: from images and texts to features at the cut."""
 
     @property
     def cache(self) -> ArrayStore: ...
@@ -157,6 +161,9 @@ class Encoder(Protocol):
 
     def texts(self, texts: Sequence[str]) -> np.ndarray:
         """[N, Dt]."""
+
+    def inputs(self, images: Sequence[ImageSource], texts: Sequence[str]) -> Any:
+        """What a step needs to encode these pairs itself; None if the trunks are frozen."""
 
 
 class Concept(NamedTuple):

@@ -18,7 +18,7 @@ from comem_jax.types import Concept, Evidence
 REPOSITORY = Path(__file__).parents[1]
 TASKS = {"a": "studio", "b": "neon", "c": "sketch"}
 # Six steps a task. Tests that keep to these shapes share one compiled step.
-QUICK = {"train.epochs": 2, "train.batch_size": 16, "verifier.fit_steps": 5}
+QUICK = {"train.epochs": 2, "train.batch_size": 16, "verifier.fit_steps": 5, "report": False}
 
 
 def quick_config(root="", /, **overrides):

@@ -17,7 +17,7 @@ from comem_jax.data.splits import split_by_hash
 from comem_jax.main import main
 from comem_jax.methods.comem_objective import replay_terms
 from comem_jax.tasks import Model, Vqa
-from comem_jax.training.trainer import Stage
+from comem_jax.training.stage import Stage
 from tests.data.benchmark_writers import construct_vl
 from tests.support import assert_same_state, interrupt_at, last_checkpoint, quick_config
 from tests.training.trainers import make_trainer, train

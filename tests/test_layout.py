@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "replay": {"losses"},
     "tasks": {"data", "backbones", "losses"},
     "methods": LOWER,
-    "report": {"memory"},
+    "report": {"memory", "files"},
     "training": LOWER | {"methods", "report", "files"},
 }
 

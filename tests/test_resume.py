@@ -75,7 +75,7 @@ setattr(holder, name, fatal)
 sys.exit(main(flags))
 """
 IN_A_SAVE = "comem_jax.training.checkpoints.Checkpoints.save"
-AT_A_BOUNDARY = "comem_jax.training.trainer.Stage.finish"
+AT_A_BOUNDARY = "comem_jax.training.stage.Stage.finish"
 IN_EVALUATION = "comem_jax.tasks.retrieval.Retrieval.evaluate"
 IN_A_STEP = "comem_jax.report.logs.MetricLog.write"
 ELSEWHERE = [

@@ -10,7 +10,7 @@ import pytest
 from comem_jax import Learner, UserError
 from comem_jax.data.pairs import Pairs
 from comem_jax.data.scene_questions import question_task
-from comem_jax.training.trainer import Stage
+from comem_jax.training.stage import Stage
 from tests.support import (
     assert_same_state,
     interrupt_at,
@@ -130,7 +130,7 @@ ON_EIGHT_DEVICES = """
 import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
-from comem_jax.training.trainer import Stage
+from comem_jax.training.stage import Stage
 from comem_jax.trees import named_arrays
 from tests.support import quick_config, read_stream
 from tests.training.trainers import make_trainer

@@ -50,7 +50,9 @@ def observe(
     regions = encoder.regions(images)
     flat = [caption for group in captions for caption in group]
     said = [list(filter(None, map(asserts, group))) for group in captions]
-    parses, texts = parser.parse([text for group in said for text in group]), encoder.texts(flat)
+    owners = [image for image, group in enumerate(said) for _ in group]
+    parses = parser.parse([text for group in said for text in group], owners)
+    texts = encoder.texts(flat)
     per_image = [parses[span] for span in _spans(said)]
     claims = read_claims(per_image, min_images, max_concepts, parser.relations)
     return Sample(

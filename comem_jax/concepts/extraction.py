@@ -31,27 +31,28 @@ class Extractor:
     """A `Parser` whose triplets all have a relation that is in `relations`.
 
     Args:
-        min_captions: a dynamic schema takes in a relation once this many captions have it.
+        min_images: a dynamic schema takes in a relation once this many images have it.
 
     Attributes:
         relations: the schema so far. The memory refers to them by position, so it only grows.
     """
 
-    def __init__(self, settings: ConceptSettings, cache: ArrayStore, min_captions: int) -> None:
-        self.settings, self.cache, self.min_captions = settings, cache, min_captions
+    def __init__(self, settings: ConceptSettings, cache: ArrayStore, min_images: int) -> None:
+        self.settings, self.cache, self.min_images = settings, cache, min_images
         self.relations: list[Relation] = []
         self._vocabulary_text: str | None = None
 
-    def parse(self, captions: Sequence[str]) -> list[Parse]:
+    def parse(self, captions: Sequence[str], images: Sequence[int] = ()) -> list[Parse]:
+        """`images` numbers each caption's image; by default, each has its own."""
         vocabulary = self._vocabulary()
         self.relations = self._grown(vocabulary.relations)
         parses = SuppliedTriplets(self._parser(vocabulary), vocabulary).parse(captions)
         if vocabulary.dynamic:
-            counts = Counter(
-                r for p in parses for r in dict.fromkeys(t.relation for t in p.triplets)
-            )
+            owned = zip(images or range(len(parses)), parses, strict=True)
+            seen = dict.fromkeys((image, t.relation) for image, p in owned for t in p.triplets)
+            counts = Counter(relation for _, relation in seen)
             for name, count in counts.most_common():
-                is_new = count >= self.min_captions and name not in self._kinds
+                is_new = count >= self.min_images and name not in self._kinds
                 if is_new and len(self.relations) < self.settings.max_relations:
                     self.relations.append(Relation.named(name, "entity"))
         kinds = self._kinds

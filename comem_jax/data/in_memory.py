@@ -19,7 +19,7 @@ Captioned = Iterable[tuple[ImageLike, _Texts] | tuple[ImageLike, str, bool | _Te
 
 
 @dataclass(frozen=True)
-class _EncodedImage:
+class EncodedImage:
     content: bytes
     name: str = "an image in memory"
 
@@ -48,7 +48,7 @@ def as_image_source(image: ImageLike) -> ImageSource:
         raise BadImage(
             getattr(image, "filename", "") or "An image", "truncated or damaged"
         ) from error
-    return _EncodedImage(buffer.getvalue())
+    return EncodedImage(buffer.getvalue())
 
 
 def as_examples(rows: Captioned) -> list[Example]:

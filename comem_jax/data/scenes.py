@@ -156,8 +156,7 @@ def scene_images(
     if domain not in DOMAINS:
         raise UserError(f"There is no scene domain {domain!r}. Use one of: {', '.join(DOMAINS)}.")
     meanings, rng = _all_meanings(DOMAINS[domain]), fixed_rng(f"{domain}/{split}")
-    shares = np.array_split(fixed_rng(domain).permutation(len(meanings)), len(SPLITS))
-    share = shares[SPLITS.index(split)]
+    share = _share(domain, split)
     if not 0 <= count <= len(share):
         raise UserError(
             f"Cannot make {count} {split} scenes: {domain!r} has {len(share)} distinct scenes "
@@ -165,6 +164,18 @@ def scene_images(
         )
     scenes = filter(wanted, (_arrange(meanings[index], rng) for index in share))
     return [SceneImage(domain, scene) for scene in itertools.islice(scenes, count)]
+
+
+def spare_images(domain: str, count: int) -> list[SceneImage]:
+    """Scenes from the far end of the training split, which only a task of thousands reaches."""
+    meanings, rng = _all_meanings(DOMAINS[domain]), fixed_rng(f"{domain}/spare")
+    last = _share(domain, "train")[::-1][:count]
+    return [SceneImage(domain, _arrange(meanings[index], rng)) for index in last]
+
+
+def _share(domain: str, split: str) -> np.ndarray:
+    order = fixed_rng(domain).permutation(len(_all_meanings(DOMAINS[domain])))
+    return np.array_split(order, len(SPLITS))[SPLITS.index(split)]
 
 
 def fixed_rng(name: str) -> np.random.RandomState:

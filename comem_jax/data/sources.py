@@ -15,6 +15,7 @@ from comem_jax.data.discovery import contents
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import admitted, screened
+from comem_jax.data.splits import SPLITS
 from comem_jax.data.stream import Entry, find_task, find_tasks
 from comem_jax.data.task_reader import read_task
 from comem_jax.types import AnnotatedCaption, Example, Question, Statement, Task, UserError
@@ -102,13 +103,17 @@ def read_options(data: Any) -> ReadOptions:
     return ReadOptions(**{field.name: data[field.name] for field in fields(ReadOptions)})
 
 
-def reopen(source: Mapping[str, Any]) -> Task | None:
+def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | None:
     """The held-out splits of the task with this `Task.source`; None if it is no longer there."""
     if "path" not in source:
         return builtin.task(source) if source else None
     try:
-        found = benchmarks.reopen(source) if "protocol" in source else _read_again(source)
-        return found and screened(found, HELD_OUT)
+        found = (
+            benchmarks.reopen(source)
+            if "protocol" in source
+            else _read_again(source, with_training)
+        )
+        return found and screened(found, SPLITS if with_training else HELD_OUT)
     except UserError:
         return None
 
@@ -142,10 +147,10 @@ def _supplied_with(text: str) -> list[Any]:
     return [text.triplets] if isinstance(text, AnnotatedCaption) else []
 
 
-def _read_again(source: Mapping[str, Any]) -> Task:
+def _read_again(source: Mapping[str, Any], with_training: bool) -> Task:
     path, options = Path(source["path"]), ReadOptions(**source["options"])
     years, whole = source["years"], source["whole"]
-    return read_task(path, options, years=years, whole=whole, held_out_only=True)
+    return read_task(path, options, years=years, whole=whole, held_out_only=not with_training)
 
 
 def _no_such_task(root: Path, missing: list[str], found: Iterable[str]) -> UserError:

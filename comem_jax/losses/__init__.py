@@ -10,6 +10,7 @@ from comem_jax.losses.distillation import (
     similarity_distillation,
 )
 from comem_jax.losses.generation import (
+    coverage_radius,
     hull_distance,
     relation_mmd,
     relative_error,
@@ -20,6 +21,7 @@ from comem_jax.losses.masking import masked_mean, masked_softmax
 
 __all__ = [
     "candidate_entropy",
+    "coverage_radius",
     "cross_entropy",
     "feature_distillation",
     "hull_distance",

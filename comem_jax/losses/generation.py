@@ -6,6 +6,7 @@ to the anchors' own scale, since features at the cut are not unit vectors.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from comem_jax.losses.masking import masked_mean
@@ -88,6 +89,19 @@ def hull_distance(samples: Array, anchors: Array, mask: Array, iterations: int =
     weights, _ = jax.lax.fori_loop(0, iterations, improve, (start, start))
     gap = jnp.square(points - weights @ corners).sum(-1)
     return jnp.where(mask.any(), jnp.sqrt(gap / _mean_square_norm(anchors, mask) + _TINY), 0)
+
+
+def coverage_radius(features: np.ndarray, anchors: np.ndarray, most: int = 512) -> float:
+    """The r_B of Lemma 1: the largest `hull_distance` of `features` [N, D] to `anchors` [A, D].
+
+    It takes at most `most` of each, in one shape, so that it is cheap and compiles once.
+    """
+    spaced = features[np.linspace(0, len(features), most, endpoint=False, dtype=int)]
+    corners = np.resize(anchors[:most], (most, anchors.shape[1])).astype(np.float32)
+    return float(_hull_distance(spaced, corners, np.arange(most) < len(anchors)).max())
+
+
+_hull_distance = jax.jit(hull_distance)
 
 
 def support_hull(distances: Array, mask: Array, margin: float) -> jax.Array:

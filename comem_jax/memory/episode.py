@@ -1,9 +1,10 @@
 """What one task leaves in the memory, and how that shrinks as later tasks need room."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -71,6 +72,30 @@ class Episode:
         values: dict[str, Any] = {**snapshot.facts, **snapshot.arrays, "concepts": concepts}
         return cls(**values)
 
+    def without(self, concepts: Container[Concept], relations: Sequence[int] = ()) -> Self:
+        """Less those concepts and relations, and every count and vector that stands for one."""
+        stays = np.array([concept not in concepts for concept in self.concepts], bool)
+        members, owners = self.reservoirs.T
+        kept = ~np.isin(np.arange(len(self.anchors)), members[~stays[owners]])
+        node, anchor = np.cumsum(stays, dtype=np.int32) - 1, np.cumsum(kept, dtype=np.int32) - 1
+
+        pairs = self.cooccurrences[stays[self.cooccurrences[:, :2]].all(axis=1)]
+        lasts = stays[self.edges[:, [0, 2]]].all(axis=1) & ~np.isin(self.edges[:, 1], relations)
+        edges = self.edges[lasts]
+        pairs[:, :2], edges[:, [0, 2]] = node[pairs[:, :2]], node[edges[:, [0, 2]]]
+        return replace(
+            self,
+            concepts=tuple(compress(self.concepts, stays)),
+            counts=self.counts[stays],
+            prototypes=self.prototypes[stays],
+            cooccurrences=pairs,
+            edges=edges,
+            edge_embeddings=self.edge_embeddings[lasts[: len(self.edge_embeddings)]],
+            anchors=self.anchors[kept],
+            anchor_images=self.anchor_images[kept],
+            reservoirs=np.column_stack([anchor[members], node[owners]])[kept[members]],
+        )
+
     def within(self, budget: int, prototype_share: float, edge_share: float) -> Self:
         """This episode cut to `budget` bytes, of which anchors get all that the others leave."""
         if self.vector_bytes <= budget:
@@ -97,6 +122,15 @@ class Episode:
             anchor_images=self.anchor_images[: len(anchors)].copy(),
             reservoirs=self.reservoirs[(self.reservoirs < (len(anchors), kept)).all(axis=1)],
         )
+
+
+def packed(episodes: Sequence[Episode]) -> Snapshot:
+    return Snapshot.of(**{f"task{episode.task}": episode.snapshot() for episode in episodes})
+
+
+def unpacked(snapshot: Snapshot) -> list[Episode]:
+    episodes = [Episode.from_snapshot(snapshot.part(name)) for name in snapshot.facts]
+    return sorted(episodes, key=lambda episode: episode.task)
 
 
 def _fit(vectors: np.ndarray, budget: int) -> np.ndarray:

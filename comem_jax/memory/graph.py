@@ -17,10 +17,11 @@ class ConceptGraph:
         counts: [C] images that show each.
         vertices: by task, the vertex of each of its episode's concepts.
         links: [L, 2] a vertex and a later one, sorted.
+        together: [L] images that show both.
         npmi: [L] of the two.
         typed: [L] the sum of the counts of its edges; 0 for a pair that merely co-occurs.
         edges: [E, 3] head, relation and tail, sorted by link.
-        edge_counts: [E] images that show each.
+        edge_links, edge_counts: [E] the link of each, and the images that show it.
     """
 
     def __init__(self, episodes: Sequence[Episode], half_life: float) -> None:
@@ -43,15 +44,15 @@ class ConceptGraph:
         self._keys, link_of = np.unique(self._key(heads, tails), return_inverse=True)
         first, second = np.divmod(self._keys, len(vertex))
         self.links, is_typed = np.column_stack([first, second]), relations >= 0
-        together = np.bincount(link_of, counts * ~is_typed)
-        self.npmi = npmi(together, self.counts[first], self.counts[second], images)
+        self.together = np.bincount(link_of, counts * ~is_typed)
+        self.npmi = npmi(self.together, self.counts[first], self.counts[second], images)
         self.typed = np.bincount(link_of, counts * is_typed)
 
         sizes = (max(len(self.links), 1), relations.max(initial=0) + 1, 2)
         found = link_of[is_typed], relations[is_typed], (heads > tails)[is_typed]
         kinds, kind_of = np.unique(np.ravel_multi_index(found, sizes), return_inverse=True)
-        self._edge_links, relation, flipped = np.unravel_index(kinds, sizes)
-        head, tail = (self.links[self._edge_links, side] for side in (flipped, 1 - flipped))
+        self.edge_links, relation, flipped = np.unravel_index(kinds, sizes)
+        head, tail = (self.links[self.edge_links, side] for side in (flipped, 1 - flipped))
         self.edges = np.column_stack([head, relation, tail])
         self.edge_counts = np.bincount(kind_of, counts[is_typed])
 
@@ -65,7 +66,7 @@ class ConceptGraph:
     def edges_between(self, first: np.ndarray, second: np.ndarray) -> list[int]:
         """The rows of `edges` that join any of these pairs of vertices."""
         links, exists = self._find(first, second)
-        spans = self._edge_links.searchsorted(links[exists, None] + (0, 1))
+        spans = self.edge_links.searchsorted(links[exists, None] + (0, 1))
         return [row for start, stop in spans.tolist() for row in range(start, stop)]
 
     def _find(self, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from comem_jax.memory.episode import STORED, Episode, allowances
+from comem_jax.memory.episode import STORED, Episode, allowances, packed, unpacked
 from comem_jax.memory.graph import ConceptGraph
 from comem_jax.memory.settings import MemorySettings
 from comem_jax.memory.synonyms import find_synonyms, rename
@@ -50,11 +50,10 @@ class ConceptMemory:
         self._hold([e.within(n, settings.prototype_share, settings.edge_share) for e, n in shares])
 
     def snapshot(self) -> Snapshot:
-        return Snapshot.of(**{f"task{e.task}": e.snapshot() for e in self.episodes})
+        return packed(self.episodes)
 
     def restore(self, snapshot: Snapshot) -> None:
-        episodes = [Episode.from_snapshot(snapshot.part(name)) for name in snapshot.facts]
-        self._hold(sorted(episodes, key=lambda episode: episode.task))
+        self._hold(unpacked(snapshot))
 
     @property
     def concepts(self) -> list[Concept]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import zip_longest
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -43,18 +44,20 @@ class Sampler:
         heads, relations, tails = graph.edges.T
         self._roles = np.zeros((1 + relations.max(initial=0), 2, self._concepts), dtype=bool)
         self._roles[relations, 0, heads] = self._roles[relations, 1, tails] = True
+        self._rare_concepts = graph.counts <= _rarest_fifth(graph.counts)
+        self._rare_edge_count = _rarest_fifth(graph.edge_counts)
 
     def sample(self, rng: np.random.Generator) -> tuple[SubgraphBatch, dict[str, float]]:
         """One batch, and statistics of the draw. An empty memory gives all padding."""
-        batch = self._padding()
-        accepted = [
-            self._fill(batch, row, task, rng) for row, task in enumerate(self._choose_tasks(rng))
-        ]
+        batch, seen = self._padding(), defaultdict[str, list](list)
+        for row, task in enumerate(self._choose_tasks(rng)):
+            for name, values in self._fill(batch, row, task, rng).items():
+                seen[name] += values
         if batch.node_mask.any():
             self._fill_vocabulary(batch, rng)
             self._fill_negatives(batch, rng)
         return batch, {
-            "sampler/acceptance": float(np.mean(accepted or [False])),
+            **{f"sampler/{name}": fmean(values) for name, values in seen.items() if values},
             "sampler/nodes": float(batch.node_mask.sum(1).mean()),
             "sampler/edges": float(batch.edge_mask.sum(1).mean()),
         }
@@ -69,8 +72,13 @@ class Sampler:
         domains = [self._finished[index] for index in order]
         return current + [steps[rng.integers(len(steps))] for steps in domains]
 
-    def _fill(self, batch: Any, row: int, task: TaskGraph, rng: np.random.Generator) -> bool:
-        """Writes one subgraph. It grows from a random anchor, so that none goes unrehearsed."""
+    def _fill(
+        self, batch: Any, row: int, task: TaskGraph, rng: np.random.Generator
+    ) -> dict[str, list]:
+        """Writes one subgraph, and returns Table 6's measures of it.
+
+        It grows from a random anchor, so that none goes unrehearsed.
+        """
         episode = task.episode
         first = int(rng.integers(len(episode.anchors)))
         if names := episode.nodes_of(first):
@@ -95,7 +103,8 @@ class Sampler:
         batch.node_mask[row, : len(nodes)] = True
         batch.first_part[row, rng.permutation(len(nodes))[: len(nodes) // 2]] = True
 
-        for slot, (_, *edge) in enumerate(task.edges(nodes)[: self.settings.max_edges]):
+        edges = task.edges(nodes)[: self.settings.max_edges]
+        for slot, (_, *edge) in enumerate(edges):
             head, tail = nodes.index(edge[0]), nodes.index(edge[2])
             batch.edges[row, slot] = head, edge[1], tail
             batch.edge_mask[row, slot] = True
@@ -104,7 +113,12 @@ class Sampler:
             if (stored := task.embedded_edges.get(tuple(edge))) is not None:
                 batch.edge_embeddings[row, slot] = episode.edge_embeddings[stored]
                 batch.embedded[row, slot] = True
-        return accepted
+        return {
+            "acceptance": [accepted],
+            "prototype_distance": task.prototype_distances(nodes),
+            "rare_concepts": self._rare_concepts[task.vertices[nodes]].tolist(),
+            "rare_relations": [count <= self._rare_edge_count for count, *_ in edges],
+        }
 
     def _fill_vocabulary(self, batch: Any, rng: np.random.Generator) -> None:
         """Lists the batch's concepts and then random others, and renumbers the nodes to match."""
@@ -165,3 +179,7 @@ class Sampler:
             finished=np.zeros(m, bool),
             kinds=np.zeros(m, np.int32),
         )
+
+
+def _rarest_fifth(counts: np.ndarray) -> float:
+    return float(np.quantile(counts, 0.2)) if len(counts) else 0.0

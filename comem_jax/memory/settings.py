@@ -12,6 +12,7 @@ class MemorySettings:
     paired: bool
     pool_size: int
     noise: float
+    secret_noise: bool
     keep_unnamed: bool
     prototype_rate: float
     anchor_decay: float

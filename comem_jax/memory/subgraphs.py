@@ -6,6 +6,7 @@ from itertools import combinations
 
 import igraph
 import numpy as np
+from scipy.spatial.distance import pdist
 
 from comem_jax.memory.episode import Episode
 from comem_jax.memory.graph import ConceptGraph
@@ -97,6 +98,12 @@ class TaskGraph:
             -_square_distances(self.episode.prototypes[list(nodes)]) / self._bandwidth
         )
         return quality[:, None] * (likeness + 1e-9 * np.eye(len(nodes))) * quality
+
+    def prototype_distances(self, nodes: Sequence[int]) -> list[float]:
+        """Between every two of `nodes`, with their prototypes scaled to length 1."""
+        looks = self.episode.prototypes[list(nodes)].astype(np.float32)
+        looks /= np.linalg.norm(looks, axis=1, keepdims=True).clip(1e-12)
+        return pdist(looks).tolist()
 
     def edges(self, nodes: Sequence[int]) -> list[tuple[float, int, int, int]]:
         """The typed edges among `nodes` as (count, head, relation, tail), most frequent first."""

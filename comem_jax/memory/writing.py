@@ -31,20 +31,24 @@ def write_episode(
 
     anchors = task_anchors(task, evidence, features, earlier, settings)
     vectors = np.reshape([anchor.feature for anchor in anchors], (-1, features.shape[1]))
-    if settings.noise and anchors:
-        vectors = vectors + settings.noise * features.std(axis=0) * rng.normal(size=vectors.shape)
     edges, embeddings = _edges(evidence.triplets, features, settings.pool_size)
+
+    def stored(means: np.ndarray, parts: np.ndarray) -> np.ndarray:
+        if settings.noise and len(means):
+            means = means + settings.noise * parts.std(axis=0) * rng.normal(size=means.shape)
+        return means.astype(STORED)
+
     return Episode(
         task=task,
         domain=domain,
         images=len(features),
         concepts=evidence.concepts,
         counts=shown.sum(axis=0, dtype=np.int32),
-        prototypes=prototypes(evidence, settings).astype(STORED),
+        anchors=stored(vectors, features),
+        prototypes=stored(prototypes(evidence, settings), evidence.grounded),
         cooccurrences=_cooccurrences(shown),
         edges=edges,
-        edge_embeddings=embeddings.astype(STORED),
-        anchors=vectors.astype(STORED),
+        edge_embeddings=stored(embeddings, features),
         anchor_images=np.array([len(anchor.images) for anchor in anchors], np.int32),
         reservoirs=_reservoirs(anchors, shown, settings.paired),
         kind=evidence.kind,

@@ -1,32 +1,95 @@
 """What the loop asks of a method. The defaults add nothing, which is plain fine-tuning."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from comem_jax.backbones import Heads, ModelShape
+from comem_jax.backbones import ModelShape
 from comem_jax.randomness import Seeds
-from comem_jax.tasks import Model
-from comem_jax.types import Encoder, LabelledBatch, PairBatch, Snapshot, Task
+from comem_jax.tasks import Model, Predictor
+from comem_jax.types import KIND_NAMES, Array, Encoder, LabelledBatch, PairBatch, Snapshot, Task
 
-Params = dict[str, Any]  # modules by optimizer group; `Model.of` picks out those that are served
+Params = dict[str, Any]  # modules by optimizer group
 RealBatch = PairBatch | LabelledBatch
 Scalars = dict[str, jax.Array]
 Statistics = dict[str, float]
 
 
+def served(params: Params) -> Params:
+    """The groups that make up the model, as against a method's own networks."""
+    return {group: params[group] for group in ("student", "trunks", "fusion") if group in params}
+
+
+def through(trunks: Callable | None, pairs: Any, inputs: Any) -> Any:
+    """`pairs` with their features from `trunks`. Without those, they are right as they are."""
+    if trunks is None:
+        return pairs
+    images, texts = trunks(inputs)
+    return pairs._replace(images=images, texts=texts)
+
+
+class Step(NamedTuple):
+    """What a method sees of one step, on the device."""
+
+    params: Params
+    teacher: Model
+    kind: str
+    pairs: RealBatch
+    before: RealBatch  # the same pairs at the cut as the task began, which is the teacher's view
+    drawn: Any = None  # from `Method.draw`
+    carried: Any = None  # from `Method.carry`, and then from `Method.advance`
+    ends_epoch: Array | bool = False
+    # From `Encoder.inputs` to image and text features, where the trunks train.
+    trunks: Callable[[Any], tuple[jax.Array, jax.Array]] | None = None
+
+    @property
+    def student(self) -> Model:
+        return Model.of(self.params)
+
+
+class Trained(NamedTuple):
+    """A task's training, once its last step is taken.
+
+    Attributes:
+        start, end: the `served` weights.
+        gradients: yields the task loss's gradient at `end`, for each batch of one epoch.
+    """
+
+    start: Params
+    end: Params
+    carried: Any
+    gradients: Callable[[], Iterator[Params]]
+
+
+class Stored(NamedTuple):
+    """Vectors that a method keeps: image features at the cut, and perhaps text features beside."""
+
+    task: int | None  # the position of the task that they are from, if that is known
+    name: str
+    vectors: np.ndarray
+
+
 class Method:
     """A continual learning method. The loop owns the data, the optimizer and the task loss.
 
-    `terms` runs on the device, inside the jitted step. Everything else runs on the host.
+    `terms` and `advance` are pure, and run inside the jitted step. The rest runs on the host, in
+    the order in which it is listed.
+
+    Args:
+        pretrained: the model before any task, with its own trunks.
     """
 
     all_at_once = False  # whether to train on the whole stream together
+    stores_data = False  # whether its `snapshot` has anything of the examples
+    kinds: tuple[str, ...] = KIND_NAMES  # of task, that it can learn
 
-    def __init__(self, config: ConfigDict, shape: ModelShape, encoder: Encoder) -> None:
-        self.config, self.shape, self.encoder = config, shape, encoder
+    def __init__(
+        self, config: ConfigDict, shape: ModelShape, encoder: Encoder, pretrained: Predictor
+    ) -> None:
+        self.config, self.shape, self.encoder, self.pretrained = config, shape, encoder, pretrained
 
     def check(self) -> None:
         """Raises `UserError` if something that the method will need is missing or wrong."""
@@ -35,32 +98,35 @@ class Method:
         """The method's own trainable modules, by optimizer group. They last across tasks."""
         return {}
 
-    def start_task(self, task: Task, teacher: Heads, seeds: Seeds) -> Statistics:
+    def start_task(self, task: Task, teacher: Predictor, seeds: Seeds) -> Statistics:
         return {}
 
-    def draw(self, seeds: Seeds, step: int) -> tuple[Any, Statistics]:
-        """What `terms` needs in this step: a pytree whose shapes never change."""
-        return None, {}
+    def carry(self, start: Params) -> Any:
+        """A pytree for the step to keep during this task, given the `served` weights."""
+        return None
 
     def weights(self, epoch: int) -> dict[str, float]:
         """The weight of each of `terms`."""
         return {}
 
-    def terms(
-        self, params: Params, teacher: Model, pairs: RealBatch, drawn: Any
-    ) -> tuple[Scalars, Scalars]:
-        """The loss terms to add to the task's, unweighted, and statistics to log. Pure."""
+    def draw(self, seeds: Seeds, step: int) -> tuple[Any, Statistics]:
+        """What `terms` needs in this step: a pytree whose shapes hold for the whole task."""
+        return None, {}
+
+    def terms(self, step: Step) -> tuple[Scalars, Scalars]:
+        """The loss terms to add to the task's, unweighted, and statistics to log."""
         return {}, {}
 
-    def trunk_terms(self, before: RealBatch, now: RealBatch) -> Scalars:
-        """More terms, where the trunks train. `before` has the features as the task began. Pure."""
-        return {}
+    def advance(self, step: Step) -> Any:
+        """What to carry into the next step. `step.params` are updated by now."""
+        return step.carried
 
-    def end_task(self, student: Heads, seeds: Seeds) -> Statistics:
-        """The last chance to use the task's data. No example may be kept past it.
+    def consolidate(self, trained: Trained) -> Params:
+        """The `served` weights that the task leaves."""
+        return trained.end
 
-        Where the trunks train, `encoder` has the student's by now.
-        """
+    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
+        """The last chance to use the task's data. `encoder` has the student's trunks by now."""
         return {}
 
     def snapshot(self) -> Snapshot:
@@ -73,3 +139,7 @@ class Method:
     def memory_summary(self) -> dict[str, int]:
         """What is stored of earlier tasks. `bytes` counts against `memory.budget_mb`."""
         return {"bytes": 0}
+
+    def stored_vectors(self) -> list[Stored] | None:
+        """For `comem audit`; None if the memory is not of that sort."""
+        return None

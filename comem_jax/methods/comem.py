@@ -2,20 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from comem_jax import concepts, hosts
-from comem_jax.backbones import Heads, ModelShape, image_embeddings, text_embeddings
-from comem_jax.losses import candidate_entropy, relative_error
+from comem_jax.backbones import Heads, image_embeddings, text_embeddings
+from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
-from comem_jax.methods.base import Method, Params, RealBatch, Scalars, Statistics
+from comem_jax.methods.base import Method, Params, Scalars, Statistics, Step, Stored
 from comem_jax.methods.comem_objective import TERMS, Replay, build_networks, replay_terms
 from comem_jax.randomness import Seeds
-from comem_jax.tasks import KINDS, Model
-from comem_jax.types import Concept, Encoder, Snapshot, Task
+from comem_jax.tasks import KINDS, Predictor
+from comem_jax.types import Concept, Snapshot, Task
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +25,11 @@ _KEPT = ("memory", "verifier", "extractor")
 class CoMem(Method):
     """The host's side of the method. `comem_objective.py` has the device's."""
 
-    def __init__(self, config: ConfigDict, shape: ModelShape, encoder: Encoder) -> None:
-        super().__init__(config, shape, encoder)
+    stores_data = True
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        config, shape, encoder = self.config, self.shape, self.encoder
         self.anchor_width = shape.image.width + config.memory.paired * shape.text.width
         self.memory = ConceptMemory(MemorySettings(**config.memory))
         self.extractor = concepts.Extractor(
@@ -46,16 +49,16 @@ class CoMem(Method):
     def networks(self, rng: np.random.Generator) -> Params:
         return build_networks(self.config, self.shape.embedding_width, self.anchor_width, rng)
 
-    def start_task(self, task: Task, teacher: Heads, seeds: Seeds) -> Statistics:
+    def start_task(self, task: Task, teacher: Predictor, seeds: Seeds) -> Statistics:
         """Induction. The teacher is frozen, so once a task gives what every epoch would."""
-        self._task, self._is_first = task, not seeds.position
+        self._task, self._is_first, heads = task, not seeds.position, teacher.model.heads
         self._sample = self._observe(seeds)
         warning = concepts.parser_warning(self._sample.triplet_share)
         if warning and task.kind != "vqa":  # a question seldom states a relation
             logger.warning("%r: %s", task.name, warning)
-        self.verifier.fit(self._sample, teacher, seeds)
-        self._verdict = self.verifier.verify(self._sample, teacher)
-        self._remember(teacher, seeds)
+        self.verifier.fit(self._sample, heads, seeds)
+        self._verdict = self.verifier.verify(self._sample, heads)
+        self._remember(heads, seeds)
 
         sampling = SamplerSettings(**self.config.sampler)
         self._sampler = Sampler(self.memory, sampling, seeds.position, self.anchor_width)
@@ -64,7 +67,7 @@ class CoMem(Method):
         self._relations = np.resize(
             relations, (self.config.concepts.max_relations, relations.shape[1])
         )
-        self._threshold = self._replay_threshold(teacher, seeds.position)
+        self._threshold = self._replay_threshold(heads, seeds.position)
         return self._verdict.statistics | {"parser/triplet_share": self._sample.triplet_share}
 
     def draw(self, seeds: Seeds, step: int) -> tuple[Replay, Statistics]:
@@ -85,37 +88,35 @@ class CoMem(Method):
             weights["trunk"] = 0 if self._is_first else loss.trunk
         return weights
 
-    def terms(
-        self, params: Params, teacher: Model, pairs: RealBatch, drawn: Replay
-    ) -> tuple[Scalars, Scalars]:
-        terms, statistics = replay_terms(
-            params, teacher, drawn, self.config, self.shape.image.width
-        )
+    def terms(self, step: Step) -> tuple[Scalars, Scalars]:
+        config, width = self.config, self.shape.image.width
+        terms, statistics = replay_terms(step.params, step.teacher, step.drawn, config, width)
         # The compiler removes the work behind a term that is not returned.
-        return {name: term for name, term in terms.items() if self.config.loss[name]}, statistics
+        terms = {name: term for name, term in terms.items() if config.loss[name]}
+        if step.trunks:  # replay enters above them, so they are held still on the data at hand
+            now, before = step.pairs, step.before
+            images = relative_error(now.images, before.images, now.mask)
+            terms["trunk"] = images + relative_error(now.texts, before.texts, now.mask)
+        return terms, statistics
 
-    def trunk_terms(self, before: RealBatch, now: RealBatch) -> Scalars:
-        """Replay enters above the trunks, so they are held still on the only data at hand."""
-        images = relative_error(now.images, before.images, now.mask)
-        return {"trunk": images + relative_error(now.texts, before.texts, now.mask)}
-
-    def end_task(self, student: Heads, seeds: Seeds) -> Statistics:
+    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
         """Rechecks the queue with the next teacher, then lets go of everything per image."""
         settings, statistics = self.verifier.settings, {}
         if has_moved := self.config.tune != "head":  # what is stored must be the new trunks'
             self._sample = self._observe(seeds)
         if has_moved or settings.recheck or settings.model == "student":
-            second = self.verifier.verify(self._sample, student)
+            second = self.verifier.verify(self._sample, student.model.heads)
             stands_alone = has_moved or settings.model == "student"
             self._verdict = second if stands_alone else self._verdict.rechecked(second)
             statistics = self._verdict.statistics
-            self._remember(student, seeds)
+            self._remember(student.model.heads, seeds)
         if not len(self.memory.episodes[-1].anchors):
             logger.warning(
                 "Nothing of %r is in the memory, so it will not be rehearsed. That takes at least "
                 "memory.pool_size images, and room in memory.budget_mb.",
                 self._task.name,
             )
+        statistics = statistics | self._coverage()
         del self._task, self._sample, self._verdict, self._sampler
         return statistics
 
@@ -128,6 +129,13 @@ class CoMem(Method):
 
     def memory_summary(self) -> dict[str, int]:
         return self.memory.summary()
+
+    def stored_vectors(self) -> list[Stored]:
+        return [
+            Stored(episode.task, name, getattr(episode, name))
+            for episode in self.memory.episodes
+            for name in ("anchors", "prototypes", "edge_embeddings")
+        ]
 
     def _observe(self, seeds: Seeds) -> concepts.Sample:
         settings, kind = self.verifier.settings, KINDS[self._task.kind]
@@ -146,6 +154,9 @@ class CoMem(Method):
 
     def _remember(self, heads: Heads, seeds: Seeds) -> None:
         """Devices may round differently, so one host writes the memory, and the others copy it."""
+        is_secret = (
+            self.config.memory.secret_noise
+        )  # unseeded, NumPy takes 128 bits from the system
 
         @hosts.from_lead
         def written() -> Snapshot:
@@ -154,13 +165,23 @@ class CoMem(Method):
                 self._task.name,
                 self._verdict.evidence(self._sample),
                 lambda words: text_embeddings(heads, self._prompt_features(words)),
-                seeds.rng("anchor noise"),
+                np.random.default_rng() if is_secret else seeds.rng("anchor noise"),
             )
             return self.memory.snapshot()
 
         snapshot = written()
         if not hosts.is_lead():
             self.memory.restore(snapshot)
+
+    def _coverage(self) -> Statistics:
+        """Lemma 1's radius, measured on this task while its data is at hand."""
+        sample, anchors = self._sample, self.memory.episodes[-1].anchors
+        features = np.concatenate([sample.image_features, sample.text_features], axis=1)
+        if not len(anchors):
+            return {}
+        return {
+            "memory/coverage_radius": coverage_radius(features[:, : self.anchor_width], anchors)
+        }
 
     def _prompt_features(self, words: Sequence[Concept]) -> np.ndarray:
         return self.encoder.texts([concepts.prompt(word) for word in words])

@@ -99,7 +99,11 @@ class _Rehearsal:
         # [M, E, 2] the vocabulary positions of each edge's head and tail
         self.ends = jax.vmap(jnp.take)(batch.nodes, batch.edges[..., ::2])
 
-        inputs = (self._condition(batch.node_mask), batch.anchors, batch.anchor_mask)
+        anchors, mask = batch.anchors, batch.anchor_mask
+        if not config.replay.node_anchors:  # all start alike, and only their words set them apart
+            anchors = jnp.broadcast_to(anchors[:, 0], (len(mask), *anchors[:, 0].shape))
+            mask = mask[:, 0] & (batch.kinds[:, None] == batch.kinds)
+        inputs = (self._condition(batch.node_mask), anchors, mask)
         mean, noise = self.generator.mean(*inputs), self.generator.noise(*inputs, replay.key, count)
         self.generated = mean[:, None] + noise  # [M, S, D]
 
@@ -125,6 +129,7 @@ class _Rehearsal:
             # NaN marks a rate that this step cannot measure, and is left out of the logs.
             rate = kept.sum() / self.finished.sum()
             statistics["gate/replay_pass"] = jnp.where(words.any(), rate, jnp.nan)
+            statistics["replay/filtered"] = 1 - statistics["gate/replay_pass"]
 
         features = losses.feature_distillation(old_images, self.images, kept)
         if config.memory.paired:
@@ -218,12 +223,12 @@ class _Rehearsal:
             targets = jnp.concatenate([targets, stop_gradient(edge_anchors)], axis=1)
             mask = jnp.concatenate([mask, batch.edge_mask], axis=1)
 
+        phi = (self._relation_space(self.generated), self._relation_space(targets))
+        fit = mmd = jax.vmap(losses.relation_mmd, in_axes=(0, 0, 0, 0, 0, None))(
+            self.generated, targets, mask, *phi, settings.relation_kernel
+        )
         if settings.generator_loss == "sinkhorn":
             fit = jax.vmap(losses.sinkhorn_divergence)(self.generated, targets, mask)
-        else:
-            phi = (self._relation_space(self.generated), self._relation_space(targets))
-            mmd = jax.vmap(losses.relation_mmd, in_axes=(0, 0, 0, 0, 0, None))
-            fit = mmd(self.generated, targets, mask, *phi, settings.relation_kernel)
         distances = jax.vmap(losses.hull_distance)(self.generated, targets, mask)
         real = jnp.any(mask, axis=1)
         terms = {
@@ -231,7 +236,13 @@ class _Rehearsal:
             "hull": losses.support_hull(distances, real[:, None], settings.hull_margin),
             "edge": edge_error,
         }
-        return terms, {"replay/hull_distance": losses.masked_mean(distances, real[:, None])}
+        return terms, {
+            "replay/mmd": jnp.sqrt(jax.nn.relu(losses.masked_mean(mmd, real))),
+            "replay/hull_distance": losses.masked_mean(distances, real[:, None]),
+            "replay/on_manifold": losses.masked_mean(
+                distances <= settings.hull_margin, real[:, None]
+            ),
+        }
 
     def _summary(self, nodes: Array, prompts: jax.Array, relations: jax.Array) -> Summary:
         """Eq. 8 for the part of each subgraph that the mask `nodes` [M, K] induces."""

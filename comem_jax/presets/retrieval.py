@@ -3,6 +3,7 @@
 python -m comem_jax.main --config=configs/retrieval.py           SigLIP B/16, about 6 minutes
 python -m comem_jax.main --config=configs/retrieval.py:smoke     no download, under a minute
 python -m comem_jax.main --config=configs/retrieval.py:paper     the paper's hyperparameters
+python -m comem_jax.main --config=configs/retrieval.py:private   a memory that gives less away
 """
 
 from collections.abc import Mapping
@@ -15,10 +16,12 @@ Changes = Mapping[str, object]  # values by dotted key
 
 DEFAULTS = {
     "seed": 42,
-    "method": "comem",  # or "finetune", "joint"
+    "method": "comem",  # or "finetune", "joint", or one of those under "rivals"
     "backbone": "google/siglip-base-patch16-224",  # a hub name, a folder, or "tiny"
     "tune": "head",  # what trains: the layers above the cut; or the trunks too, "full" or "lora"
     "cache_gb": 20.0,  # cap on the feature cache under $COMEM_CACHE; 0 writes nothing to it
+    "keep_features": True,  # else a task's entries leave that cache when the task ends
+    "report": True,  # write report.html and plots/ when the run ends
     "profile_steps": 0,  # trace this many steps, after the first, into the workdir's tensorboard/
     "data": {
         "root": "",  # a folder with a subfolder or file per task; empty for the built-in scenes
@@ -134,7 +137,8 @@ DEFAULTS = {
         "anchors_per_concept": 8,
         "paired": True,  # an anchor holds an image's and its caption's feature; else one token
         "pool_size": 5,  # different images averaged into each stored vector, at least
-        "noise": 0.0,  # added once to each anchor, in units of the features' deviation
+        "noise": 0.0,  # added once to each stored vector, in units of the features' deviation
+        "secret_noise": False,  # draw it from the system and not from the seed, which is saved
         "keep_unnamed": True,  # also make anchors of the images that no concept claims
         "prototype_rate": 0.1,  # alpha of Eq. 4
         "anchor_decay": 0.95,  # lambda of Eq. 5, for each task of age
@@ -164,6 +168,7 @@ DEFAULTS = {
         "stop_gradient": True,  # only Eq. 10 and 11 train the generator
         "generator_loss": "mmd",  # or "sinkhorn"
         "relation_kernel": 0.5,  # lambda_rel of Eq. 10; 0 for a plain RBF kernel
+        "node_anchors": True,  # else a subgraph's words alone must steer the generator to its own
         "edge_anchors": True,  # whether Z_S has them
         "hull_margin": 0.1,  # delta of Eq. 11, relative to the anchors' norm
         "rank": 64,  # of h_S
@@ -173,6 +178,23 @@ DEFAULTS = {
         "generator_hidden": 128,
         "aggregator_rate": 1e-4,  # the other two optimizer groups' peak learning rates
         "generator_rate": 2e-4,
+    },
+    "rivals": {  # docs/rivals.md; a setting that is named after a loss term is its weight
+        "reference": "",  # outside images and texts for zscl and zaf; empty for the built-in scenes
+        "reference_images": 256,  # the most that are taken of those
+        "lwf": {"distillation": 0.5, "temperature": 2.0},
+        "ewc": {"penalty": 5000.0},
+        "er": {"replay": 1.0},
+        "derpp": {"replay": 0.5, "logits": 0.1},
+        "wise_ft": {"share": 0.5},  # of each task's change to the weights, that is kept
+        "modx": {"alignment": 20.0},
+        "zscl": {"distillation": 1.0, "penalty": 1.0},
+        "ctp": {"momentum": 1.0, "topology": 1.0, "queue": 1024},
+        "cclip": {"consolidation": 1.0, "share": 0.5, "hidden": 512},
+        "pair_distill": {"distillation": 10.0, "outputs": 10.0},
+        "gaussian": {"distillation": 10.0, "outputs": 10.0},
+        "zaf": {"stability": 1.0, "rate": 0.15},  # at which the slow copy follows, in each epoch
+        "quad": {"questions": 1.0},
     },
 }
 
@@ -191,7 +213,10 @@ PRESETS: dict[str, Changes] = {
         "sampler.subgraphs": 8,
         "replay.samples": 4,
         "loss.distillation": 3.0,
+        "rivals.reference_images": 32,
     },
+    # docs/privacy.md says what this protects against, and what it does not.
+    "private": {"memory.pool_size": 20, "memory.noise": 1.0, "memory.secret_noise": True},
     # Appendix A.1.2, with the repairs in docs/method.md and none of the additions.
     # The paper trains the whole model: add --config.tune=full.
     "paper": {

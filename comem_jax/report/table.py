@@ -5,6 +5,7 @@ from typing import Any
 
 from comem_jax.display import printable
 from comem_jax.report.continual import Score, continual_metrics
+from comem_jax.report.formats import as_text
 
 _SUMMARY = ("last", "average", "transfer", "forgetting", "bwt", "fwt")
 _RUNNING = ("last", "forgetting", "bwt", "fwt")
@@ -14,17 +15,11 @@ _WIDEST = 8  # tasks; a longer stream gets a row for each in place of a column
 def score_table(results: Mapping[str, Any]) -> str:
     """The scores before and after each stage, and the continual metrics."""
     rows = _matrix(results) if len(results["tasks"]) <= _WIDEST else _row_for_each_task(results)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for label, *cells in rows
-    ]
-    lines.insert(1, "-" * len(lines[0]))
     cost = (
         f"memory {results['memory_bytes'] / 1e6:.2f} MB   "
         f"trainable parameters {results['trainable_parameters']:,}"
     )
-    return "\n".join([*lines, "", _listed(results, _SUMMARY), *_by_kind(results), cost])
+    return "\n".join([as_text(rows), "", _listed(results, _SUMMARY), *_by_kind(results), cost])
 
 
 def scores_text(scores: Mapping[str, float]) -> str:
@@ -38,9 +33,9 @@ def scores_text(scores: Mapping[str, float]) -> str:
 
 
 def _matrix(results: Mapping[str, Any]) -> list[list[str]]:
-    labels = ["zero-shot", *(f"after {name}" for name in _numbered(results["stages"]))]
+    labels = ["zero-shot", *(f"after {name}" for name in numbered(results["stages"]))]
     watched = results["watched"]
-    rows = [[_metric(results), *_numbered(results["tasks"]), "mean", *map(_watched, watched)]]
+    rows = [[_metric(results), *numbered(results["tasks"]), "mean", *map(_watched, watched)]]
     for model, scores in enumerate([results["zero_shot"], *results["scores"]]):
         mean = continual_metrics([scores], scores)["last"]
         others = [[column["zero_shot"], *column["scores"]][model] for column in watched]
@@ -52,7 +47,7 @@ def _row_for_each_task(results: Mapping[str, Any]) -> list[list[str]]:
     """Each task's score at three times, and the metrics of the stream up to that task."""
     scores, progress = results["scores"], results["progress"]
     rows = [[_metric(results), "zero-shot", "learned", "now", *_RUNNING]]
-    for j, name in enumerate(_numbered(results["tasks"])):
+    for j, name in enumerate(numbered(results["tasks"])):
         then = scores[j][j] if j < len(progress) else None
         running = [progress[j][key] if j < len(progress) else None for key in _RUNNING]
         now = scores[-1][j] if scores else None
@@ -96,7 +91,7 @@ def _number(score: Score) -> str:
     return "n/a" if score is None else f"{score:.2f}"
 
 
-def _numbered(names: Sequence[str]) -> list[str]:
+def numbered(names: Sequence[str]) -> list[str]:
     """A name that comes again is told apart by its turn: "shop", "shop #2"."""
     turns = [names[: index + 1].count(name) for index, name in enumerate(names)]
     return [printable(n) + (f" #{t}" if t > 1 else "") for n, t in zip(names, turns, strict=True)]

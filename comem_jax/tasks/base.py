@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import jax
+import numpy as np
 
 from comem_jax.data.pairs import LabelledPairs, Pairs
 from comem_jax.losses import cross_entropy
@@ -13,6 +14,12 @@ from comem_jax.tasks.model import Model, Predictor
 from comem_jax.types import LabelledBatch
 
 Scores = dict[str, float]
+
+
+def by_image(earned: Any, owners: np.ndarray) -> np.ndarray:
+    """What each text `earned`, from 0 to 1, as percentages by image that have the same mean."""
+    sums = np.bincount(owners, earned)
+    return 100 * sums * len(sums) / len(owners)
 
 
 class Kind(ABC):
@@ -41,8 +48,11 @@ class Kind(ABC):
         """The task loss of Eq. 12, on a batch from `supervised`."""
 
     @abstractmethod
+    def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
+        """Scores on one split, as percentages, and a figure [N] whose mean is the `metric`."""
+
     def evaluate(self, predictor: Predictor, pairs: Pairs) -> Scores:
-        """Scores on one split, as percentages."""
+        return self.assess(predictor, pairs)[0]
 
     def summary(self, tasks: Sequence[Scores]) -> Scores:
         """The scores of several tasks in one: by default their macro-average."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from comem_jax.data.pairs import Pairs
 from comem_jax.ranking import auprc, auroc
-from comem_jax.tasks.base import Classification, Scores
+from comem_jax.tasks.base import Classification, Scores, by_image
 from comem_jax.tasks.model import Predictor
 from comem_jax.types import Statement
 
@@ -25,7 +25,7 @@ class Matching(Classification):
     ) -> Iterator[dict[int, float]]:
         return ({int(statement.true): 1.0} for statement in texts)
 
-    def evaluate(self, predictor: Predictor, pairs: Pairs) -> Scores:
+    def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
         """A model that has learned no matching task calls the higher half of its cosines true."""
         if self.name in predictor.labels:
             margins = self.log_odds(predictor, pairs)
@@ -33,7 +33,8 @@ class Matching(Classification):
             images, texts = predictor.embedded(pairs)
             cosines = (images[pairs.caption_images] * texts[pairs.caption_texts]).sum(axis=1)
             margins = cosines - np.median(cosines)
-        return matching_scores(margins, pairs.captions, pairs.caption_images)
+        right, owners = (margins > 0) == [s.true for s in pairs.captions], pairs.caption_images
+        return matching_scores(margins, pairs.captions, owners), by_image(right, owners)
 
     def log_odds(self, predictor: Predictor, pairs: Pairs) -> np.ndarray:
         """[texts] that each is true of its image."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from comem_jax.data.pairs import Pairs
 from comem_jax.losses import info_nce
-from comem_jax.tasks.base import Kind, Scores
+from comem_jax.tasks.base import Kind, Scores, by_image
 from comem_jax.tasks.model import Model, Predictor
 from comem_jax.types import PairBatch
 
@@ -24,9 +24,9 @@ class Retrieval(Kind):
         images, texts = model.heads.embed_images(batch.images), model.heads.embed_texts(batch.texts)
         return info_nce(images, texts, batch.mask, batch.text_ids[:, None] == batch.text_ids, scale)
 
-    def evaluate(self, predictor: Predictor, pairs: Pairs) -> Scores:
+    def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
         images, texts = predictor.embedded(pairs)
-        return retrieval_scores(images, texts[pairs.caption_texts], pairs.caption_images)
+        return _assessed(images, texts[pairs.caption_texts], pairs.caption_images)
 
 
 def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> Scores:
@@ -40,12 +40,19 @@ def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) 
         texts: [captions, J] unit vectors.
         owners: [captions] the image of each.
     """
-    scores, image_ids = {}, np.arange(len(images))
-    for direction, ranks in (
-        ("image_to_text", list(_ranks(images, image_ids, texts, owners))),
-        ("text_to_image", list(_ranks(texts, owners, images, image_ids))),
+    return _assessed(images, texts, owners)[0]
+
+
+def _assessed(
+    images: np.ndarray, texts: np.ndarray, owners: np.ndarray
+) -> tuple[Scores, np.ndarray]:
+    scores, image_ids, shares = {}, np.arange(len(images)), np.zeros(len(images))
+    for direction, askers, ranks in (
+        ("image_to_text", image_ids, list(_ranks(images, image_ids, texts, owners))),
+        ("text_to_image", owners, list(_ranks(texts, owners, images, image_ids))),
     ):
         best = np.array([query[0] for query in ranks])
+        shares += by_image((best[:, None] <= _CUTOFFS).mean(axis=1), askers) / 2
         for cutoff in _CUTOFFS:
             scores[f"{direction}/R@{cutoff}"] = 100 * float(np.mean(best <= cutoff))
         precisions = [np.mean(np.arange(1, len(query) + 1) / query) for query in ranks]
@@ -54,7 +61,7 @@ def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) 
         Retrieval.metric: float(np.mean([value for name, value in scores.items() if "R@" in name])),
         "mAP": float(np.mean([value for name, value in scores.items() if "mAP" in name])),
         **scores,
-    }
+    }, shares
 
 
 def _ranks(

@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, harmonic_mean
 
+import numpy as np
+
 from comem_jax.data.pairs import Pairs
 from comem_jax.tasks.answers import accuracy, credit, normalised
-from comem_jax.tasks.base import Classification, Scores
+from comem_jax.tasks.base import Classification, Scores, by_image
 from comem_jax.tasks.model import Predictor
 from comem_jax.types import Question
 
@@ -36,12 +38,12 @@ class Vqa(Classification):
             votes = Counter(map(_meaning, question.answers))
             yield {index[a]: credit(n, votes.total()) for a, n in votes.items() if a in index}
 
-    def evaluate(self, predictor: Predictor, pairs: Pairs) -> Scores:
+    def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
         """A model that has learned no VQA task has no answer to give, and scores 0."""
-        if self.name not in predictor.labels:
-            return vqa_scores([0.0] * len(pairs.captions), pairs.captions)
-        earned = list(map(accuracy, self.answers(predictor, pairs), pairs.captions))
-        return vqa_scores(earned, pairs.captions)
+        earned = [0.0] * len(pairs.captions)
+        if self.name in predictor.labels:
+            earned = list(map(accuracy, self.answers(predictor, pairs), pairs.captions))
+        return vqa_scores(earned, pairs.captions), by_image(earned, pairs.caption_images)
 
     def answers(self, predictor: Predictor, pairs: Pairs) -> list[str]:
         """The likeliest answer to each text."""

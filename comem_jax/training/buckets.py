@@ -35,6 +35,10 @@ class BucketCheckpoints(Checkpoints):
         if upload:
             self._guarded(upload.result)
 
+    def revision(self) -> str:
+        """Checkpoints in a bucket are never replaced."""
+        return ""
+
     def _is_complete(self, path: epath.Path) -> bool:
         return (path / _COMMIT).exists()
 

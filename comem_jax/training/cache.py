@@ -4,13 +4,17 @@ import contextlib
 import io
 import logging
 import os
+import re
 import uuid
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 import platformdirs
+
+from comem_jax.types import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +44,15 @@ class ArrayCache:
     An entry is a `.npy` file followed by its CRC-32, renamed into place once written. So runs may
     share the folder without locks, and a damaged entry reads as missing. A cache that cannot be
     written costs time, never the run.
+
+    Keys say nothing of whose an entry is, so `owners/` has a list of them for each set of data.
     """
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self.folder, self.limit_bytes = folder, limit_bytes
         self._used_bytes: int | None = None  # counted at the first write
         self._writable = limit_bytes > 0
+        self._owner: tuple[Path, set[str]] | None = None  # the list in use, and what it has
 
     def get(self, key: str) -> np.ndarray | None:
         path = self._path(key)
@@ -58,6 +65,7 @@ class ArrayCache:
             return None
         with contextlib.suppress(OSError):
             path.touch()
+            self._note(key)
         return np.load(io.BytesIO(stored), allow_pickle=False)
 
     def put(self, key: str, array: np.ndarray) -> None:
@@ -69,6 +77,7 @@ class ArrayCache:
         path = self._path(key)
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
+            self._note(key)
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(stored)
             partial.replace(path)
@@ -87,6 +96,46 @@ class ArrayCache:
             self._evict()
         else:
             self._used_bytes += len(stored)
+
+    @contextlib.contextmanager
+    def on_behalf_of(self, owner: str) -> Iterator[None]:
+        """Lists every entry that is read or written within this under `owner`, a hash of data."""
+        outer, self._owner = self._owner, (self._list(owner), self._keys_of(owner))
+        try:
+            yield
+        finally:
+            self._owner = outer
+
+    def drop(self, owner: str) -> int:
+        """Removes the entries that are listed under `owner`, and says how many were there."""
+        paths = [path for path in map(self._path, self._keys_of(owner)) if path.exists()]
+        try:
+            for path in (*paths, self._list(owner)):
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot remove features from {self.folder} ({error.strerror}). Check its rights."
+            ) from error
+        self._used_bytes = None
+        return len(paths)
+
+    def _note(self, key: str) -> None:
+        if self._owner and self.limit_bytes and key not in self._owner[1]:
+            listing, keys = self._owner
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            with listing.open("a") as file:
+                file.write(f"{key}\n")
+            keys.add(key)
+
+    def _list(self, owner: str) -> Path:
+        return self.folder / "owners" / f"{owner}.txt"
+
+    def _keys_of(self, owner: str) -> set[str]:
+        try:
+            keys = self._list(owner).read_text(errors="replace").split()
+        except OSError:
+            return set()
+        return {key for key in keys if re.fullmatch(r"[\w-]+(/[\w-]+)*", key)}  # none leads outside
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.npy"

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,21 +57,35 @@ class Checkpoints:
     @hosts.from_lead
     def save(self, mark: Mark, snapshot: Snapshot) -> None:
         """Starts a save, once the one before it is done. The arrays must not change meanwhile."""
+        self._save(str(mark), snapshot)
+
+    def replace(self, mark: Mark, snapshot: Snapshot) -> None:
+        """Rewrites a checkpoint in a local folder. The old one stays until the new one is whole."""
+        self._save(f"new-{mark}", snapshot)
         self.wait()
-        arrays = snapshot.arrays
-        manifest = {name: [a.dtype.name, a.shape, _checksum(a)] for name, a in arrays.items()}
-        content = json.dumps({"arrays": manifest, "facts": snapshot.facts})
-        header = {
-            "format": FORMAT_VERSION,
-            "crc32": zlib.crc32(content.encode()),
-            **json.loads(content),
-        }
-        items = ocp.args.Composite(
-            header=ocp.args.JsonSave(header),
-            # Orbax refuses an empty array; the manifest says all that there is to say of one.
-            arrays=ocp.args.PyTreeSave({name: a for name, a in arrays.items() if a.size}),
-        )
-        self._guarded(lambda: self._write(self.folder / str(mark), items))
+        self.finish_replacing()
+
+    def finish_replacing(self) -> None:
+        """Also after a `replace` that was killed at any point."""
+        for new in list(self.folder.glob("new-task-*")):
+            if not re.fullmatch(_NAME, name := new.name.removeprefix("new-")):
+                new.rmtree()  # Orbax had not finished it
+                continue
+            (self.folder / "revision").write_text(uuid.uuid4().hex)
+            if (self.folder / name).exists():
+                (self.folder / name).rename(self.folder / f"old-{name}")
+            new.rename(self.folder / name)
+        for old in list(self.folder.glob("old-task-*")):
+            old.rmtree()
+
+    @hosts.from_lead
+    def revision(self) -> str:
+        """Changes whenever a checkpoint is replaced."""
+        path = self.folder / "revision"
+        return path.read_text() if path.exists() else ""
+
+    def remove(self, mark: Mark) -> None:
+        self._remove(self.folder / str(mark))
 
     @hosts.from_lead
     def wait(self) -> None:
@@ -130,6 +145,23 @@ class Checkpoints:
             disposable = re.fullmatch(rf"task-\d+-step-\d+|{_NAME}\.orbax-.*", path.name)
             if disposable and path.name not in kept:
                 self._remove(path)
+
+    def _save(self, name: str, snapshot: Snapshot) -> None:
+        self.wait()
+        arrays = snapshot.arrays
+        manifest = {name: [a.dtype.name, a.shape, _checksum(a)] for name, a in arrays.items()}
+        content = json.dumps({"arrays": manifest, "facts": snapshot.facts})
+        header = {
+            "format": FORMAT_VERSION,
+            "crc32": zlib.crc32(content.encode()),
+            **json.loads(content),
+        }
+        items = ocp.args.Composite(
+            header=ocp.args.JsonSave(header),
+            # Orbax refuses an empty array; the manifest says all that there is to say of one.
+            arrays=ocp.args.PyTreeSave({name: a for name, a in arrays.items() if a.size}),
+        )
+        self._guarded(lambda: self._write(self.folder / name, items))
 
     def _is_complete(self, path: epath.Path) -> bool:
         """Orbax renames a checkpoint into place. One with its own name is whole, or damaged."""

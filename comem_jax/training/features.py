@@ -60,6 +60,9 @@ class FeatureExtractor:
                 features[missing[digest]] = feature
         return features
 
+    def inputs(self, images: Sequence[ImageSource], texts: Sequence[str]) -> None:
+        """Frozen trunks never run in a step."""
+
     @cached_property
     def _on_devices(self) -> Backbone:
         model = self._devices.copies(self.backbone.model)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
+import numpy as np
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
@@ -22,13 +23,18 @@ from comem_jax.training.features import FeatureExtractor
 from comem_jax.training.interrupts import deferred_signals
 from comem_jax.training.mesh import data_mesh
 from comem_jax.training.profiling import profiled
+from comem_jax.training.reporting import write_report
 from comem_jax.training.scoreboard import Column, Scoreboard
-from comem_jax.training.trainer import Stage, Trainer
+from comem_jax.training.stage import Stage
+from comem_jax.training.trainer import Trainer
+from comem_jax.training.versions import versions
 from comem_jax.training.workdir import Workdir
 from comem_jax.trees import named_arrays
 from comem_jax.types import Snapshot, Task, UserError
 
 logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 120  # before the run's end, the report is written no more often than this
 
 
 class Run:
@@ -44,7 +50,8 @@ class Run:
         self.config, self.backbone, self.workdir = config, backbone, workdir
         if config.cache_gb:
             keep_compiled_code()
-        frozen = FeatureExtractor(backbone, feature_cache(config.cache_gb))
+        self.cache = feature_cache(config.cache_gb)
+        frozen = FeatureExtractor(backbone, self.cache)
         self.trainer = Trainer(config, backbone, frozen, data_mesh(fsdp=config.mesh.fsdp))
         self.encoder = self.trainer.encoder
         self.board = Scoreboard(config.evaluate.split, frozen, self.trainer.tuned is not None)
@@ -63,6 +70,11 @@ class Run:
         if tasks and trainer.method.all_at_once and self.stages:
             raise UserError("method=joint needs all its data at once, so it cannot add a task.")
         stages = [tasks] if tasks and trainer.method.all_at_once else [[task] for task in tasks]
+        if unfit := [task for task in tasks if task.kind not in trainer.method.kinds]:
+            raise UserError(
+                f"{unfit[0].name!r} is a {unfit[0].kind} task, and method={self.config.method} "
+                f"learns only {' and '.join(trainer.method.kinds)}. docs/rivals.md has the others."
+            )
         if stages:
             trainer.method.check()
             self._check_resumable(_identity(stages[0]) if self.unfinished else {})
@@ -70,20 +82,30 @@ class Run:
         for task in watched:
             self.board.watch(task)
         self.board.measure(len(self.stages) + 1, self.model_after)
-        self.write_reports()
+        self.write_results()
 
         step = trainer.steps + self.mark.steps
         lines = self.unfinished.facts["logged_lines"] if self.unfinished else self.logged_lines
-        kind = MetricLog if hosts.is_lead() else SilentLog
+        clock = hosts.from_lead(time.monotonic)
+        kind, reported = MetricLog if hosts.is_lead() else SilentLog, clock()
         with closing(kind(workdir.path, workdir.remote, lines, step)) as log:
             for stage in stages:
                 before = self.snapshot()
                 try:
-                    self._learn_stage(stage, before, log)
+                    identity = _identity(stage)
+                    with self.cache.on_behalf_of(identity["data"]):
+                        self._learn_stage(stage, identity, before, log)
                 except BaseException:
                     if hosts.count() == 1:  # else the others may be anywhere, or gone
                         self._fall_back(before)
                     raise
+                self._drop_features()
+                is_due = clock() - reported > _REPORT_SECONDS
+                if is_due and stage is not stages[-1]:
+                    self._write_report()
+                    reported = clock()
+        self._drop_features()
+        self._write_report()
 
     def model_after(self, stages: int) -> Predictor | None:
         """The model as it was after that many stages; None if its checkpoint is lost."""
@@ -107,6 +129,7 @@ class Run:
         return {
             "method": self.config.method,
             "stages": [stage["name"] for stage in self.stages],
+            "training_data": [stage["data"] for stage in self.stages],
             **self.board.results(len(self.stages), self.trainer.method.all_at_once),
             "memory_bytes": memory.pop("bytes"),
             "memory": memory,
@@ -116,7 +139,7 @@ class Run:
             "statistics": [stage["statistics"] for stage in self.stages],
         }
 
-    def write_reports(self) -> None:
+    def write_results(self) -> None:
         self.workdir.write_json("config.json", self.config.to_dict())
         self.workdir.write_json("results.json", self.results())
 
@@ -159,7 +182,10 @@ class Run:
             lines = metrics.read_bytes().splitlines(keepends=True)[: self.logged_lines]
             (target.path / metrics.name).write_bytes(b"".join(lines))
         self.workdir = target
-        self.write_reports()
+        for name in ("versions.json", "by_image.json"):
+            target.write_json(name, source.read_json(name))
+        self.write_results()
+        self._write_report()
 
     @property
     def learned(self) -> list[Column]:
@@ -197,8 +223,21 @@ class Run:
                 f"`comem learn NEW_WORKDIR --start-from {self.workdir.path} --data ...`."
             )
 
-    def _learn_stage(self, tasks: Sequence[Task], before: Snapshot, log: MetricLog) -> None:
-        trainer, identity, started = self.trainer, _identity(tasks), time.perf_counter()
+    def _write_report(self) -> None:
+        if self.config.report:
+            write_report(self.workdir, self.config, self.snapshot())
+
+    def _drop_features(self) -> None:
+        """Of all that is finished, since scoring may have encoded older held-out data again."""
+        if not self.config.keep_features:
+            held_out = [column.fingerprint for column in (*self.learned, *self.board.unseen)]
+            for owner in (*(stage["data"] for stage in self.stages), *held_out):
+                self.cache.drop(owner)
+
+    def _learn_stage(
+        self, tasks: Sequence[Task], identity: dict[str, str], before: Snapshot, log: MetricLog
+    ) -> None:
+        trainer, started = self.trainer, time.perf_counter()
         stage = Stage(trainer, tasks, identity["name"])
         if self.unfinished:
             stage.restore(self.unfinished)
@@ -235,7 +274,11 @@ class Run:
         trainer, first, statistics = self.trainer, len(self.stages), stage.finish()
         warn_of_idle_gates(statistics, stage.name)
         self.stages.append({**identity, "statistics": statistics})
+        self.board.by_image.clear()
         self.board.measure(len(self.stages) + 1, self.model_after)
+        shares = {key: np.round(v, 3).tolist() for key, v in self.board.by_image.items()}
+        self.workdir.write_json("by_image.json", {"stages": len(self.stages), "scores": shares})
+        self.workdir.write_json("versions.json", versions())
         self.board.note_cosines(trainer.predictor, first, len(stage.splits), stage.final_split)
 
         columns = [*self.board.tasks, *self.board.watched]
@@ -249,7 +292,7 @@ class Run:
         self.unfinished, self.logged_lines = None, log.lines
         self._save(self.mark, self.snapshot(), log)
         self.workdir.checkpoints.prune(self.config.checkpoint.keep)
-        self.write_reports()
+        self.write_results()
         own = self.board.tasks[first]
         if None not in (old_and_new := (own.headline(0), own.headline(first + 1))):
             logger.info("Learned %r: %.2f zero-shot, %.2f now.", own.name, *old_and_new)

@@ -55,6 +55,8 @@ class Scoreboard:
         unseen: a column for each of those that also tests combinations that none trains on.
         watched: a column for each evaluation-only set.
         histograms: each learned retrieval task's cosines when last seen, to refit the logits.
+        by_image: by fingerprint, the newest model's `Kind.assess` of each image. It is not saved
+            in checkpoints.
     """
 
     def __init__(self, split: str, encoder: Encoder, trunks_train: bool) -> None:
@@ -63,6 +65,7 @@ class Scoreboard:
         self.unseen: list[Column] = []
         self.watched: list[Column] = []
         self.histograms: dict[str, np.ndarray] = {}
+        self.by_image: dict[str, np.ndarray] = {}
         self._features: dict[str, Pairs | None] = {}  # by fingerprint; None once known to be gone
         self._examples: dict[str, Sequence[Example]] = {}  # likewise, only if the trunks train
         self._tuned: dict[str, Pairs | None] = {}  # as the model that was scored last sees those
@@ -119,7 +122,9 @@ class Scoreboard:
             if due and (predictor := model_of(model)) is not None:
                 for column in due:
                     if (pairs := self._pairs_for(predictor, column)) is not None:
-                        column.scores[model] = KINDS[column.kind].evaluate(predictor, pairs)
+                        column.scores[model], shares = KINDS[column.kind].assess(predictor, pairs)
+                        if model == models - 1:
+                            self.by_image[column.fingerprint] = shares
 
     def note_cosines(
         self, newest: Predictor, first: int, count: int, trained: Callable[[int], Pairs]
@@ -144,6 +149,7 @@ class Scoreboard:
             "split": self.split,
             "tasks": names,
             "kinds": kinds,
+            "held_out_data": [column.fingerprint for column in self.tasks],
             "metrics": [KINDS[kind].metric for kind in kinds],
             "zero_shot": zero_shot,
             "scores": rows,
@@ -175,7 +181,7 @@ class Scoreboard:
 
     def restore(self, snapshot: Snapshot) -> None:
         facts = copy.deepcopy(snapshot.facts)
-        self.histograms = dict(snapshot.arrays)
+        self.histograms, self.by_image = dict(snapshot.arrays), {}
         for name in _COLUMNS:
             setattr(self, name, [Column(**column) for column in facts[name]])
 
@@ -191,8 +197,9 @@ class Scoreboard:
         return column
 
     def _hold(self, column: Column, examples: Sequence[Example]) -> None:
-        pairs = Pairs.encode(examples, self.encoder) if examples else None
-        self._features[column.fingerprint] = pairs
+        self._features[column.fingerprint] = None
+        if examples:
+            self._features[column.fingerprint] = _encoded(examples, self.encoder, column)
         if self._trunks_train:
             self._examples[column.fingerprint] = examples
 
@@ -205,7 +212,7 @@ class Scoreboard:
             self._tuned[key] = None
             with suppress(BadImage):
                 if sources.fingerprint(self._examples[key]) == key:
-                    self._tuned[key] = Pairs.encode(self._examples[key], predictor.trunks)
+                    self._tuned[key] = _encoded(self._examples[key], predictor.trunks, column)
         return self._tuned[key]
 
     def _pairs(self, column: Column) -> Pairs | None:
@@ -219,6 +226,11 @@ class Scoreboard:
                     "No held-out data for %r any more: its new scores are n/a.", column.name
                 )
         return self._features[column.fingerprint]
+
+
+def _encoded(examples: Sequence[Example], encoder: Encoder, column: Column) -> Pairs:
+    with encoder.cache.on_behalf_of(column.fingerprint):
+        return Pairs.encode(examples, encoder)
 
 
 def _summaries(columns: Sequence[Column], model: int) -> dict[str, Scores | None]:

@@ -10,10 +10,10 @@ import filelock
 from etils import epath
 
 from comem_jax import hosts
-from comem_jax.files import is_remote
+from comem_jax.files import is_remote, read_json, write_whole
 from comem_jax.training.buckets import BucketCheckpoints, reaching
-from comem_jax.training.checkpoints import Checkpoints
-from comem_jax.types import UserError
+from comem_jax.training.checkpoints import Checkpoints, Mark
+from comem_jax.types import Snapshot, UserError
 
 
 class Workdir:
@@ -63,17 +63,25 @@ class Workdir:
         self.checkpoints.folder.mkdir(parents=True, exist_ok=True)
         mark.write_text("")
 
-    @hosts.from_lead
+    def newest(self, after: int | None = None) -> tuple[Mark, Snapshot]:
+        """The newest whole checkpoint, or the one at the end of task `after`."""
+        if not (marks := self.checkpoints.marks()):
+            raise UserError(f"{self.path} holds no saved run. Give the workdir of one that does.")
+        finished = [mark.tasks for mark in marks if not mark.steps]
+        if after is not None and after not in finished:
+            raise UserError(f"{self.path} has no model after task {after}. It has: {finished}.")
+        newest = self.checkpoints.load_newest(marks if after is None else [Mark(after)])
+        assert newest is not None
+        return newest
+
     def last_results(self) -> dict[str, Any]:
         """`results.json`, which may know of more than the newest whole checkpoint does."""
-        try:
-            return {**json.loads((self.path / "results.json").read_text())}
-        except (OSError, ValueError, TypeError):
-            return {}
+        return self.read_json("results.json")
+
+    @hosts.from_lead
+    def read_json(self, name: str) -> dict[str, Any]:
+        return read_json(self.path / name)
 
     @hosts.from_lead
     def write_json(self, name: str, content: Any) -> None:
-        """Replaces the file in one move, so that a reader never sees half of it."""
-        partial = self.path / f"{name}.partial"
-        partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
-        partial.replace(self.path / name)
+        write_whole(self.path / name, json.dumps(content, indent=2, allow_nan=False) + "\n")

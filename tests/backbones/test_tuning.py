@@ -35,7 +35,7 @@ def start(kind, shape=SMALL, **settings):
 
 
 def step_and_batch(tuning, inputs):
-    step = make_step(CONFIG, Method(CONFIG, SMALL, None), ONE_DEVICE, tuning)
+    step = make_step(CONFIG, Method(CONFIG, SMALL, None, None), ONE_DEVICE, tuning)
     return step, Batch(PairBatch(None, None, np.arange(4), np.ones(4, bool)), None, {}, 1.0, inputs)
 
 

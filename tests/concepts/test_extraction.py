@@ -32,7 +32,7 @@ def extractor(tmp_path, vocabulary="", **changes):
         (tmp_path / "words.toml").write_text(vocabulary, "utf-8-sig")
         changes["vocabulary"] = str(tmp_path / "words.toml")
     settings = ConceptSettings(**load_config().concepts.to_dict() | changes)
-    return Extractor(settings, ArrayCache(tmp_path / "cache", 10**8), min_captions=2)
+    return Extractor(settings, ArrayCache(tmp_path / "cache", 10**8), min_images=2)
 
 
 def said(parser, *captions):

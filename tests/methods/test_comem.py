@@ -10,8 +10,8 @@ import pytest
 
 from comem_jax.methods.comem_objective import TERMS, replay_terms
 from comem_jax.randomness import Seeds
-from comem_jax.tasks import Model
-from comem_jax.training.trainer import Stage
+from comem_jax.tasks import Model, Predictor
+from comem_jax.training.stage import Stage
 from comem_jax.trees import named_arrays
 from tests.support import quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
@@ -83,6 +83,7 @@ def test_without_the_stop_gradient_distillation_reaches_the_generator(setting):
     [
         ("replay.relation_kernel", 0.0, "generator"),
         ("replay.edge_anchors", False, "generator"),
+        ("replay.node_anchors", False, "distillation"),
         ("replay.generator_loss", "sinkhorn", "generator"),
         ("replay.hull_margin", 0.0, "hull"),
         ("replay.entropy_gate", False, "distillation"),
@@ -178,7 +179,7 @@ def test_each_verifier_switch_changes_what_is_remembered(tiny, stream, switch):
     for overrides in ({}, switch):
         method = make_trainer(tiny, quick_config(**overrides)).method
         student = jax.tree.map(lambda x: x[::-1], tiny.model.heads)
-        method.start_task(read_stream(stream)[0], tiny.model.heads, Seeds(0, 0))
-        method.end_task(student, Seeds(0, 0))
+        method.start_task(read_stream(stream)[0], method.pretrained, Seeds(0, 0))
+        method.end_task(Predictor(Model(student, {}), {}), Seeds(0, 0))
         counts.append(method.memory.episodes[0].counts.tolist())
     assert counts[0] != counts[1]

@@ -5,7 +5,8 @@ import jax
 from comem_jax.training.cache import ArrayCache, cache_root
 from comem_jax.training.features import FeatureExtractor
 from comem_jax.training.mesh import data_mesh
-from comem_jax.training.trainer import Stage, Trainer
+from comem_jax.training.stage import Stage
+from comem_jax.training.trainer import Trainer
 
 ALL_TERMS = {"loss__replay_contrast": 0.1, "loss__poe": 0.1, "loss__relation": 0.1}
 

@@ -1,0 +1,185 @@
+"""Takes concepts and tasks out of the memory in every checkpoint of a run. Weights are untouched."""
+
+import copy
+import difflib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from comem_jax.concepts.schema import RELATIONS, Relation
+from comem_jax.config import stored_config
+from comem_jax.inspecting import rebuild_report
+from comem_jax.memory import MemorySettings
+from comem_jax.memory.episode import packed, unpacked
+from comem_jax.methods import METHODS
+from comem_jax.report.atlas import Atlas
+from comem_jax.training.cache import feature_cache
+from comem_jax.training.workdir import Workdir
+from comem_jax.types import Snapshot, UserError
+
+_MEMORY = "trainer.method.memory."
+
+
+def forget(workdir: Workdir, words: Sequence[str], tasks: Sequence[str]) -> list[str]:
+    """Returns what was done and what stays, in sentences. If it is cut short, call it again.
+
+    Args:
+        words: any concept, relation or answer that has one of these as a whole word goes.
+        tasks: names, or numbers from 1.
+    """
+    if workdir.remote:
+        raise UserError("A bucket cannot replace a checkpoint safely. Copy the run to a folder.")
+    if not workdir.checkpoints.folder.exists():
+        raise UserError(f"{workdir.path} holds no saved run. Give the workdir of one that does.")
+    with workdir.writing():
+        workdir.checkpoints.finish_replacing()
+        checkpoints, newest = workdir.checkpoints, workdir.newest()[1]
+        marks, config = checkpoints.marks(), stored_config(newest.facts["run"]["config"])
+        if damaged := sorted(path.name for path in checkpoints.folder.glob("damaged-*")):
+            raise UserError(
+                f"{checkpoints.folder} has {', '.join(damaged)}, which cannot be edited and may "
+                "hold the same. Delete them or move them away, and run this again."
+            )
+        if METHODS[config.method].stores_data and config.method != "comem":
+            raise UserError(
+                f"The store of method={config.method} cannot be edited. Delete the run."
+            )
+        positions = _positions(tasks, newest)
+        _check_known(words, {name for mark in marks for name in _names(checkpoints.load(mark))})
+
+        checkpoints.prune(len(marks))
+        (report := workdir.path / "report.html").with_suffix(".html.partial").unlink(
+            missing_ok=True
+        )
+        had_report, is_named, removed = report.exists(), _matcher(words), set[str]()
+        report.unlink(missing_ok=True)
+        notes = []
+        for mark in marks:
+            checkpoint = checkpoints.load(mark)
+            removed.update(filter(is_named, _names(checkpoint)))
+            if mark.steps and any(map(is_named, _answers(checkpoint))):
+                checkpoints.remove(mark)  # its new outputs were numbered by the old answers
+                notes = ["An answer went, so an unfinished task will start again."] * (
+                    mark == marks[-1]
+                )
+            else:
+                checkpoints.replace(mark, _without(checkpoint, is_named, positions))
+
+        done = [f"Removed from {len(marks)} checkpoints: {', '.join(sorted(removed))}."] * bool(
+            removed
+        )
+        done += [_drop_task(newest, position) for position in positions]
+        if checkpoints.marks():
+            _update_results(workdir)
+        if had_report:
+            rebuild_report(workdir)
+    return [*done, *notes, *_what_stays(workdir, is_named)]
+
+
+def _matcher(words: Sequence[str]) -> Callable[[str], bool]:
+    patterns = [re.compile(rf"(?<!\w){re.escape(w.strip())}(?!\w)", re.IGNORECASE) for w in words]
+    return lambda text: any(pattern.search(text) for pattern in patterns)
+
+
+def _answers(checkpoint: Snapshot) -> list[str]:
+    return checkpoint.facts["trainer"]["params"]["labels"].get("vqa", [])
+
+
+def _names(checkpoint: Snapshot) -> Iterable[str]:
+    """Every word that a checkpoint has taken from the data."""
+    method = checkpoint.facts["trainer"]["method"]
+    yield from _answers(checkpoint)
+    for episode in method.get("memory", {}).values():
+        yield from (name for name, _ in episode["concepts"])
+    for relation in method.get("extractor", {}).get("relations", ()):
+        if Relation(*relation) not in RELATIONS:
+            yield relation[0]
+
+
+def _check_known(words: Sequence[str], names: set[str]) -> None:
+    for word in words:
+        if not word.strip() or not any(map(_matcher([word]), names)):
+            close = difflib.get_close_matches(word.lower(), names)
+            hint = f"Did you mean: {', '.join(close)}?" if close else "See `comem memory`."
+            raise UserError(f"No checkpoint has the concept {word!r}; nothing was changed. {hint}")
+
+
+def _positions(tasks: Sequence[str], checkpoint: Snapshot) -> list[int]:
+    names, found = [stage["name"] for stage in checkpoint.facts["run"]["stages"]], set()
+    for task in tasks:
+        same = [index for index, name in enumerate(names) if name == task]
+        if not (same := same or [i for i in range(len(names)) if str(i + 1) == task]):
+            raise UserError(
+                f"The run has finished no task {task!r}. Give a number, or one of: {', '.join(names)}."
+            )
+        found.update(same)
+    return sorted(found)
+
+
+def _without(
+    checkpoint: Snapshot, is_named: Callable[[str], bool], tasks: Sequence[int]
+) -> Snapshot:
+    """Answers and relations are known by their place, which a blank name keeps."""
+    edited = Snapshot(checkpoint.arrays, copy.deepcopy(checkpoint.facts))
+    answers = _answers(edited)
+    answers[:] = [f"(forgotten {i})" if is_named(a) else a for i, a in enumerate(answers)]
+    method: dict[str, Any] = edited.facts["trainer"]["method"]
+    if "memory" not in method:
+        return edited
+
+    extractor, relations = method["extractor"], []
+    for index, relation in enumerate(map(Relation._make, extractor["relations"])):
+        if relation not in RELATIONS and is_named(relation.name):
+            extractor["relations"][index] = Relation.named(
+                f"(forgotten {index})", relation.head_kind
+            )
+            relations.append(index)
+    if is_named(extractor["vocabulary"] or ""):
+        extractor["vocabulary"] = None  # only a spare copy of the user's file
+
+    episodes = unpacked(checkpoint.part("trainer").part("method").part("memory"))
+    kept = [episode for episode in episodes if episode.task not in tasks]
+    memory = packed(
+        [e.without({c for c in e.concepts if is_named(c.name)}, relations) for e in kept]
+    )
+    method["memory"] = memory.facts
+    others = {name: a for name, a in edited.arrays.items() if not name.startswith(_MEMORY)}
+    return edited._replace(arrays=others | {_MEMORY + name: a for name, a in memory.arrays.items()})
+
+
+def _drop_task(checkpoint: Snapshot, position: int) -> str:
+    """Clears its features, its held-out ones included. `joint` has all its tasks in one stage."""
+    run, scores = checkpoint.facts["run"], checkpoint.facts["scores"]
+    stage, is_joint = run["stages"][position], run["config"]["method"] == "joint"
+    columns = list(scores["tasks"]) if is_joint else [scores["tasks"][position]]
+    columns += [c for c in scores["unseen"] if is_joint or c["name"] == stage["name"]]
+    cache = feature_cache(0)
+    count = sum(map(cache.drop, [stage["data"], *(column["fingerprint"] for column in columns)]))
+    cleared = f"{count:,} entries left the feature cache {cache.folder}."
+    if not count:
+        cleared = (
+            f"{cache.folder} lists no features of it. If an older version cached some, delete it."
+        )
+    return f"Task {position + 1}, {stage['name']}, is in no memory now. {cleared}"
+
+
+def _update_results(workdir: Workdir) -> None:
+    checkpoint, results = workdir.newest()[1], workdir.last_results()
+    config = stored_config(checkpoint.facts["run"]["config"])
+    if results and (atlas := Atlas.of(checkpoint, MemorySettings(**config.memory))):
+        memory = atlas.memory.summary()
+        workdir.write_json(
+            "results.json", results | {"memory_bytes": memory.pop("bytes"), "memory": memory}
+        )
+
+
+def _what_stays(workdir: Workdir, is_named: Callable[[str], bool]) -> list[str]:
+    stays = ["The weights are not unlearned, and a later task can bring a word back."]
+    files = [workdir.path / name for name in ("config.json", "results.json")]
+    files += workdir.checkpoints.folder.glob("task-*/header/metadata")
+    if any(file.exists() and is_named(file.read_text()) for file in files):
+        stays.append(
+            "The word still stands in the workdir as a task's name, a path, a type of question or "
+            "one of this program's own terms."
+        )
+    return stays

@@ -1,0 +1,1 @@
+"""The methods that CoMem is measured against. docs/rivals.md says how faithful each is."""

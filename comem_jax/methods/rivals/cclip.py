@@ -1,0 +1,32 @@
+"""C-CLIP (Liu et al., 2025)."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from comem_jax.losses import info_nce
+from comem_jax.methods.base import Params, Scalars, Step, Trained
+from comem_jax.methods.rivals.base import Rival, blend, embedded
+from comem_jax.replay.mlp import Mlp
+
+_SAME = 1 - 1e-5  # the cosine of two copies of one image or text
+
+
+class CClip(Rival):
+    """Each projected embedding must pick out the teacher's; a share of the change is then kept."""
+
+    term_names, acts_on_first_task = ("consolidation",), True
+
+    def networks(self, rng: np.random.Generator) -> Params:
+        width = self.shape.embedding_width
+        return {"projector": Mlp(width, self.settings.hidden, width, rng, silent=True)}
+
+    def terms(self, step: Step) -> tuple[Scalars, Scalars]:
+        old = jnp.concatenate(embedded(step.teacher, step.before))
+        new = jnp.concatenate(embedded(step.student, step.pairs))
+        new += step.params["projector"](new)
+        new /= jnp.linalg.norm(new, axis=1, keepdims=True)
+        mask, scale = jnp.tile(step.pairs.mask, 2), self.config.train.logit_scale
+        return {"consolidation": 2 * info_nce(new, old, mask, old @ old.T > _SAME, scale)}, {}
+
+    def consolidate(self, trained: Trained) -> Params:
+        return blend(trained.start, trained.end, self.settings.share)

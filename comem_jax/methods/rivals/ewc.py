@@ -1,0 +1,54 @@
+"""Online Elastic Weight Consolidation (Kirkpatrick et al., 2017; Schwarz et al., 2018)."""
+
+from collections import defaultdict
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from comem_jax.methods.base import Params, Scalars, Step, Trained, served
+from comem_jax.methods.rivals.base import Rival
+from comem_jax.trees import filled_like, named_arrays
+from comem_jax.types import Snapshot
+
+
+class EWC(Rival):
+    """Adds F (w - w*)^2 / 2, where F is the sum over tasks of the mean squared batch gradient."""
+
+    term_names = ("penalty",)
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.importance: dict[str, np.ndarray] = {}
+
+    def carry(self, start: Params) -> Params:
+        """A weight that is newer than the last task, such as an answer's, has no importance."""
+        grown = {name: np.zeros_like(weights) for name, weights in named_arrays(start).items()}
+        for name, known in self.importance.items():
+            grown[name][tuple(map(slice, known.shape))] = known
+        return {"anchor": start, "importance": filled_like(start, grown)}
+
+    def terms(self, step: Step) -> tuple[Scalars, Scalars]:
+        moved = optax.tree.sub(served(step.params), step.carried["anchor"])
+        costs = jax.tree.map(lambda f, x: f * x * x, step.carried["importance"], moved)
+        return {"penalty": optax.tree.sum(costs) / 2}, {}
+
+    def consolidate(self, trained: Trained) -> Params:
+        squares, batches = defaultdict[str, Any](float), 0
+        for gradients in trained.gradients():
+            batches += 1
+            for name, gradient in named_arrays(gradients).items():
+                squares[name] += gradient**2
+        earlier = named_arrays(trained.carried["importance"])
+        self.importance = {name: old + squares[name] / batches for name, old in earlier.items()}
+        return trained.end
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(dict(self.importance), {})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.importance = dict(snapshot.arrays)
+
+    def memory_summary(self) -> dict[str, int]:
+        return {"bytes": 0, "weight_bytes": sum(f.nbytes for f in self.importance.values())}

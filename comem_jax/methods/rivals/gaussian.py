@@ -1,0 +1,77 @@
+"""Distillation on draws from one low-rank Gaussian for each task."""
+
+from typing import Any
+
+import numpy as np
+
+from comem_jax import hosts
+from comem_jax.data.pairs import Pairs
+from comem_jax.methods.base import Scalars, Statistics, Step
+from comem_jax.methods.rivals import feature_replay
+from comem_jax.methods.rivals.base import Rival
+from comem_jax.methods.rivals.feature_replay import FeaturePairs
+from comem_jax.methods.rivals.reservoir import STORED
+from comem_jax.randomness import Seeds
+from comem_jax.tasks import Predictor
+from comem_jax.types import Snapshot, Task
+
+_MOST_PAIRS = 8192  # for the fit
+
+
+class Gaussian(Rival):
+    """Tasks share the budget equally, and shed their least directions as more arrive.
+
+    Attributes:
+        fits: for each task, its kind and [1 + rank, Di + Dt]: the mean, then the scaled directions.
+    """
+
+    stores_data, term_names = True, ("distillation", "outputs")
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.fits: list[tuple[str, np.ndarray]] = []
+
+    def prepare(self, task: Task, teacher: Predictor) -> None:
+        self._task = task
+        self._factors = [(kind, fit.astype(np.float32)) for kind, fit in self.fits if len(fit)]
+
+    def draw(self, seeds: Seeds, step: int) -> tuple[FeaturePairs | None, Statistics]:
+        if not self._factors:
+            return None, {}
+        size, rng = feature_replay.replay_size(self.config), seeds.rng("replay", step)
+        counts = np.bincount(np.resize(rng.permutation(len(self._factors)), size))
+        features, kinds = [], []
+        for (kind, fit), count in zip(self._factors, counts, strict=False):
+            features.append(fit[0] + rng.standard_normal((count, len(fit) - 1), "f") @ fit[1:])
+            kinds += [kind] * count
+        return FeaturePairs.of(np.concatenate(features), kinds, self.shape.image.width, size), {}
+
+    def terms(self, step: Step) -> tuple[Scalars, Scalars]:
+        return feature_replay.distillation_terms(step, self.config), {}
+
+    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
+        pairs = Pairs.encode(self._task.train, self.encoder)
+        fit = _fitted(feature_replay.joined(pairs, seeds.rng("captions"))[:_MOST_PAIRS])
+        fits = [*self.fits, (self._task.kind, fit)]
+        rows = int(self.config.memory.budget_mb * 1e6) // (len(fits) * fit[0].nbytes)
+        self.fits = [(kind, fit[:rows].copy()) for kind, fit in fits]
+        del self._task, self._factors
+        return {}
+
+    def snapshot(self) -> Snapshot:
+        arrays = {f"task{index}": fit for index, (_, fit) in enumerate(self.fits)}
+        return Snapshot(arrays, {"kinds": [kind for kind, _ in self.fits]})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        kinds = enumerate(snapshot.facts["kinds"])
+        self.fits = [(kind, snapshot.arrays[f"task{index}"]) for index, kind in kinds]
+
+    def memory_summary(self) -> dict[str, int]:
+        return {"bytes": sum(fit.nbytes for _, fit in self.fits)}
+
+
+@hosts.from_lead
+def _fitted(features: np.ndarray) -> np.ndarray:
+    mean = features.mean(axis=0)
+    _, sizes, directions = np.linalg.svd(features - mean, full_matrices=False)
+    return np.vstack([mean, sizes[:, None] * directions / np.sqrt(len(features))]).astype(STORED)

@@ -1,0 +1,46 @@
+"""Distillation on stored feature pairs: CoMem without the graph, the pooling and the generator."""
+
+import numpy as np
+
+from comem_jax.data.pairs import Pairs
+from comem_jax.methods.base import Scalars, Statistics, Step, Stored
+from comem_jax.methods.rivals import feature_replay
+from comem_jax.methods.rivals.feature_replay import FeaturePairs
+from comem_jax.methods.rivals.reservoir import Item, ReservoirRival, packed_vectors
+from comem_jax.randomness import Seeds
+from comem_jax.tasks import Predictor
+from comem_jax.types import Task
+
+
+class PairDistill(ReservoirRival):
+    """Keeps single examples' features at the cut, in 16 bits."""
+
+    term_names = ("distillation", "outputs")
+
+    def prepare(self, task: Task, teacher: Predictor) -> None:
+        self._task = task
+
+    def draw(self, seeds: Seeds, step: int) -> tuple[FeaturePairs | None, Statistics]:
+        if not self.items:
+            return None, {}
+        size, shape = feature_replay.replay_size(self.config), self.shape
+        items = [
+            self.items[i] for i in seeds.rng("replay", step).permutation(len(self.items))[:size]
+        ]
+        features = np.concatenate([i.matrix(shape.image.width + shape.text.width) for i in items])
+        return FeaturePairs.of(features, [item.kind for item in items], shape.image.width, size), {}
+
+    def terms(self, step: Step) -> tuple[Scalars, Scalars]:
+        return feature_replay.distillation_terms(step, self.config), {}
+
+    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
+        kind, pairs = self._task.kind, Pairs.encode(self._task.train, self.encoder)
+        features = feature_replay.joined(pairs, seeds.rng("captions"))
+        self.offer(len(features), lambda i: Item(kind, vectors=packed_vectors(features[i])), seeds)
+        del self._task
+        return {}
+
+    def stored_vectors(self) -> list[Stored]:
+        width = self.shape.image.width + self.shape.text.width
+        pairs = np.reshape([item.matrix(width) for item in self.items], (-1, width))
+        return [Stored(None, "pairs", pairs)]

@@ -1,0 +1,110 @@
+"""A uniform sample of a stream, in a budget of bytes."""
+
+import json
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from comem_jax import hosts
+from comem_jax.data.in_memory import EncodedImage
+from comem_jax.methods.rivals.base import Rival
+from comem_jax.randomness import Seeds
+from comem_jax.types import Example, Question, Snapshot, Statement
+
+STORED = np.float16
+
+
+class Item(NamedTuple):
+    """What is kept of one example. Each part counts at its real size."""
+
+    kind: str
+    image: bytes = b""  # the file, as it was read
+    vectors: bytes = b""
+    texts: bytes = b""
+
+    @property
+    def size(self) -> int:
+        return len(self.image) + len(self.vectors) + len(self.texts)
+
+    @property
+    def example(self) -> Example:
+        return Example(EncodedImage(self.image), tuple(map(_text, json.loads(self.texts))))
+
+    def matrix(self, width: int) -> np.ndarray:
+        return np.frombuffer(self.vectors, STORED).reshape(-1, width).astype(np.float32)
+
+
+def packed_vectors(*vectors: np.ndarray) -> bytes:
+    return b"".join(part.astype(STORED).tobytes() for part in vectors)
+
+
+def packed_texts(*texts: str) -> bytes:
+    """With the label or the answers of each."""
+
+    def facts(text: str) -> Any:
+        if isinstance(text, Statement):
+            return [text, bool(text.true)]
+        return [text, text.answers] if isinstance(text, Question) else text
+
+    return json.dumps(list(map(facts, texts)), separators=(",", ":")).encode()
+
+
+def _text(facts: Any) -> str:
+    if isinstance(facts, str):
+        return facts
+    text, label = facts
+    return Statement(text, label) if isinstance(label, bool) else Question(text, tuple(label))
+
+
+class ReservoirRival(Rival):
+    """Every example of the stream draws a lot, and the lowest that fit the budget are kept.
+
+    That is reservoir sampling, for items of any size.
+
+    Attributes:
+        items: by rising lot.
+    """
+
+    stores_data = True
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.items: list[Item] = []
+        self._lots: list[float] = []
+
+    @hosts.from_lead
+    def _merged(
+        self, lots: list[float], item: Callable[[int], Item]
+    ) -> tuple[list[Item], list[float]]:
+        old, lots = len(self.items), self._lots + lots
+        kept, room = [], int(self.config.memory.budget_mb * 1e6)
+        for index in sorted(range(len(lots)), key=lots.__getitem__):
+            candidate = self.items[index] if index < old else item(index - old)
+            if (room := room - candidate.size) < 0:
+                break
+            kept.append(candidate)
+        return kept, sorted(lots)[: len(kept)]
+
+    def offer(self, count: int, item: Callable[[int], Item], seeds: Seeds) -> None:
+        """Offers a task's examples. `item` is asked only for those that win a place."""
+        self.items, self._lots = self._merged(seeds.rng("lots").random(count).tolist(), item)
+
+    def snapshot(self) -> Snapshot:
+        parts = [part for item in self.items for part in item[1:]]
+        arrays = {
+            "content": np.frombuffer(b"".join(parts), np.uint8),
+            "ends": np.array(list(accumulate(map(len, parts))), np.int64),
+            "lots": np.array(self._lots),
+        }
+        return Snapshot(arrays, {"kinds": [item.kind for item in self.items]})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        arrays = snapshot.arrays
+        parts = [part.tobytes() for part in np.split(arrays["content"], arrays["ends"])]
+        kinds, self._lots = snapshot.facts["kinds"], arrays["lots"].tolist()
+        self.items = [Item(kind, *parts[3 * i : 3 * i + 3]) for i, kind in enumerate(kinds)]
+
+    def memory_summary(self) -> dict[str, int]:
+        return {"bytes": sum(item.size for item in self.items), "examples": len(self.items)}

@@ -1,0 +1,113 @@
+"""A saved memory, as people read it: its concepts, their neighbours and their anchors."""
+
+import difflib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from comem_jax.memory import ConceptMemory, MemorySettings
+from comem_jax.memory.graph import ConceptGraph
+from comem_jax.types import Snapshot, UserError
+
+
+class Showing(NamedTuple):
+    """What one task has stored of a concept."""
+
+    task: int  # its position
+    images: int
+    anchors: list[int]  # rows of that task's anchors
+
+
+class Neighbour(NamedTuple):
+    vertex: int
+    images: int  # that show both, or the commonest edge between them if that is more
+    phrases: list[str]  # the typed edges between the two, in words
+
+
+class Atlas:
+    """Every count here is of images, over all tasks, with none of the sampler's decay.
+
+    Args:
+        relations: the names of the schema's relations.
+    """
+
+    def __init__(self, memory: ConceptMemory, relations: Sequence[str]) -> None:
+        self.memory, self.relations, self.concepts = memory, relations, memory.concepts
+        self.episodes = {episode.task: episode for episode in memory.episodes}
+        self.graph = ConceptGraph(memory.episodes, half_life=np.inf)
+
+    @classmethod
+    def of(cls, checkpoint: Snapshot, settings: MemorySettings) -> Self | None:
+        """None for a method that has no concept graph."""
+        method = checkpoint.part("trainer").part("method")
+        if "memory" not in method.facts:
+            return None
+        memory = ConceptMemory(settings)
+        memory.restore(method.part("memory"))
+        return cls(memory, [name for name, *_ in method.facts["extractor"]["relations"]])
+
+    def find(self, name: str) -> list[int]:
+        """The vertices with that name: an attribute, an entity, or both."""
+        names = [concept.name.casefold() for concept in self.concepts]
+        if found := [vertex for vertex, own in enumerate(names) if own == name.strip().casefold()]:
+            return found
+        close = difflib.get_close_matches(name.casefold(), dict.fromkeys(names))
+        hint = f"Did you mean: {', '.join(close)}?" if close else "`comem memory --csv` lists them."
+        raise UserError(f"The memory has no concept {name!r}. {hint}")
+
+    @cached_property
+    def showings(self) -> list[list[Showing]]:
+        """For each vertex, oldest first."""
+        found: list[list[Showing]] = [[] for _ in self.concepts]
+        for task, episode in self.episodes.items():
+            for node, vertex in enumerate(self.graph.vertices[task].tolist()):
+                anchors = episode.reservoir(node).tolist()
+                found[vertex].append(Showing(task, int(episode.counts[node]), anchors))
+        return found
+
+    def main_task(self, vertex: int) -> int:
+        """The one in which most images show it."""
+        return max(self.showings[vertex], key=lambda showing: showing.images).task
+
+    def phrase(self, head: int, relation: int, tail: int) -> str:
+        """An edge between two vertices: "red car", or "man riding horse"."""
+        first, second = self.concepts[head], self.concepts[tail]
+        middle = [] if first.kind == "attribute" else [self.relations[relation]]
+        return " ".join([first.name, *middle, second.name])
+
+    def neighbours(self, vertex: int, most: int) -> list[Neighbour]:
+        """Those seen with it most often."""
+        ends, starts = self._by_vertex
+        rows = ends[starts[vertex] : starts[vertex + 1]][:most].tolist()
+        return [Neighbour(other, images, self.phrases[link]) for _, other, images, link in rows]
+
+    def degree(self, vertex: int) -> int:
+        return int(np.diff(self._by_vertex[1][vertex : vertex + 2])[0])
+
+    @cached_property
+    def link_images(self) -> np.ndarray:
+        """[L] as `Neighbour.images`."""
+        images = self.graph.together.copy()
+        np.maximum.at(images, self.graph.edge_links, self.graph.edge_counts)
+        return images.round().astype(int)
+
+    @cached_property
+    def phrases(self) -> list[list[str]]:
+        """For each link, the commonest first."""
+        graph, found = self.graph, [list[str]() for _ in self.graph.links]
+        order = np.argsort(-graph.edge_counts, kind="stable")
+        for link, edge in zip(graph.edge_links[order], graph.edges[order].tolist(), strict=True):
+            if (phrase := self.phrase(*edge)) not in found[link]:
+                found[link].append(phrase)
+        return found
+
+    @cached_property
+    def _by_vertex(self) -> tuple[np.ndarray, Any]:
+        """Rows of vertex, neighbour, images and link, sorted; and where each vertex's start."""
+        links = self.graph.links
+        facts = np.column_stack([self.link_images, np.arange(len(links))])
+        ends = np.concatenate([np.column_stack([side, facts]) for side in (links, links[:, ::-1])])
+        ends = ends[np.lexsort((-ends[:, 2], ends[:, 0]))]
+        return ends, ends[:, 0].searchsorted(np.arange(len(self.concepts) + 1))

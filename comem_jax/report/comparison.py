@@ -1,0 +1,132 @@
+"""Groups of runs side by side: the table, and the reasons to distrust it."""
+
+import difflib
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+from comem_jax.report.bootstrap import difference
+from comem_jax.report.continual import continual_metrics
+from comem_jax.report.formats import Cell, Rows, Spread
+from comem_jax.report.runs import Groups, SavedRun
+from comem_jax.report.table import numbered
+from comem_jax.types import UserError
+
+_WIDEST = 8  # tasks that still get a column each
+_SHOULD_AGREE: dict[str, Callable[[SavedRun], Any]] = {
+    "their tasks, or the order of those": lambda run: ",".join(run.results["tasks"]),
+    "the split that was scored": lambda run: run.results["split"],
+    "their memory budget, in MB": lambda run: run.settings["memory.budget_mb"],
+    "their trainable parameters": lambda run: run.results["trainable_parameters"],
+    "their epochs": lambda run: run.settings["train.epochs"],
+    "their backbone": lambda run: run.settings["backbone"],
+}
+
+
+def last_score(runs: Sequence[SavedRun]) -> Spread | None:
+    return Spread.of([run.results["last"] for run in runs])
+
+
+def ranked(groups: Groups) -> Groups:
+    """The best first."""
+    return dict(sorted(groups.items(), key=lambda item: -(last_score(item[1]) or Spread(0)).mean))
+
+
+def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] = ()) -> Rows:
+    """A row for each group, under the zero-shot row if they share one.
+
+    Args:
+        against: the label of the group that the others are tested against; by default the first.
+        shown: more columns: keys of `results.json`, or of its `statistics`.
+    """
+    against = against or next(iter(groups))
+    if against not in groups:
+        raise UserError(f"There is no row {against!r}. Choose from: {'; '.join(groups)}.")
+    runs = [run for members in groups.values() for run in members]
+    _check_known(shown, runs)
+    first = runs[0].results
+    alike = all(run.results["tasks"] == first["tasks"] for run in runs)
+    tasks = numbered(first["tasks"]) if alike and len(first["tasks"]) <= _WIDEST else []
+
+    header = [
+        "",
+        "seeds",
+        *tasks,
+        "last",
+        "forgetting",
+        *shown,
+        "MB",
+        "difference",
+        "95%",
+        "verdict",
+    ]
+    rows: list[list[Cell]] = [list(header)]
+    if alike and all(_close(run.results["zero_shot"], first["zero_shot"]) for run in runs):
+        scores = first["zero_shot"]
+        cells = [*scores[: len(tasks)], continual_metrics([scores], scores)["last"]]
+        row: list[Cell] = ["zero-shot", None, *(Spread.of([score]) for score in cells)]
+        rows.append(row + [None] * (len(header) - len(row)))
+    for label, members in groups.items():
+        finals = zip(*(run.results["scores"][-1][: len(tasks)] for run in members), strict=True)
+        row = [label, len(members), *(s and Spread(s.mean) for s in map(Spread.of, finals))]
+        row += [
+            Spread.of([figure(r, key) for r in members]) for key in ("last", "forgetting", *shown)
+        ]
+        row.append(fmean(run.results["memory_bytes"] / 1e6 for run in members))
+        if label == against:
+            row += [None, None, "reference"]
+        elif gap := difference(members, groups[against]):
+            row += [gap.mean, f"({gap.low:.2f}, {gap.high:.2f})", gap.verdict]
+        else:
+            row += [None, None, "untested"]
+        rows.append(row)
+    return rows
+
+
+def figure(run: SavedRun, key: str) -> float | None:
+    """A number from a run's results; for a statistic, its mean over the tasks that have it."""
+    if isinstance(value := _figures(run).get(key), int | float):
+        return value
+    values = [stage[key] for stage in run.results["statistics"] if key in stage]
+    return fmean(values) if values else None
+
+
+def mismatches(groups: Groups) -> Iterator[str]:
+    """Each way in which the comparison is not like for like."""
+    runs = [run for members in groups.values() for run in members]
+    for what, read in _SHOULD_AGREE.items():
+        if len(values := list(dict.fromkeys(map(read, runs)))) > 1:
+            yield f"The runs differ in {what}: {'; '.join(map(str, values))}."
+    in_turn = [run for run in runs if run.results["method"] != "joint"]  # which hashes all as one
+    for name, some in (("held_out_data", runs), ("training_data", in_turn)):
+        if len({tuple(sorted(r.results[name])) for r in some if name in r.results}) > 1:
+            yield f"The runs differ in their {name.replace('_', ' ')}."
+    seeds = {label: [run.settings["seed"] for run in members] for label, members in groups.items()}
+    if len(set(map(tuple, seeds.values()))) > 1:
+        yield "The rows have different seeds, so those cannot be paired."
+    for label, numbers in seeds.items():
+        if len(set(numbers)) < len(numbers):
+            yield f"{label} has a seed twice, which makes its deviation look smaller than it is."
+
+
+def _figures(run: SavedRun) -> dict[str, Any]:
+    """The plain entries of `results.json`, and each kind's scores, such as `matching/AUROC`."""
+    summaries = run.results.get("summary", {}).items()
+    return run.results | {
+        f"{kind}/{name}": score
+        for kind, scores in summaries
+        for name, score in (scores or {}).items()
+    }
+
+
+def _check_known(keys: Sequence[str], runs: Sequence[SavedRun]) -> None:
+    known = {key for run in runs for stage in run.results["statistics"] for key in stage}
+    known |= {k for r in runs for k, v in _figures(r).items() if isinstance(v, int | float | None)}
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, cutoff=0.4) or sorted(known)
+            raise UserError(f"No run has a figure {key!r}. Try: {', '.join(close)}.")
+
+
+def _close(first: Sequence[float | None], second: Sequence[float | None]) -> bool:
+    return all(abs((a or 0) - (b or 0)) < 0.005 for a, b in zip(first, second, strict=True))

@@ -1,0 +1,106 @@
+"""One table as text, Markdown, CSV or LaTeX. In each, a cell's text is never taken for markup."""
+
+import csv
+import io
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+from comem_jax.display import printable
+
+
+class Spread(NamedTuple):
+    """A mean, and the sample standard deviation if there was more than one value."""
+
+    mean: float
+    deviation: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> Self | None:
+        known = [value for value in values if value is not None]
+        if not known or len(known) < len(values):
+            return None
+        return cls(statistics.fmean(known), statistics.stdev(known) if known[1:] else None)
+
+
+Cell = str | int | float | Spread | None
+Rows = Sequence[Sequence[Cell]]  # the first is the header
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after the end of a row, these two would be read as its options
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+def as_text(rows: Rows) -> str:
+    cells = [list(map(_shown, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
+        for label, *others in cells
+    ]
+    return "\n".join([lines[0], "-" * len(lines[0]), *lines[1:]])
+
+
+def as_markdown(rows: Rows) -> str:
+    def escaped(cell: Cell) -> str:
+        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _shown(cell))
+
+    lines = ["| " + " | ".join(map(escaped, row)) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def as_latex(rows: Rows) -> str:
+    """It needs the booktabs package."""
+    table = str.maketrans(_LATEX)
+    lines = [" & ".join(_shown(cell).translate(table) for cell in row) + r" \\" for row in rows]
+    start = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
+    rules = [r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"]
+    return "\n".join([start, *rules, r"\end{tabular}"])
+
+
+def as_csv(rows: Rows) -> str:
+    """A column of `Spread`s becomes two. Text that a spreadsheet would run gets a leading quote."""
+    columns: list[Sequence[Cell]] = []
+    for name, *cells in zip(*rows, strict=True):
+        if any(isinstance(cell, Spread) for cell in cells):
+            means, deviations = zip(*(cell or (None, None) for cell in cells), strict=True)
+            columns += [[name, *means], [f"{name} deviation", *deviations]]
+        else:
+            columns.append([name, *cells])
+
+    def inert(cell: Cell) -> Cell:
+        if not isinstance(cell, str):
+            return cell
+        return "'" * cell.lstrip().startswith(tuple("=+-@")) + printable(cell)
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        map(inert, r) for r in zip(*columns, strict=True)
+    )
+    return text.getvalue().removesuffix("\n")
+
+
+# By name: the file's suffix, and the writer.
+FORMATS: dict[str, tuple[str, Callable[[Rows], str]]] = {
+    "text": ("txt", as_text),
+    "markdown": ("md", as_markdown),
+    "csv": ("csv", as_csv),
+    "latex": ("tex", as_latex),
+}
+
+
+def _shown(cell: Cell) -> str:
+    if isinstance(cell, Spread):
+        return " ± ".join(_shown(part) for part in cell if part is not None)
+    if isinstance(cell, float):
+        return f"{cell:.2f}"
+    return "" if cell is None else printable(cell) if isinstance(cell, str) else f"{cell:,}"

@@ -1,0 +1,106 @@
+"""What `comem memory` prints and exports."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import igraph
+import numpy as np
+
+from comem_jax.display import printable
+from comem_jax.memory import Sampler, SamplerSettings
+from comem_jax.report.atlas import Atlas
+from comem_jax.report.formats import Cell, Rows, as_text
+
+
+def summary(atlas: Atlas) -> str:
+    rows: list[list[Cell]] = [
+        ["task", "images", "concepts", "edges", "anchors", "fewest in one", "MB"]
+    ]
+    words = []
+    for task, e in atlas.episodes.items():
+        fewest = int(e.anchor_images.min()) if len(e.anchors) else None
+        sizes = (e.images, len(e.concepts), len(e.edges), len(e.anchors), fewest)
+        rows.append([_task(atlas, task), *sizes, e.vector_bytes / 1e6])
+        common = ", ".join(concept.name for concept in e.concepts[:10]) or "no concepts"
+        words.append(printable(f"{_task(atlas, task)}: {common}"))
+    total = atlas.memory.summary()
+    whole = (
+        f"{total['concepts']:,} concepts, {total['edges']:,} edges and {total['anchors']:,} anchors: "
+        f"{total['bytes'] / 1e6:.2f} of {atlas.memory.settings.budget_mb:g} MB, with "
+        f"{total['count_bytes'] / 1e3:,.0f} KB of names and counts."
+    )
+    return "\n\n".join([whole, as_text(rows), "\n".join(words)]).strip()
+
+
+def detail(atlas: Atlas, vertex: int, neighbours: int = 15) -> str:
+    concept = atlas.concepts[vertex]
+    tasks: list[list[Cell]] = [["task", "images", "anchors", "images in those"]]
+    for task, images, anchors in atlas.showings[vertex]:
+        pooled = int(atlas.episodes[task].anchor_images[anchors].sum())
+        tasks.append([_task(atlas, task), images, len(anchors), pooled])
+    near: list[list[Cell]] = [["seen with", "images", "as"]]
+    for other, images, phrases in atlas.neighbours(vertex, neighbours):
+        near.append([atlas.concepts[other].name, images, "; ".join(phrases[:3])])
+    title = printable(f"{concept.name}: an {concept.kind}, with {atlas.degree(vertex)} neighbours")
+    return "\n\n".join([title, *(as_text(rows) for rows in (tasks, near) if rows[1:])])
+
+
+def subgraphs(atlas: Atlas, settings: SamplerSettings, count: int, seed: int) -> Iterator[str]:
+    """What a further task would rehearse, one subgraph a line."""
+    drawable = [episode for episode in atlas.episodes.values() if len(episode.anchors)]
+    if not drawable:
+        return
+    sampler = Sampler(atlas.memory, settings, max(atlas.episodes) + 1, drawable[0].anchors.shape[1])
+    rng = np.random.default_rng(seed)
+    for index in range(count):
+        if not (row := index % settings.subgraphs):
+            batch, _ = sampler.sample(rng)
+        vertices = batch.vocabulary[batch.nodes[row]].tolist()
+        edges = batch.edges[row][batch.edge_mask[row]].tolist()
+        joined = {slot for head, _, tail in edges for slot in (head, tail)}
+        parts = [atlas.phrase(vertices[head], r, vertices[tail]) for head, r, tail in edges]
+        alone = [slot for slot in np.flatnonzero(batch.node_mask[row]) if slot not in joined]
+        parts += [atlas.concepts[vertices[slot]].name for slot in alone]
+        words = "; ".join(dict.fromkeys(parts)) or "images that no concept claims"
+        yield printable(f"{words}  (anchors: {batch.anchor_mask[row].sum()})")
+
+
+def concept_rows(atlas: Atlas) -> Rows:
+    """A row for each concept in each task."""
+    rows: list[list[Cell]] = [["concept", "kind", "position", "task", "images", "anchors"]]
+    for concept, showings in zip(atlas.concepts, atlas.showings, strict=True):
+        for task, images, anchors in showings:
+            rows.append([*concept, task + 1, atlas.episodes[task].domain, images, len(anchors)])
+    return rows
+
+
+def graphml(atlas: Atlas) -> bytes:
+    """Concepts, typed edges from head to tail, and a `co-occurs` edge for each other link."""
+    graph, vertices = atlas.graph, range(len(atlas.concepts))
+    plain = np.flatnonzero(graph.typed == 0)
+    relations = [atlas.relations[relation] for relation in graph.edges[:, 1]]
+    exported = igraph.Graph(
+        len(vertices),
+        [*graph.edges[:, ::2].tolist(), *graph.links[plain].tolist()],
+        directed=True,
+        vertex_attrs={
+            "name": [printable(concept.name) for concept in atlas.concepts],
+            "kind": [concept.kind for concept in atlas.concepts],
+            "task": [printable(atlas.episodes[atlas.main_task(v)].domain) for v in vertices],
+            "images": graph.counts.tolist(),
+            "anchors": [sum(len(s.anchors) for s in showings) for showings in atlas.showings],
+        },
+        edge_attrs={
+            "relation": [*map(printable, relations), *["co-occurs"] * len(plain)],
+            "images": [*graph.edge_counts.tolist(), *graph.together[plain].tolist()],
+            "npmi": graph.npmi[np.concatenate([graph.edge_links, plain])].tolist(),
+        },
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        exported.write_graphml(str(path := Path(folder) / "graph"))
+        return path.read_bytes()
+
+
+def _task(atlas: Atlas, position: int) -> str:
+    return f"{position + 1}. {atlas.episodes[position].domain}"

@@ -1,0 +1,80 @@
+"""`report.html`: one file, which loads nothing. The template escapes every text that it is given."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+from flax.traverse_util import flatten_dict
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+
+from comem_jax.display import printable
+from comem_jax.report.atlas import Atlas
+from comem_jax.report.drawing import colour
+from comem_jax.report.graph_map import graph_map
+from comem_jax.report.run_plots import Logged, Results, gains, run_plots, score_rows
+from comem_jax.report.table import numbered
+
+
+def report_files(
+    results: Results,
+    logged: Logged,
+    config: Mapping[str, Any],
+    versions: Mapping[str, str],
+    atlas: Atlas | None,
+) -> dict[str, str | bytes]:
+    """The page and the plots, by their paths in a workdir."""
+    plots = run_plots(results, logged, config["memory"]["budget_mb"], ("svg", "png"))
+    labels, scores = score_rows(results)
+    shades = colormaps["RdBu"](0.5 + gains(scores) / 3.4)
+    cells = [
+        [(None if np.isnan(s) else s, to_hex(shade)) for s, shade in zip(*row, strict=True)]
+        for row in zip(scores, shades, strict=True)
+    ]
+    script = _file("graph.js")
+    page = _template("report.html").render(
+        results=results,
+        tasks=numbered(results["tasks"]),
+        rows=list(zip(labels, cells, strict=True)),
+        plots=_addresses(plots),
+        settings=flatten_dict(config, sep="."),
+        versions=versions,
+        atlas=atlas,
+        graph=graph_map(atlas) if atlas and atlas.concepts else None,
+        colour=colour,
+        style=_file("style.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    return {"report.html": page} | {f"plots/{name}": image for name, image in plots.items()}
+
+
+def notebook_html(results: Results, logged: Logged, budget_mb: float, table: str) -> str:
+    plots = _addresses(run_plots(results, logged, budget_mb, ("png",)))
+    return _template("notebook.html").render(table=table, plots=plots)
+
+
+def _addresses(plots: Mapping[str, bytes]) -> dict[str, str]:
+    """For each plot, its first file as a `data:` address."""
+    found: dict[str, str] = {}
+    for file, image in plots.items():
+        name, suffix = file.split(".")
+        kind = "svg+xml" if suffix == "svg" else suffix
+        found.setdefault(name, f"data:image/{kind};base64,{base64.b64encode(image).decode()}")
+    return found
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["score"] = lambda score: "n/a" if score is None else f"{score:.2f}"
+    environment.filters["printable"] = lambda value: printable(str(value))
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.from_string(_file(name))
+
+
+def _file(name: str) -> str:
+    return (resources.files(__package__) / "assets" / name).read_text("utf-8")

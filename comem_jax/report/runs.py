@@ -1,0 +1,113 @@
+"""Finds finished runs, and groups those that differ only in their seed."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from etils import epath
+from flax.traverse_util import flatten_dict
+
+from comem_jax.display import printable
+from comem_jax.files import is_remote, read_json
+from comem_jax.types import UserError
+
+logger = logging.getLogger(__name__)
+
+VARIANT_FILE = "variant.json"  # what a sweep calls the run
+_NO_EFFECT = tuple(
+    """seed cache_gb keep_features report profile_steps checkpoint. mesh. trunk.micro_batch
+    trunk.remat data.root evaluate.watch""".split()  # noqa: SIM905
+)
+
+
+class SavedRun(NamedTuple):
+    """A workdir's files.
+
+    Attributes:
+        settings: by dotted key.
+        by_image: for each held-out set's fingerprint, the last model's score on each image.
+    """
+
+    path: epath.Path
+    results: dict[str, Any]
+    settings: dict[str, Any]
+    variant: str
+    by_image: dict[str, list[float]]
+
+
+Groups = dict[str, list[SavedRun]]  # by label, each in the order of its seeds
+
+
+def is_finished(results: Mapping[str, Any]) -> bool:
+    rows = len(results.get("scores", ()))
+    return rows > 0 and (results.get("method") == "joint" or rows == len(results.get("tasks", ())))
+
+
+def find_runs(folders: Sequence[str], defaults: Mapping[str, Any]) -> list[SavedRun]:
+    """The finished runs in or below `folders`. A setting newer than a run has its default."""
+    roots = [
+        epath.Path(f) if is_remote(f) else epath.Path(f).expanduser().resolve() for f in folders
+    ]
+    runs = []
+    for root in roots:
+        if not (paths := list(_workdirs(root))):
+            raise UserError(f"{root} holds no run. Give workdirs, or the folder of a sweep.")
+        for path in paths:
+            results, config = read_json(path / "results.json"), read_json(path / "config.json")
+            if not is_finished(results) or "seed" not in config:
+                logger.warning(
+                    "%s is unfinished or damaged, and is left out.", printable(str(path))
+                )
+            elif all(path != run.path for run in runs):
+                shares = read_json(path / "by_image.json")
+                by_image = (
+                    shares["scores"] if shares.get("stages") == len(results["stages"]) else {}
+                )
+                settings = {**defaults, **flatten_dict(config, sep=".")}
+                variant = str(read_json(path / VARIANT_FILE).get("name", ""))
+                runs.append(SavedRun(path, results, settings, variant, by_image))
+    if not runs:
+        raise UserError("None of these runs is finished. Run the same command again to finish one.")
+    return runs
+
+
+def grouped(runs: Sequence[SavedRun]) -> Groups:
+    """A group is labelled with its variant or method, and what sets it apart from its namesakes."""
+    groups = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.settings["seed"]):
+        data = (
+            run.results["tasks"],
+            run.results.get("held_out_data"),
+            run.results.get("training_data"),
+        )
+        groups[_name(run), json.dumps([_effective(run), data], sort_keys=True)].append(run)
+    labelled: Groups = {}
+    for (name, _), members in groups.items():
+        keys = differing([group[0] for (other, _), group in groups.items() if other == name])
+        label = ", ".join([name, *(f"{key}={members[0].settings.get(key)}" for key in keys)])
+        labelled[f"{label} ({members[0].path})" if label in labelled else label] = members
+    return labelled
+
+
+def differing(runs: Sequence[SavedRun]) -> list[str]:
+    """The settings that affect a result and are not the same in all of `runs`."""
+    first, *others = map(_effective, runs)
+    return [key for key, value in first.items() if any(o.get(key) != value for o in others)]
+
+
+def _name(run: SavedRun) -> str:
+    return run.variant or run.results["method"]
+
+
+def _effective(run: SavedRun) -> dict[str, Any]:
+    return {key: value for key, value in run.settings.items() if not key.startswith(_NO_EFFECT)}
+
+
+def _workdirs(folder: epath.Path) -> Iterator[epath.Path]:
+    if (folder / "results.json").exists():
+        yield folder
+    elif folder.is_dir():
+        for child in sorted(folder.iterdir()):
+            yield from _workdirs(child)
