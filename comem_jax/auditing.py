@@ -67,10 +67,11 @@ def audit_text(found: dict[str, Any]) -> str:
     weakest = max(tasks, key=lambda task: _worst(task["tests"])["found"])
     lead = (
         f"At worst, {worst['found']:.1f}% of the training images are found with no false positive: "
-        f"by {worst['test']}, from {worst['vectors']}.\nThe most exposed task is "
-        f"{printable(weakest['name'])}, at {_worst(weakest['tests'])['found']:.1f}%. "
-        f"Guessing finds {found['chance']:.1f}%.\n{found['near_copies']:.1f}% of the training images "
-        f"have a near-copy in the memory, and {found['unseen_near_copies']:.1f}% of the unseen ones."
+        f"by {worst['test']}, from {worst['vectors']}.\n"
+        f"The most exposed task is {printable(weakest['name'])}, at "
+        f"{_worst(weakest['tests'])['found']:.1f}%. Guessing finds {found['chance']:.1f}%.\n"
+        f"{found['near_copies']:.1f}% of the training images have a near-copy in the memory, and "
+        f"{found['unseen_near_copies']:.1f}% of the unseen ones."
     )
     names = ["found", "at 1% false", "AUROC"]
     by_test: list[list[Cell]] = [["test, at its best, %", *names]]

@@ -1,4 +1,4 @@
-"""Takes concepts and tasks out of the memory in every checkpoint of a run. Weights are untouched."""
+"""Takes concepts and tasks out of the memory in every checkpoint of a run."""
 
 import copy
 import difflib
@@ -110,7 +110,8 @@ def _positions(tasks: Sequence[str], checkpoint: Snapshot) -> list[int]:
         same = [index for index, name in enumerate(names) if name == task]
         if not (same := same or [i for i in range(len(names)) if str(i + 1) == task]):
             raise UserError(
-                f"The run has finished no task {task!r}. Give a number, or one of: {', '.join(names)}."
+                f"The run has finished no task {task!r}. Give a number, or one of: "
+                f"{', '.join(names)}."
             )
         found.update(same)
     return sorted(found)

@@ -23,11 +23,11 @@ def graph_map(atlas: Atlas) -> dict[str, Any]:
             serves[anchor].append(vertex)
         anchors = list(zip(episode.anchor_images.tolist(), serves, strict=True))
         tasks[task] = {"name": episode.domain, "colour": colour(task), "anchors": anchors}
-    concepts = [
-        [*concept, *places[v], atlas.main_task(v), atlas.showings[v], atlas.degree(v)]
-        + [[(other, n, phrases[:2]) for other, n, phrases in atlas.neighbours(v, _LISTED)]]
-        for v, concept in enumerate(atlas.concepts)
-    ]
+    concepts = []
+    for v, concept in enumerate(atlas.concepts):
+        near = [(other, n, phrases[:2]) for other, n, phrases in atlas.neighbours(v, _LISTED)]
+        counts = atlas.main_task(v), atlas.showings[v], atlas.degree(v)
+        concepts.append([*concept, *places[v], *counts, near])
     return {"tasks": tasks, "concepts": concepts, "links": links.tolist()}
 
 
@@ -42,7 +42,7 @@ def _telling_links(atlas: Atlas) -> np.ndarray:
 
 
 def _layout(atlas: Atlas, links: np.ndarray) -> np.ndarray:
-    """[C, 2] from 0 to 1. An unseen hub for each task, and one for all, hold the pieces together."""
+    """[C, 2] from 0 to 1. An unseen hub for each task, and one for all, hold it together."""
     count, tasks = len(atlas.concepts), list(atlas.episodes)
     spokes = [(v, count + tasks.index(atlas.main_task(v))) for v in range(count)]
     spokes += [(count + index, count + len(tasks)) for index in range(len(tasks))]

@@ -26,8 +26,8 @@ def summary(atlas: Atlas) -> str:
         words.append(printable(f"{_task(atlas, task)}: {common}"))
     total = atlas.memory.summary()
     whole = (
-        f"{total['concepts']:,} concepts, {total['edges']:,} edges and {total['anchors']:,} anchors: "
-        f"{total['bytes'] / 1e6:.2f} of {atlas.memory.settings.budget_mb:g} MB, with "
+        f"{total['concepts']:,} concepts, {total['edges']:,} edges and {total['anchors']:,} "
+        f"anchors: {total['bytes'] / 1e6:.2f} of {atlas.memory.settings.budget_mb:g} MB, with "
         f"{total['count_bytes'] / 1e3:,.0f} KB of names and counts."
     )
     return "\n\n".join([whole, as_text(rows), "\n".join(words)]).strip()

@@ -1,4 +1,4 @@
-"""`report.html`: one file, which loads nothing. The template escapes every text that it is given."""
+"""`report.html`: one file, which loads nothing. The template escapes every text."""
 
 import base64
 import hashlib

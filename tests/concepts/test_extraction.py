@@ -211,3 +211,10 @@ def test_a_small_real_model_finds_most_of_the_scenes_triplets(tmp_path):
     ]
     print(f"{sum(right)} of {len(right)} triplets are right")
     assert sum(right) > 0.7 * len(right)  # guessing would get about 0.57
+
+
+def test_a_relation_that_few_images_have_stays_out_however_many_captions_they_have(tmp_path):
+    for images, is_known in (([0, 0, 0], False), ([0, 0, 1], True)):
+        parser = extractor(tmp_path, dynamic_schema=True)
+        parser.parse(["a boy kicking a ball"] * 3, images)
+        assert any(relation.name == "kicking" for relation in parser.relations) == is_known

@@ -77,3 +77,18 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tiny, tmp_path, caplog
     with caplog.at_level(logging.WARNING):
         assert extractor(tiny, tmp_path / "file").texts(["a", "b"]).shape == (2, 64)
     assert len(caplog.records) == 1 and "COMEM_CACHE" in caplog.text
+
+
+def test_what_was_used_for_an_owner_can_be_dropped_and_nothing_else(tmp_path):
+    cache, value = ArrayCache(tmp_path / "cache", 10**6), np.zeros(3)
+    cache.put("old/read", value), cache.put("old/unread", value)
+    with cache.on_behalf_of("outer"):
+        cache.get("old/read")
+        with cache.on_behalf_of("inner"):
+            cache.put("new/inner", value)
+        cache.put("new/outer", value)
+    np.save(tmp_path / "outside.npy", value)
+    with (tmp_path / "cache/owners/outer.txt").open("a") as listing:
+        listing.write(f"../outside\n{tmp_path / 'outside'}\n")
+    assert ArrayCache(tmp_path / "cache", 0).drop("outer") == 2
+    assert {path.stem for path in tmp_path.rglob("*.npy")} == {"unread", "inner", "outside"}

@@ -1,0 +1,261 @@
+"""What a memory gives away, the noise against that, and forgetting."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import nnls
+
+from comem_jax import Learner, UserError, cli
+from comem_jax.inspecting import saved_memory
+from comem_jax.memory import ConceptMemory
+from comem_jax.report import membership
+from comem_jax.training.workdir import Workdir
+from tests.support import (
+    REPOSITORY,
+    interrupt_at,
+    last_checkpoint,
+    memory_settings,
+    quick_config,
+    random_evidence,
+    read_stream,
+    unrelated_prompts,
+)
+
+RNG = np.random.default_rng
+ROOMY = {"gate__confidence": 0.1, "memory__budget_mb": 1}
+VECTORS = ("anchors", "prototypes", "edge_embeddings")
+
+
+@pytest.fixture(scope="module")
+def trained(stream, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("privacy") / "run"
+    Learner(quick_config(stream, data__tasks="a,b", **ROOMY), folder).learn_stream()
+    assert cli.main(["report", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def comem(capsys, *arguments, code=0):
+    assert cli.main(list(map(str, arguments))) == code
+    return capsys.readouterr()[code]
+
+
+def episodes(run, after=None):
+    return saved_memory(Workdir(run), after).atlas.memory.episodes
+
+
+def files_with(word, folder):
+    pattern = re.compile(rb"\b" + word.encode(), re.IGNORECASE)
+    return [
+        path for path in folder.rglob("*") if path.is_file() and pattern.search(path.read_bytes())
+    ]
+
+
+@pytest.mark.parametrize("count", [40, 150])
+def test_the_fit_is_scipys_least_squares(count):
+    rng = RNG(0)
+    candidates = rng.normal(size=(count, 64)).astype("f")
+    vectors = candidates[:20].reshape(4, 5, 64).mean(axis=1) + 0.1 * rng.normal(size=(4, 64))
+    parts = np.vstack([candidates.T, np.ones(count)])
+    exact = [nnls(parts, [*vector, 1]) for vector in vectors]
+    found = membership.fitted_weights(vectors.astype("f"), candidates)
+    misses = np.linalg.norm(found @ parts.T - np.column_stack([vectors, np.ones(4)]), axis=1)
+    assert found.min() == 0 and misses == pytest.approx([miss for _, miss in exact], abs=2e-3)
+
+
+def test_detection_counts_what_is_strictly_above_the_unseen():
+    scores = np.array([200, 199, 198.5, 197.5, 0, *range(200)])
+    found = membership.detection(scores, np.arange(205) < 5)
+    assert (found["found"], found["found_at_1%"]) == (20, 80)
+
+
+def test_the_audit_finds_pooled_images_and_leads_with_the_worst(trained, stream, capsys):
+    found = json.loads(comem(capsys, "audit", trained, "--json"))
+    assert found["worst"]["found"] == max(row["found"] for row in found["tests"]) > 60
+    assert found["worst"]["test"] == "least squares" and found["near_copies"] == 0
+    assert [(task["trained"], task["unseen"]) for task in found["tasks"]] == [(48, 28)] * 2
+    text = comem(capsys, "audit", trained, "--trained", stream / "b", "--unseen", stream / "b")
+    assert float(re.match(r"At worst, ([\d.]+)%", text)[1]) > 60 and "exposed task is b" in text
+
+    control = ("--trained", stream / "c", "--unseen", stream / "c/test.jsonl", "--json")
+    assert json.loads(comem(capsys, "audit", trained, *control))["worst"]["found"] < 45
+    assert "both" in comem(capsys, "audit", trained, "--trained", stream / "a", code=1)
+
+
+def test_stored_pairs_are_near_copies(stream, tmp_path, capsys):
+    config = quick_config(stream, method="pair_distill", data__tasks="a", **ROOMY)
+    Learner(config, tmp_path).learn_stream()
+    assert json.loads(comem(capsys, "audit", tmp_path, "--json"))["near_copies"] == 100
+    assert "cannot be edited" in comem(capsys, "forget", tmp_path, "--task=a", code=1)
+
+
+def written(evidence, seed=0, **settings):
+    memory = ConceptMemory(memory_settings(**settings))
+    memory.write(0, "d", evidence, unrelated_prompts, RNG(seed))
+    return memory.episodes[0]
+
+
+@given(st.integers(0, 999), st.integers(2, 12))
+def test_nothing_stored_stands_for_fewer_images_than_a_pool(seed, pool_size):
+    """Each image has an axis of its own, so a vector shows which images it is made of."""
+    evidence = random_evidence(RNG(seed), images=60, density=0.2, width=60)
+    own = np.eye(60, dtype="f")
+    evidence = evidence._replace(image_features=own, grounded=own[evidence.mentions[:, 0]])
+    episode = written(evidence, pool_size=pool_size)
+    seen = dict(
+        zip(evidence.concepts, np.bincount(evidence.mentions[:, 1], minlength=12), strict=True)
+    )
+    assert set(episode.concepts) == {concept for concept, n in seen.items() if n >= pool_size}
+    for name in VECTORS:
+        assert getattr(episode, name)[:, :60].max(initial=0) <= 1.001 / pool_size, name
+
+
+def test_a_rare_name_is_in_no_file(stream, tmp_path):
+    rows = [(Path(image), list(texts)) for image, texts in read_stream(stream)[0].train]
+    for name, some in (("zebulon", rows[:4]), ("quentin", rows[4:24])):
+        for _, texts in some:
+            texts += [f"{name} near a star"] * 3
+    Learner(quick_config(**ROOMY), tmp_path).learn(rows)
+    assert files_with("quentin", tmp_path) and not files_with("zebulon", tmp_path)
+
+
+def test_noise_is_on_every_stored_vector():
+    evidence = random_evidence(RNG(0), images=300, width=64)
+    clean, noisy = written(evidence), written(evidence, noise=0.5)
+    for name in VECTORS:
+        added = getattr(noisy, name).astype("f") - getattr(clean, name)
+        assert len(added) and added.std(axis=1) == pytest.approx(0.5, abs=0.2), name
+
+
+@pytest.mark.parametrize("is_secret", [False, True])
+def test_secret_noise_does_not_follow_from_the_seed(stream, tmp_path, is_secret):
+    config = quick_config(stream, data__tasks="a", memory__noise=1, memory__secret_noise=is_secret)
+    for name in "12":
+        Learner(config, tmp_path / name).learn_stream()
+    [first], [second] = episodes(tmp_path / "1"), episodes(tmp_path / "2")
+    assert len(first.anchors) and np.array_equal(first.anchors, second.anchors) != is_secret
+
+
+@given(st.integers(0, 999), st.sets(st.integers(0, 11), max_size=4))
+def test_an_episode_without_some_concepts_keeps_all_else(seed, numbers):
+    def contents(e):
+        """Each vector and count, with the concepts that it stands for."""
+        names, embeddings = e.concepts, [row.tobytes() for row in e.edge_embeddings]
+        for i, concept in enumerate(names):
+            yield frozenset([concept]), e.counts[i], e.prototypes[i].tobytes()
+        for i, anchor in enumerate(e.anchors):
+            yield frozenset(names[n] for n in e.nodes_of(i)), e.anchor_images[i], anchor.tobytes()
+        for i, (head, relation, tail, count) in enumerate(e.edges):
+            yield (
+                frozenset([names[head], names[tail]]),
+                names[head],
+                relation,
+                count,
+                embeddings[i : i + 1],
+            )
+        for first, second, count in e.cooccurrences:
+            yield frozenset([names[first], names[second]]), count
+
+    evidence = random_evidence(RNG(seed))
+    episode, gone = written(evidence), {evidence.concepts[number] for number in numbers}
+    assert list(contents(episode.without(gone))) == [
+        c for c in contents(episode) if not c[0] & gone
+    ]
+
+
+def test_a_forgotten_concept_is_in_no_file_and_training_goes_on(
+    run, stream, tmp_path, monkeypatch, capsys
+):
+    data = shutil.copytree(stream / "c", tmp_path / "c")
+    (data / "train.jsonl").write_text(
+        (data / "train.jsonl").read_text().replace("hexagon", "thing")
+    )
+    stale = Learner.load(run, overrides={"checkpoint.every_steps": 2})
+    interrupt_at(monkeypatch, 15, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        stale.learn(data)
+    before, weights = episodes(run), last_checkpoint(run).part("stage").arrays
+    assert len(files_with("hexagon", run)) >= 4
+
+    assert "Removed from 3 checkpoints: hexagon" in comem(
+        capsys, "forget", run, "--concept=Hexagon"
+    )
+    assert not files_with("hexagon", run) and (run / "report.html").exists()
+    np.testing.assert_equal(last_checkpoint(run).part("stage").arrays, weights)
+    assert all(
+        0 < len(new.anchors) < len(old.anchors)
+        for old, new in zip(before, episodes(run), strict=True)
+    )
+    stored = json.loads((run / "results.json").read_text())
+    assert stored["memory_bytes"] == sum(episode.vector_bytes for episode in episodes(run))
+    for use in (lambda: stale.learn(data), lambda: stale.save(tmp_path / "copy")):
+        with pytest.raises(UserError, match="Open it again"):
+            use()
+
+    assert Learner.load(run).learn(data)["statistics"][2]["loss/distillation"] > 0
+    assert not files_with("hexagon", run)
+
+
+@pytest.mark.parametrize("renames", [0, 1, 2])
+def test_a_forget_that_is_killed_loses_nothing(run, monkeypatch, capsys, renames):
+    kind, left = type(Workdir(run).path), [renames]
+    rename, marks = kind.rename, Workdir(run).checkpoints.marks()
+
+    def dying(path, target):
+        if re.fullmatch(r"(new-)?task-\d+", path.name):
+            left[0] -= 1
+            assert left[0] >= 0, "killed"
+        return rename(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(AssertionError, match="killed"):
+        patch.setattr(kind, "rename", dying)
+        cli.main(["forget", str(run), "--concept=hexagon"])
+    comem(capsys, "forget", run, "--concept=hexagon")
+    assert Workdir(run).checkpoints.marks() == marks and not files_with("hexagon", run)
+
+
+def test_a_forgotten_answer_is_in_no_file(tmp_path, capsys):
+    stored = shutil.copytree(REPOSITORY / "tests/fixtures/format-2", tmp_path / "stored")
+    run = stored / "run"
+    answer = last_checkpoint(run).facts["trainer"]["params"]["labels"]["vqa"][0]
+    assert "will start again" in comem(capsys, "forget", run, "--concept", answer)
+    assert not files_with(f'{answer}"', run)
+    assert Learner.load(run).learn(stored / "second")["stages"] == ["first", "second"]
+
+
+def test_forget_refuses_before_it_changes_anything(run, capsys):
+    assert "Did you mean: hexagon" in comem(
+        capsys, "forget", run, "--concept=star", "--concept=hexgon", code=1
+    )
+    assert "one of: a, b" in comem(capsys, "forget", run, "--concept=star", "--task=3", code=1)
+    (run / "checkpoints/damaged-task-0003-1").mkdir()
+    assert "damaged-task-0003-1" in comem(capsys, "forget", run, "--concept=star", code=1)
+    assert not Workdir(run).checkpoints.revision()
+
+
+def test_a_task_leaves_the_memory_and_the_cache(stream, tmp_path, monkeypatch, capsys):
+    def cached(kind):
+        return len(list((tmp_path / "cache").glob(f"features/*/cut/{kind}/*/*")))
+
+    monkeypatch.setenv("COMEM_CACHE", str(tmp_path / "cache"))
+    data, run = shutil.copytree(stream, tmp_path / "data"), tmp_path / "run"
+    Learner(quick_config(data, data__tasks="a,b"), run).learn_stream()
+    assert (cached("image"), cached("regions")) == (2 * 64, 2 * 48)
+    shutil.rmtree(data / "a")
+    comem(capsys, "forget", run, "--task=a")
+    assert (cached("image"), cached("regions")) == (64, 48)
+    assert [e.domain for e in episodes(run)] == ["b"] and not episodes(run, after=1)
+
+    Learner.load(run, overrides={"keep_features": False}).learn(data / "c")
+    assert [e.domain for e in episodes(run)] == ["b", "c"]
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]

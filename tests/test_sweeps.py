@@ -1,0 +1,115 @@
+"""`comem sweep`."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from comem_jax import UserError, cli
+from comem_jax.config import settings_of
+from comem_jax.sweeps import part_of, read_sweep
+from tests.support import REPOSITORY, interrupt_at, quick_flags
+
+SWEEP = """
+seeds = [1, 2]
+[settings]
+train.epochs = 3
+[grid]
+memory.budget_mb = [0.5, 1]
+[variants]
+plain = { method = "finetune" }
+"../<b>Odd</b>" = { "loss.hull" = 0, sampler = { dpp = false } }
+"""
+
+
+def sweep_file(folder, text=SWEEP):
+    (folder / "sweep.toml").write_text(text)
+    return folder / "sweep.toml"
+
+
+def test_every_variant_meets_every_point_and_seed(tmp_path):
+    trials = read_sweep(sweep_file(tmp_path), overrides={"train.batch_size": "7"})
+    keys = ("seed", "method", "sampler.dpp", "memory.budget_mb", "train.epochs", "train.batch_size")
+    assert [tuple(map(settings_of(trial.config).get, keys)) for trial in trials] == [
+        (seed, *variant, budget, 3, 7)
+        for seed in (1, 2)
+        for variant in (("finetune", True), ("comem", False))
+        for budget in (0.5, 1)
+    ]
+    folders = {(tmp_path / trial.folder).resolve() for trial in trials}
+    assert len(folders) == 8 and {folder.parent.parent for folder in folders} == {tmp_path}
+    parts = [trial.folder for i in (1, 2, 3) for trial in part_of(trials, f"{i}/3")]
+    assert sorted(parts) == sorted(trial.folder for trial in trials)
+
+
+@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("configs/sweeps/*")), ids=lambda p: p.stem)
+def test_each_shipped_sweep_has_different_runs_and_is_documented(path):
+    configs = [trial.config.to_json() for trial in read_sweep(path)]
+    assert len(set(configs)) == len(configs) > 3
+    assert f"`{path.stem}`" in (REPOSITORY / "docs/sweeps.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("[grid]\nloss.hul = [0]", "Did you mean loss.hull"),
+        ("[grid]\nloss.hull = 0", "needs a list"),
+        ("[grid]\nseed = [1]", "list the seeds"),
+        ("seeds = [1, 1]", "different whole numbers"),
+        ("[grids]", "A sweep has only"),
+        ("[variants]\na = 1", "must be like"),
+        ("[grid]\nloss.hull = [0]\n[variants]\na = {loss.hull = 1}", "in both"),
+        ("method = ", "line 1|end of document"),
+    ],
+)
+def test_a_mistake_is_named_before_any_run(tmp_path, text, advice):
+    with pytest.raises(UserError, match=advice):
+        read_sweep(sweep_file(tmp_path, text))
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
+@given(
+    st.integers(0, len(SWEEP)),
+    st.integers(0, 9),
+    st.sampled_from(["", "[", "1", "{}", "[]", '"', "\n", "."]),
+)
+def test_a_damaged_file_is_read_or_refused(tmp_path, start, length, patch):
+    try:
+        trials = read_sweep(sweep_file(tmp_path, SWEEP[:start] + patch + SWEEP[start + length :]))
+    except UserError as error:
+        assert "sweep.toml" in str(error)
+    else:
+        assert len({trial.folder for trial in trials}) == len(trials) > 0
+
+
+def test_a_sweep_resumes_and_ends_in_a_table(stream, tmp_path, monkeypatch, capsys):
+    file = sweep_file(tmp_path, 'seeds = [1, 2]\n[grid]\nmethod = ["finetune", "zaf", "joint"]')
+    base, _, *flags = quick_flags(stream, "", data__tasks="a,b")
+    command = ["sweep", str(file), f"--out={tmp_path / 'out'}", base, *flags]
+
+    interrupt_at(monkeypatch, 8, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cli.main([*command, "--part=1/3"])
+    first = tmp_path / "out/finetune/seed-1"
+    written = (first / "checkpoints/task-0001").stat().st_mtime_ns
+    assert cli.main(command) == 1
+    assert "2 of 6 runs failed: zaf/seed-1, zaf/seed-2" in capsys.readouterr().err
+    assert (first / "checkpoints/task-0001").stat().st_mtime_ns == written
+
+    file.write_text(file.read_text().replace('"zaf", ', ""))
+    monkeypatch.setattr("comem_jax.sweeps.Learner", None)  # nothing is left to train
+    assert cli.main([*command, "--discard-models"]) == 0
+    table = capsys.readouterr().out
+    assert all(word in table for word in ("zero-shot", "finetune", "joint", "reference"))
+    assert "untested" not in table and not list(first.glob("checkpoints/task-*"))
+    assert cli.main([*command, "--config.train.learning_rate=0.1"]) == 1
+    assert "other settings: train.learning_rate" in capsys.readouterr().err
+
+    results, shares = (
+        json.loads((first / f"{n}.json").read_text()) for n in ("results", "by_image")
+    )
+    means = [np.mean(shares["scores"][key]) for key in results["held_out_data"]]
+    assert means == pytest.approx(results["scores"][-1], abs=1e-3)
+    assert cli.main(["report", str(first)]) == 0
