@@ -29,51 +29,55 @@ def forget(workdir: Workdir, words: Sequence[str], tasks: Sequence[str]) -> list
     """
     if workdir.remote:
         raise UserError("A bucket cannot replace a checkpoint safely. Copy the run to a folder.")
+    if not all(map(str.strip, words)):
+        raise UserError("--concept needs a word. `comem memory` shows the run's.")
     if not workdir.checkpoints.folder.exists():
         raise UserError(f"{workdir.path} holds no saved run. Give the workdir of one that does.")
     with workdir.writing():
-        workdir.checkpoints.finish_replacing()
-        checkpoints, newest = workdir.checkpoints, workdir.newest()[1]
-        marks, config = checkpoints.marks(), stored_config(newest.facts["run"]["config"])
-        if damaged := sorted(path.name for path in checkpoints.folder.glob("damaged-*")):
-            raise UserError(
-                f"{checkpoints.folder} has {', '.join(damaged)}, which cannot be edited and may "
-                "hold the same. Delete them or move them away, and run this again."
-            )
-        if METHODS[config.method].stores_data and config.method != "comem":
-            raise UserError(
-                f"The store of method={config.method} cannot be edited. Delete the run."
-            )
+        checkpoints, is_named = workdir.checkpoints, _matcher(words)
+        checkpoints.finish_replacing()
+        newest = workdir.newest()[1]
+        _check_editable(workdir, newest)
         positions = _positions(tasks, newest)
-        _check_known(words, {name for mark in marks for name in _names(checkpoints.load(mark))})
+        names = {name for mark in checkpoints.marks() for name in _names(checkpoints.load(mark))}
+        # While this file exists, a word may be gone from the checkpoints and still in the report.
+        if not (begun := checkpoints.folder / "forgetting").exists():
+            _check_known(words, names)
+        begun.write_text("")
 
-        checkpoints.prune(len(marks))
-        (report := workdir.path / "report.html").with_suffix(".html.partial").unlink(
-            missing_ok=True
-        )
-        had_report, is_named, removed = report.exists(), _matcher(words), set[str]()
-        report.unlink(missing_ok=True)
-        notes = []
-        for mark in marks:
-            checkpoint = checkpoints.load(mark)
-            removed.update(filter(is_named, _names(checkpoint)))
-            if mark.steps and any(map(is_named, _answers(checkpoint))):
-                checkpoints.remove(mark)  # its new outputs were numbered by the old answers
-                notes = ["An answer went, so an unfinished task will start again."] * (
-                    mark == marks[-1]
-                )
-            else:
-                checkpoints.replace(mark, _without(checkpoint, is_named, positions))
-
-        done = [f"Removed from {len(marks)} checkpoints: {', '.join(sorted(removed))}."] * bool(
-            removed
-        )
+        done = _edit_checkpoints(workdir, is_named, positions)
+        if removed := sorted(filter(is_named, names)):
+            done.insert(0, f"Removed from every checkpoint: {', '.join(removed)}.")
         done += [_drop_task(newest, position) for position in positions]
-        if checkpoints.marks():
-            _update_results(workdir)
-        if had_report:
-            rebuild_report(workdir)
-    return [*done, *notes, *_what_stays(workdir, is_named)]
+        _update_results(workdir)
+        begun.unlink()
+    return done + _what_stays(workdir, is_named)
+
+
+def _check_editable(workdir: Workdir, newest: Snapshot) -> None:
+    folder, method = workdir.checkpoints.folder, newest.facts["run"]["config"]["method"]
+    if damaged := sorted(path.name for path in folder.glob("damaged-*")):
+        raise UserError(
+            f"{folder} has {', '.join(damaged)}, which cannot be edited and may hold the same. "
+            "Delete them or move them away, and run this again."
+        )
+    if METHODS[method].stores_data and method != "comem":
+        raise UserError(f"The store of method={method} cannot be edited. Delete the run.")
+
+
+def _edit_checkpoints(
+    workdir: Workdir, is_named: Callable[[str], bool], tasks: Sequence[int]
+) -> list[str]:
+    checkpoints, marks = workdir.checkpoints, workdir.checkpoints.marks()
+    checkpoints.prune(len(marks))
+    for mark in reversed(marks):  # a cut then leaves the model that is in use edited
+        checkpoint = checkpoints.load(mark)
+        if mark.steps and any(map(is_named, _answers(checkpoint))):
+            checkpoints.remove(mark)  # its new outputs were numbered after the old answers
+        else:
+            checkpoints.replace(mark, _without(checkpoint, is_named, tasks))
+    is_cut = marks[-1] not in checkpoints.marks()
+    return ["An answer went, so the unfinished task will start again."] if is_cut else []
 
 
 def _matcher(words: Sequence[str]) -> Callable[[str], bool]:
@@ -98,7 +102,7 @@ def _names(checkpoint: Snapshot) -> Iterable[str]:
 
 def _check_known(words: Sequence[str], names: set[str]) -> None:
     for word in words:
-        if not word.strip() or not any(map(_matcher([word]), names)):
+        if not any(map(_matcher([word]), names)):
             close = difflib.get_close_matches(word.lower(), names)
             hint = f"Did you mean: {', '.join(close)}?" if close else "See `comem memory`."
             raise UserError(f"No checkpoint has the concept {word!r}; nothing was changed. {hint}")
@@ -169,9 +173,13 @@ def _update_results(workdir: Workdir) -> None:
     config = stored_config(checkpoint.facts["run"]["config"])
     if results and (atlas := Atlas.of(checkpoint, MemorySettings(**config.memory))):
         memory = atlas.memory.summary()
-        workdir.write_json(
-            "results.json", results | {"memory_bytes": memory.pop("bytes"), "memory": memory}
-        )
+        results |= {"memory_bytes": memory.pop("bytes"), "memory": memory}
+        workdir.write_json("results.json", results)
+    reports = list(workdir.path.glob("report.html*"))
+    for path in reports:
+        path.unlink()
+    if reports and results:
+        rebuild_report(workdir)
 
 
 def _what_stays(workdir: Workdir, is_named: Callable[[str], bool]) -> list[str]:

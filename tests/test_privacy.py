@@ -187,7 +187,7 @@ def test_a_forgotten_concept_is_in_no_file_and_training_goes_on(
     before, weights = episodes(run), last_checkpoint(run).part("stage").arrays
     assert len(files_with("hexagon", run)) >= 4
 
-    assert "Removed from 3 checkpoints: hexagon" in comem(
+    assert "Removed from every checkpoint: hexagon" in comem(
         capsys, "forget", run, "--concept=Hexagon"
     )
     assert not files_with("hexagon", run) and (run / "report.html").exists()
@@ -206,7 +206,7 @@ def test_a_forgotten_concept_is_in_no_file_and_training_goes_on(
     assert not files_with("hexagon", run)
 
 
-@pytest.mark.parametrize("renames", [0, 1, 2])
+@pytest.mark.parametrize("renames", [0, 1, 2, 3])
 def test_a_forget_that_is_killed_loses_nothing(run, monkeypatch, capsys, renames):
     kind, left = type(Workdir(run).path), [renames]
     rename, marks = kind.rename, Workdir(run).checkpoints.marks()
@@ -224,12 +224,12 @@ def test_a_forget_that_is_killed_loses_nothing(run, monkeypatch, capsys, renames
     assert Workdir(run).checkpoints.marks() == marks and not files_with("hexagon", run)
 
 
-def test_a_forgotten_answer_is_in_no_file(tmp_path, capsys):
+def test_a_forgotten_answer_leaves_the_vocabulary(tmp_path, capsys):
     stored = shutil.copytree(REPOSITORY / "tests/fixtures/format-2", tmp_path / "stored")
     run = stored / "run"
     answer = last_checkpoint(run).facts["trainer"]["params"]["labels"]["vqa"][0]
     assert "will start again" in comem(capsys, "forget", run, "--concept", answer)
-    assert not files_with(f'{answer}"', run)
+    assert last_checkpoint(run).facts["trainer"]["params"]["labels"]["vqa"][0] == "(forgotten 0)"
     assert Learner.load(run).learn(stored / "second")["stages"] == ["first", "second"]
 
 

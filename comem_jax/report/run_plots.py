@@ -10,7 +10,8 @@ from matplotlib.ticker import MaxNLocator
 from comem_jax.report import drawing
 from comem_jax.report.table import numbered
 
-Results, Logged = Mapping[str, Any], Sequence[Mapping[str, Any]]
+Results = Mapping[str, Any]
+Logged = Sequence[Mapping[str, Any]]
 _MOST_POINTS = 400  # on a line; a longer one is averaged down
 _GATES = {"confidence": "claims", "entropy": "images", "replay": "replayed"}
 
@@ -86,7 +87,7 @@ def _losses(logged: Logged) -> Axes:
 
 
 def _gates(results: Results) -> Axes:
-    axes, names = _by_task("What passes the gates", "%"), []
+    axes, names = _by_task("What passes the gates", "%"), list[str]()
     for gate, what in _GATES.items():
         rates = np.array([stage.get(f"gate/{gate}_pass") for stage in results["statistics"]], float)
         if not np.isnan(rates).all():

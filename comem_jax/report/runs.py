@@ -50,7 +50,7 @@ def find_runs(folders: Sequence[str], defaults: Mapping[str, Any]) -> list[Saved
     roots = [
         epath.Path(f) if is_remote(f) else epath.Path(f).expanduser().resolve() for f in folders
     ]
-    runs = []
+    runs: list[SavedRun] = []
     for root in roots:
         if not (paths := list(_workdirs(root))):
             raise UserError(f"{root} holds no run. Give workdirs, or the folder of a sweep.")

@@ -105,7 +105,7 @@ def make_step(
     def stepped(
         state: TrainState, frozen: Frozen | None, batch: Batch, kind: str
     ) -> tuple[TrainState, Scalars, Any]:
-        loss = partial(objective, state=state, frozen=frozen, batch=batch, kind=kind)
+        loss: Any = partial(objective, state=state, frozen=frozen, batch=batch, kind=kind)
         _, backward, (metrics, pairs) = jax.vjp(loss, state.params, has_aux=True)
         [gradients] = backward(np.float32(1))
         params, moments = {}, {}

@@ -42,7 +42,7 @@ class CTP(Rival):
         keys, own = self._queued(step), jnp.eye(len(mask), dtype=bool)
         # A small task comes round again within the queue, and its own pair is no negative.
         others = (keys["text_ids"] >= 0) & (keys["text_ids"] != keys["text_ids"][: len(mask), None])
-        candidates = others | jnp.eye(*others.shape, dtype=bool)
+        candidates = others | jnp.eye(len(mask), others.shape[1], dtype=bool)
 
         def contrast(queries: jax.Array, keys: jax.Array) -> jax.Array:
             log_p = masked_log_softmax(scale * queries @ keys.T, candidates)

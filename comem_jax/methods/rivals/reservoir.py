@@ -93,7 +93,7 @@ class ReservoirRival(Rival):
 
     def snapshot(self) -> Snapshot:
         parts = [part for item in self.items for part in item[1:]]
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "content": np.frombuffer(b"".join(parts), np.uint8),
             "ends": np.array(list(accumulate(map(len, parts))), np.int64),
             "lots": np.array(self._lots),
