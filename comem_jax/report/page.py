@@ -14,6 +14,7 @@ from matplotlib.colors import to_hex
 
 from comem_jax.display import printable
 from comem_jax.report.atlas import Atlas
+from comem_jax.report.continual import continual_metrics
 from comem_jax.report.drawing import colour
 from comem_jax.report.graph_map import graph_map
 from comem_jax.report.run_plots import Logged, Results, gains, run_plots, score_rows
@@ -38,6 +39,7 @@ def report_files(
     script = _file("graph.js")
     page = _template("report.html").render(
         results=results,
+        zero_shot=continual_metrics([results["zero_shot"]], results["zero_shot"])["last"],
         tasks=numbered(results["tasks"]),
         rows=list(zip(labels, cells, strict=True)),
         plots=_addresses(plots),
