@@ -3,16 +3,19 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from comem_jax.concepts import sampled_rows
 from comem_jax.data import sources
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.pairs import Pairs
-from comem_jax.display import printable
+from comem_jax.display import printable, progress_bar
 from comem_jax.methods.base import Stored
+from comem_jax.randomness import Seeds
 from comem_jax.report import membership
 from comem_jax.report.formats import Cell, as_text
 from comem_jax.training import intake
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _TESTS = {"least squares": membership.fitted_weights, "nearest vector": membership.nearest_scores}
 _FIGURES = ("found", "found_at_1%", "auroc")
+_MOST_IMAGES, _CHUNK = 16384, 512  # on each side of a task's audit; vectors at a time
 
 
 class _Case(NamedTuple):
@@ -69,13 +73,13 @@ def audit_text(found: dict[str, Any]) -> str:
         f"At worst, {worst['found']:.1f}% of the training images are found with no false positive: "
         f"by {worst['test']}, from {worst['vectors']}.\n"
         f"The most exposed task is {printable(weakest['name'])}, at "
-        f"{_worst(weakest['tests'])['found']:.1f}%. Guessing finds {found['chance']:.1f}%.\n"
+        f"{_worst(weakest['tests'])['found']:.1f}%. One guess finds {found['chance']:.1f}%.\n"
         f"{found['near_copies']:.1f}% of the training images have a near-copy in the memory, and "
         f"{found['unseen_near_copies']:.1f}% of the unseen ones."
     )
     names = ["found", "at 1% false", "AUROC"]
     by_test: list[list[Cell]] = [["test, at its best, %", *names]]
-    for test in _TESTS:
+    for test in dict.fromkeys(row["test"] for row in found["tests"]):
         rows = [row for row in found["tests"] if row["test"] == test]
         by_test.append([test, *(max(row[key] for row in rows) for key in _FIGURES)])
     by_task: list[list[Cell]] = [
@@ -100,7 +104,7 @@ def _own(run: Run, tasks: Sequence[int]) -> Iterator[_Case]:
     for position in tasks:
         stage, task = run.stages[position], sources.reopen(run.learned[position].source, True)
         if task and sources.fingerprint(task.train) == stage["data"] and (task.val or task.test):
-            yield _Case(position, task.train, [*task.val, *task.test])
+            yield _Case(position, _looked_at(run, position, task.train), [*task.val, *task.test])
         else:
             logger.warning(
                 "%r is left out: its files have gone or changed, or none is held out.",
@@ -108,21 +112,39 @@ def _own(run: Run, tasks: Sequence[int]) -> Iterator[_Case]:
             )
 
 
+def _looked_at(run: Run, position: int, examples: Sequence[Example]) -> Sequence[Example]:
+    """CoMem remembers only a sample of a large task. The rest would water its figures down."""
+    if run.config.method != "comem" or len(examples) <= run.config.verifier.images:
+        return examples
+    seed = run.workdir.newest(position + 1)[1].facts["run"]["config"]["seed"]  # before any branch
+    rng = Seeds(seed, position).rng("induction")
+    return [examples[row] for row in sampled_rows(len(examples), run.config.verifier.images, rng)]
+
+
 def _measured(run: Run, case: _Case, stored: Sequence[Stored]) -> dict[str, Any]:
-    candidates, trained = _candidates(run, case)
+    candidates, regions, trained = _candidates(run, case)
     image_width, scores, closest = run.backbone.shape.image.width, defaultdict(list), []
-    for part in stored:
-        if part.task not in (case.task, None) or not len(part.vectors):
-            continue
-        # The text's half can mislead: it may be of one caption, or of one label's.
-        for width in {image_width, part.vectors.shape[1]}:
-            pair = membership.standardised(part.vectors[:, :width], candidates[:, :width])
-            half = "" if width == part.vectors.shape[1] else ", less their texts"
-            for test, score in _TESTS.items():
-                best = score(*pair).max(axis=0)
-                scores[test, f"the {part.name.replace('_', ' ')}{half}"].append(best)
-                scores[test, "all vectors"] += [] if half else [best]
-            closest.append(membership.nearest_scores(*pair).max(axis=0))
+    chunks = [
+        (part.name.replace("_", " "), part.vectors[start : start + _CHUNK])
+        for part in stored
+        if part.task in (case.task, None)
+        for start in range(0, len(part.vectors), _CHUNK)
+    ]
+    with progress_bar(f"auditing {run.stages[case.task]['name']}", len(chunks)) as bar:
+        for name, vectors in chunks:
+            # The text's half can mislead: it may be of one caption, or of one label's.
+            for width in {image_width, vectors.shape[1]}:
+                pair = membership.standardised(vectors[:, :width], candidates[:, :width])
+                half = "" if width == vectors.shape[1] else ", less their texts"
+                found = {test: score(*pair).max(axis=0) for test, score in _TESTS.items()}
+                closest.append(found["nearest vector"])
+                if regions is not None:
+                    found["nearest region"] = membership.region_scores(vectors, regions)
+                    closest.append(found["nearest region"])
+                for test, best in found.items():
+                    scores[test, f"the {name}{half}"].append(best)
+                    scores[test, f"all vectors{half}"].append(best)
+            bar.update()
     is_copied = np.max(closest, axis=0) >= membership.NEAR_COPY
     return {
         "name": run.stages[case.task]["name"],
@@ -138,10 +160,10 @@ def _measured(run: Run, case: _Case, stored: Sequence[Stored]) -> dict[str, Any]
     }
 
 
-def _candidates(run: Run, case: _Case) -> tuple[np.ndarray, np.ndarray]:
-    """Features [N, Di + Dt] as the task's own model gave them, and which were trained on."""
+def _candidates(run: Run, case: _Case) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """Features [N, Di + Dt], regions if anchors are made of those, and which were trained on."""
     members, others = (
-        {content_hash(read_image_bytes(example.image)): example for example in examples}
+        {content_hash(read_image_bytes(e.image)): e for e in islice(examples, _MOST_IMAGES)}
         for examples in (case.trained, case.unseen)
     )
     if not (unseen := [example for key, example in others.items() if key not in members]):
@@ -150,8 +172,11 @@ def _candidates(run: Run, case: _Case) -> tuple[np.ndarray, np.ndarray]:
         )
     model = run.model_after(case.task + 1) if run.trainer.tuned else None
     encoder, owner = (model and model.trunks) or run.encoder, run.stages[case.task]["data"]
+    examples, is_unpaired = [*members.values(), *unseen], not run.config.memory.paired
     with encoder.cache.on_behalf_of(owner):
-        pairs = Pairs.encode([*members.values(), *unseen], encoder)
+        has_tokens = is_unpaired and run.config.method == "comem"
+        regions = encoder.regions([example.image for example in examples]) if has_tokens else None
+        pairs = Pairs.encode(examples, encoder)
     if not run.config.keep_features:
         run.cache.drop(owner)
     starts = np.cumsum(pairs.caption_counts) - pairs.caption_counts
@@ -159,7 +184,7 @@ def _candidates(run: Run, case: _Case) -> tuple[np.ndarray, np.ndarray]:
         np.add.reduceat(pairs.texts[pairs.caption_texts], starts) / pairs.caption_counts[:, None]
     )
     features = np.concatenate([pairs.images, texts], axis=1, dtype=np.float32)
-    return features, np.arange(len(features)) < len(members)
+    return features, regions, np.arange(len(features)) < len(members)
 
 
 def _pooled(tasks: Sequence[dict[str, Any]]) -> dict[str, Any]:

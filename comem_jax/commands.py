@@ -175,6 +175,7 @@ def forget(options: Namespace) -> None:
         print(printable(line))
 
 
+@hosts.from_lead
 def _groups(folders: Sequence[str]) -> runs.Groups:
     groups = comparison.ranked(runs.grouped(runs.find_runs(folders, settings_of(load_config()))))
     for warning in comparison.mismatches(groups):

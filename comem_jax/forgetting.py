@@ -2,15 +2,19 @@
 
 import copy
 import difflib
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
+from comem_jax import hosts
 from comem_jax.concepts.schema import RELATIONS, Relation
 from comem_jax.config import stored_config
+from comem_jax.files import read_json
 from comem_jax.inspecting import rebuild_report
 from comem_jax.memory import MemorySettings
-from comem_jax.memory.episode import packed, unpacked
+from comem_jax.memory.episode import Episode, packed, unpacked
 from comem_jax.methods import METHODS
 from comem_jax.report.atlas import Atlas
 from comem_jax.training.cache import feature_cache
@@ -20,6 +24,7 @@ from comem_jax.types import Snapshot, UserError
 _MEMORY = "trainer.method.memory."
 
 
+@hosts.from_lead
 def forget(workdir: Workdir, words: Sequence[str], tasks: Sequence[str]) -> list[str]:
     """Returns what was done and what stays, in sentences. If it is cut short, call it again.
 
@@ -39,13 +44,17 @@ def forget(workdir: Workdir, words: Sequence[str], tasks: Sequence[str]) -> list
         newest = workdir.newest()[1]
         _check_editable(workdir, newest)
         positions = _positions(tasks, newest)
-        names = {name for mark in checkpoints.marks() for name in _names(checkpoints.load(mark))}
+        names, anchors = set[str](), set[bytes]()
+        for checkpoint in map(checkpoints.load, checkpoints.marks()):
+            names.update(_names(checkpoint))
+            anchors.update(_anchors(checkpoint, is_named))
         # While this file exists, a word may be gone from the checkpoints and still in the report.
         if not (begun := checkpoints.folder / "forgetting").exists():
             _check_known(words, names)
         begun.write_text("")
 
-        done = _edit_checkpoints(workdir, is_named, positions)
+        edit = partial(_without, is_named=is_named, anchors=anchors, tasks=positions)
+        done = _edit_checkpoints(workdir, is_named, edit)
         if removed := sorted(filter(is_named, names)):
             done.insert(0, f"Removed from every checkpoint: {', '.join(removed)}.")
         done += [_drop_task(newest, position) for position in positions]
@@ -66,23 +75,23 @@ def _check_editable(workdir: Workdir, newest: Snapshot) -> None:
 
 
 def _edit_checkpoints(
-    workdir: Workdir, is_named: Callable[[str], bool], tasks: Sequence[int]
+    workdir: Workdir, is_named: Callable[[str], bool], edit: Callable[[Snapshot], Snapshot]
 ) -> list[str]:
     checkpoints, marks = workdir.checkpoints, workdir.checkpoints.marks()
     checkpoints.prune(len(marks))
-    for mark in reversed(marks):  # a cut then leaves the model that is in use edited
+    for mark in reversed(marks):  # the oldest know the most, so after a cut they are needed
         checkpoint = checkpoints.load(mark)
         if mark.steps and any(map(is_named, _answers(checkpoint))):
             checkpoints.remove(mark)  # its new outputs were numbered after the old answers
         else:
-            checkpoints.replace(mark, _without(checkpoint, is_named, tasks))
+            checkpoints.replace(mark, edit(checkpoint))
     is_cut = marks[-1] not in checkpoints.marks()
     return ["An answer went, so the unfinished task will start again."] if is_cut else []
 
 
 def _matcher(words: Sequence[str]) -> Callable[[str], bool]:
-    patterns = [re.compile(rf"(?<!\w){re.escape(w.strip())}(?!\w)", re.IGNORECASE) for w in words]
-    return lambda text: any(pattern.search(text) for pattern in patterns)
+    patterns = [rf"(?<![^\W_]){re.escape(word.strip())}(?![^\W_])" for word in words]
+    return lambda text: any(re.search(pattern, text, re.IGNORECASE) for pattern in patterns)
 
 
 def _answers(checkpoint: Snapshot) -> list[str]:
@@ -90,7 +99,7 @@ def _answers(checkpoint: Snapshot) -> list[str]:
 
 
 def _names(checkpoint: Snapshot) -> Iterable[str]:
-    """Every word that a checkpoint has taken from the data."""
+    """Every word that a checkpoint has taken from the data, or from the user's vocabulary."""
     method = checkpoint.facts["trainer"]["method"]
     yield from _answers(checkpoint)
     for episode in method.get("memory", {}).values():
@@ -98,6 +107,20 @@ def _names(checkpoint: Snapshot) -> Iterable[str]:
     for relation in method.get("extractor", {}).get("relations", ()):
         if Relation(*relation) not in RELATIONS:
             yield relation[0]
+    yield from re.findall(r"\w+(?:[ -]\w+)*", method.get("extractor", {}).get("vocabulary") or "")
+
+
+def _episodes(checkpoint: Snapshot) -> list[Episode]:
+    method = checkpoint.part("trainer").part("method")
+    return unpacked(method.part("memory")) if "memory" in method.facts else []
+
+
+def _anchors(checkpoint: Snapshot, is_named: Callable[[str], bool]) -> Iterable[bytes]:
+    """A concept may be evicted before its anchors are. Only older checkpoints then know them."""
+    for episode in _episodes(checkpoint):
+        for node, concept in enumerate(episode.concepts):
+            if is_named(concept.name):
+                yield from map(bytes, episode.anchors[episode.reservoir(node)])
 
 
 def _check_known(words: Sequence[str], names: set[str]) -> None:
@@ -108,21 +131,26 @@ def _check_known(words: Sequence[str], names: set[str]) -> None:
             raise UserError(f"No checkpoint has the concept {word!r}; nothing was changed. {hint}")
 
 
+def _stages(checkpoint: Snapshot) -> list[dict[str, Any]]:
+    """With any that was begun: it is in no saved memory yet, but its features are cached."""
+    begun = [checkpoint.facts["stage"]] if "stage" in checkpoint.facts else []
+    return checkpoint.facts["run"]["stages"] + begun
+
+
 def _positions(tasks: Sequence[str], checkpoint: Snapshot) -> list[int]:
-    names, found = [stage["name"] for stage in checkpoint.facts["run"]["stages"]], set()
+    names, found = [stage["name"] for stage in _stages(checkpoint)], set()
     for task in tasks:
         same = [index for index, name in enumerate(names) if name == task]
         if not (same := same or [i for i in range(len(names)) if str(i + 1) == task]):
             raise UserError(
-                f"The run has finished no task {task!r}. Give a number, or one of: "
-                f"{', '.join(names)}."
+                f"The run has no task {task!r}. Give a number, or one of: {', '.join(names)}."
             )
         found.update(same)
     return sorted(found)
 
 
 def _without(
-    checkpoint: Snapshot, is_named: Callable[[str], bool], tasks: Sequence[int]
+    checkpoint: Snapshot, is_named: Callable[[str], bool], anchors: set[bytes], tasks: Sequence[int]
 ) -> Snapshot:
     """Answers and relations are known by their place, which a blank name keeps."""
     edited = Snapshot(checkpoint.arrays, copy.deepcopy(checkpoint.facts))
@@ -142,11 +170,12 @@ def _without(
     if is_named(extractor["vocabulary"] or ""):
         extractor["vocabulary"] = None  # only a spare copy of the user's file
 
-    episodes = unpacked(checkpoint.part("trainer").part("method").part("memory"))
-    kept = [episode for episode in episodes if episode.task not in tasks]
-    memory = packed(
-        [e.without({c for c in e.concepts if is_named(c.name)}, relations) for e in kept]
-    )
+    kept = []
+    for episode in (episode for episode in _episodes(checkpoint) if episode.task not in tasks):
+        concepts = {concept for concept in episode.concepts if is_named(concept.name)}
+        rows = [row for row, anchor in enumerate(episode.anchors) if bytes(anchor) in anchors]
+        kept.append(episode.without(concepts, relations, rows))
+    memory = packed(kept)
     method["memory"] = memory.facts
     others = {name: a for name, a in edited.arrays.items() if not name.startswith(_MEMORY)}
     return edited._replace(arrays=others | {_MEMORY + name: a for name, a in memory.arrays.items()})
@@ -155,7 +184,7 @@ def _without(
 def _drop_task(checkpoint: Snapshot, position: int) -> str:
     """Clears its features, its held-out ones included. `joint` has all its tasks in one stage."""
     run, scores = checkpoint.facts["run"], checkpoint.facts["scores"]
-    stage, is_joint = run["stages"][position], run["config"]["method"] == "joint"
+    stage, is_joint = _stages(checkpoint)[position], run["config"]["method"] == "joint"
     columns = list(scores["tasks"]) if is_joint else [scores["tasks"][position]]
     columns += [c for c in scores["unseen"] if is_joint or c["name"] == stage["name"]]
     cache = feature_cache(0)
@@ -186,7 +215,7 @@ def _what_stays(workdir: Workdir, is_named: Callable[[str], bool]) -> list[str]:
     stays = ["The weights are not unlearned, and a later task can bring a word back."]
     files = [workdir.path / name for name in ("config.json", "results.json")]
     files += workdir.checkpoints.folder.glob("task-*/header/metadata")
-    if any(file.exists() and is_named(file.read_text()) for file in files):
+    if any(is_named(json.dumps(read_json(file), ensure_ascii=False)) for file in files):
         stays.append(
             "The word still stands in the workdir as a task's name, a path, a type of question or "
             "one of this program's own terms."

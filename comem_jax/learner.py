@@ -17,6 +17,7 @@ from comem_jax import config as configs
 from comem_jax.data.in_memory import Captioned, ImageLike, as_image_source
 from comem_jax.data.pairs import Pairs
 from comem_jax.files import new_folder
+from comem_jax.report.runs import is_finished
 from comem_jax.report.table import score_table
 from comem_jax.tasks import KINDS, Matching, Vqa
 from comem_jax.tasks.probabilities import fit_scale_and_bias
@@ -253,6 +254,11 @@ class Learner:
             self._check_not_edited()
             if checkpoints.marks() != self._marks:
                 raise UserError(f"Another run has written to {run.workdir.path}. Open it again.")
+            if not self._marks and is_finished(run.workdir.last_results()):
+                raise UserError(
+                    f"{run.workdir.path} has a finished run's scores, but its checkpoints are "
+                    "gone, so it cannot go on. Use a new workdir."
+                )
             run.check_nothing_is_lost(self._marks, tasks)
             try:
                 for mark in self._marks:

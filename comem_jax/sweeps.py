@@ -78,8 +78,11 @@ def run_trials(trials: Sequence[Trial], out: str, keep_models: bool = True) -> N
         logger.info("[%d/%d] %s", number, len(trials), trial.folder)
         try:
             _run(trial, Workdir(epath.Path(out) / trial.folder), keep_models)
-        except UserError as error:
-            logger.error("%s failed. %s", trial.folder, printable(str(error)))
+        except Exception as error:  # a device may run out of memory, for one
+            if hosts.count() > 1:  # they may be out of step
+                raise
+            is_bug = not isinstance(error, UserError)
+            logger.error("%s failed. %s", trial.folder, printable(str(error)), exc_info=is_bug)
             failed.append(trial.folder)
     if failed:
         raise UserError(f"{len(failed)} of {len(trials)} runs failed: {', '.join(failed)}.")

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import nnls
 
-from comem_jax import Learner, UserError, cli
+from comem_jax import Learner, UserError, cli, load_config
 from comem_jax.inspecting import saved_memory
 from comem_jax.memory import ConceptMemory
 from comem_jax.report import membership
@@ -97,6 +97,24 @@ def test_stored_pairs_are_near_copies(stream, tmp_path, capsys):
     Learner(config, tmp_path).learn_stream()
     assert json.loads(comem(capsys, "audit", tmp_path, "--json"))["near_copies"] == 100
     assert "cannot be edited" in comem(capsys, "forget", tmp_path, "--task=a", code=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "figure"),
+    [
+        ({"verifier__images": 20}, "found"),
+        ({"memory__paired": False, "memory__pool_size": 1}, "auroc"),
+    ],
+    ids=["a sample of the task", "tokens"],
+)
+def test_the_audit_looks_where_the_memory_did(stream, tmp_path, capsys, settings, figure):
+    Learner(quick_config(stream, data__tasks="a", **ROOMY, **settings), tmp_path).learn_stream()
+    assert json.loads(comem(capsys, "audit", tmp_path, "--json"))["worst"][figure] > 85
+
+
+@pytest.mark.parametrize("name", ["retrieval", "svlc", "vqacl", "clove", "long_stream"])
+def test_every_config_has_the_private_preset(name):
+    assert load_config(f"{name}:private").memory.secret_noise
 
 
 def written(evidence, seed=0, **settings):
@@ -231,6 +249,28 @@ def test_a_forgotten_answer_leaves_the_vocabulary(tmp_path, capsys):
     assert "will start again" in comem(capsys, "forget", run, "--concept", answer)
     assert last_checkpoint(run).facts["trainer"]["params"]["labels"]["vqa"][0] == "(forgotten 0)"
     assert Learner.load(run).learn(stored / "second")["stages"] == ["first", "second"]
+
+
+def test_a_concept_takes_its_anchors_along_even_once_its_name_is_evicted(stream, tmp_path, capsys):
+    settings = {"gate__confidence": 0.1, "memory__budget_mb": 0.006}
+    Learner(quick_config(stream, data__tasks="a,b", **settings), tmp_path).learn_stream()
+    [then], [now, _] = episodes(tmp_path, after=1), episodes(tmp_path)
+    evicted = range(len(now.concepts), len(then.concepts))
+    node = next(node for node in evicted if (then.reservoir(node) < len(now.anchors)).any())
+    comem(capsys, "forget", tmp_path, "--concept", then.concepts[node].name)
+    left = set(map(bytes, episodes(tmp_path)[0].anchors))
+    assert left == set(map(bytes, now.anchors)) - set(
+        map(bytes, then.anchors[then.reservoir(node)])
+    )
+
+
+def test_a_word_of_the_users_vocabulary_can_be_forgotten(stream, tmp_path, capsys):
+    (tmp_path / "words.toml").write_text('entities = ["star", "zebulon_smith"]')
+    learner = Learner(quick_config(concepts__vocabulary=tmp_path / "words.toml"), tmp_path / "run")
+    learner.learn(stream / "a")
+    assert files_with("zebulon", tmp_path / "run")
+    assert "still stands" not in comem(capsys, "forget", tmp_path / "run", "--concept=zebulon")
+    assert not files_with("zebulon", tmp_path / "run")
 
 
 def test_forget_refuses_before_it_changes_anything(run, capsys):

@@ -90,8 +90,8 @@ def test_a_sweep_resumes_and_ends_in_a_table(stream, tmp_path, monkeypatch, caps
     command = ["sweep", str(file), f"--out={tmp_path / 'out'}", base, *flags]
 
     interrupt_at(monkeypatch, 8, lambda: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        cli.main([*command, "--part=1/3"])
+    assert cli.main([*command, "--part=1/3"]) == 1
+    assert "1 of 2 runs failed" in capsys.readouterr().err
     first = tmp_path / "out/finetune/seed-1"
     written = (first / "checkpoints/task-0001").stat().st_mtime_ns
     assert cli.main(command) == 1
@@ -113,3 +113,5 @@ def test_a_sweep_resumes_and_ends_in_a_table(stream, tmp_path, monkeypatch, caps
     means = [np.mean(shares["scores"][key]) for key in results["held_out_data"]]
     assert means == pytest.approx(results["scores"][-1], abs=1e-3)
     assert cli.main(["report", str(first)]) == 0
+    assert cli.main(["learn", str(first), "--data", str(stream / "c"), base, *flags]) == 1
+    assert "its checkpoints are gone" in capsys.readouterr().err

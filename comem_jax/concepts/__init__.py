@@ -1,7 +1,7 @@
 """Concept induction: captions to typed triplets, and the visual verifier that checks them."""
 
 from comem_jax.concepts.claims import prompt
-from comem_jax.concepts.evidence import Sample, Verdict, observe
+from comem_jax.concepts.evidence import Sample, Verdict, observe, sampled_rows
 from comem_jax.concepts.extraction import ConceptSettings, Extractor, parser_warning, triplet_share
 from comem_jax.concepts.gates import GateSettings, entropy_threshold, warn_of_idle_gates
 from comem_jax.concepts.parser import Parser, RuleParser
@@ -21,6 +21,7 @@ __all__ = [
     "observe",
     "parser_warning",
     "prompt",
+    "sampled_rows",
     "triplet_share",
     "warn_of_idle_gates",
 ]

@@ -45,7 +45,7 @@ def observe(
         asserts: what a text says of its image, which is what gets parsed; empty if nothing.
         label: a text's class; empty if there are none.
     """
-    chosen = np.sort(rng.permutation(len(examples))[:max_images])
+    chosen = sampled_rows(len(examples), max_images, rng)
     images, captions = zip(*(examples[index] for index in chosen), strict=True)
     regions = encoder.regions(images)
     flat = [caption for group in captions for caption in group]
@@ -66,6 +66,11 @@ def observe(
         kind=kind_of(examples),
         labelled=_by_label([list(map(label, group)) for group in captions], texts),
     )
+
+
+def sampled_rows(count: int, most: int, rng: np.random.Generator) -> np.ndarray:
+    """Which of a task's examples induction looks at. No other leaves a trace in the memory."""
+    return np.sort(rng.permutation(count)[:most])
 
 
 def _spans(groups: Sequence[Sequence[str]]) -> list[slice]:

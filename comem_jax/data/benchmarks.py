@@ -45,17 +45,17 @@ def find_benchmark(
     return None
 
 
-def reopen(source: Mapping[str, Any]) -> Task | None:
+def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | None:
     """The held-out splits of a benchmark's task. Its other tasks then cost no parsing."""
     stream = {key: value for key, value in source.items() if key != "task"}
-    for known, benchmark in _reopened:
+    for known, benchmark in () if with_training else _reopened:
         if known == stream and all(_stamp(p) == stamp for p, stamp in benchmark.stamps.items()):
             return benchmark.tasks.get(source["task"])
     if not (found := _read_again(source)):
         return None
     held_out = {name: replace(task, train=[]) for name, task in found.tasks.items()}
     _reopened[:] = [(stream, replace(found, tasks=held_out)), *_reopened[:1]]
-    return held_out.get(source["task"])
+    return (found.tasks if with_training else held_out).get(source["task"])
 
 
 def training_images(source: Mapping[str, Any]) -> set[str]:

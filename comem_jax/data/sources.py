@@ -109,7 +109,7 @@ def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | Non
         return builtin.task(source) if source else None
     try:
         found = (
-            benchmarks.reopen(source)
+            benchmarks.reopen(source, with_training)
             if "protocol" in source
             else _read_again(source, with_training)
         )

@@ -72,11 +72,16 @@ class Episode:
         values: dict[str, Any] = {**snapshot.facts, **snapshot.arrays, "concepts": concepts}
         return cls(**values)
 
-    def without(self, concepts: Container[Concept], relations: Sequence[int] = ()) -> Self:
-        """Less those concepts and relations, and every count and vector that stands for one."""
+    def without(
+        self,
+        concepts: Container[Concept],
+        relations: Sequence[int] = (),
+        anchors: Sequence[int] = (),
+    ) -> Self:
+        """Less those, and every count and vector that stands for one of them."""
         stays = np.array([concept not in concepts for concept in self.concepts], bool)
         members, owners = self.reservoirs.T
-        kept = ~np.isin(np.arange(len(self.anchors)), members[~stays[owners]])
+        kept = ~np.isin(np.arange(len(self.anchors)), [*members[~stays[owners]], *anchors])
         node, anchor = np.cumsum(stays, dtype=np.int32) - 1, np.cumsum(kept, dtype=np.int32) - 1
 
         pairs = self.cooccurrences[stays[self.cooccurrences[:, :2]].all(axis=1)]

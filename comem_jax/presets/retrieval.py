@@ -260,8 +260,8 @@ def get_config(preset: str = "") -> ConfigDict:
 
 def derived(changes: Changes, presets: Mapping[str, Changes], preset: str) -> ConfigDict:
     """`DEFAULTS`, then another config's `changes`, then this file's `preset`, then its own."""
-    if preset and preset not in presets:
-        raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(presets)}.")
+    if preset and preset not in (known := {**PRESETS, **presets}):
+        raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(known)}.")
     config = ConfigDict(DEFAULTS)
     for layer in (changes, PRESETS.get(preset, {}), presets.get(preset, {})):
         config.update_from_flattened_dict(layer)

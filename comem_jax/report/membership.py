@@ -24,6 +24,14 @@ def nearest_scores(vectors: np.ndarray, candidates: np.ndarray) -> np.ndarray:
     return left @ right.T
 
 
+def region_scores(vectors: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    """[N] the largest cosine of any vector with any of each candidate's `regions` [N, P, D]."""
+    sample = regions[:256].reshape(-1, regions.shape[-1]).astype(np.float32)
+    mean, deviation = sample.mean(axis=0), sample.std(axis=0).clip(1e-6)
+    vectors = (vectors - mean) / deviation
+    return np.array([nearest_scores(vectors, (own - mean) / deviation).max() for own in regions])
+
+
 def fitted_weights(vectors: np.ndarray, candidates: np.ndarray, steps: int = 500) -> np.ndarray:
     """[V, N] each vector as a non-negative sum of the candidates, by least squares.
 

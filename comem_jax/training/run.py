@@ -230,7 +230,8 @@ class Run:
     def _drop_features(self) -> None:
         """Of all that is finished, since scoring may have encoded older held-out data again."""
         if not self.config.keep_features:
-            held_out = [column.fingerprint for column in (*self.learned, *self.board.unseen)]
+            columns = (*self.learned, *self.board.unseen, *self.board.watched)
+            held_out = [column.fingerprint for column in columns]
             for owner in (*(stage["data"] for stage in self.stages), *held_out):
                 self.cache.drop(owner)
 

@@ -397,6 +397,12 @@ def test_the_reservoir_is_a_uniform_sample_of_the_stream(tiny):
     assert sum(item.kind == "0" for item in method.items) == pytest.approx(250, abs=40)
 
 
+def test_a_few_huge_files_do_not_empty_the_reservoir(tiny):
+    method = make_trainer(tiny, quick_config(method="er", memory__budget_mb=0.0001)).method
+    method.offer(1000, lambda index: Item("", b"x" * (1 if index % 20 else 500)), Seeds(0, 0))
+    assert len(method.items) == 100
+
+
 def test_stored_texts_keep_their_labels():
     texts = ('a "cat" 猫', Statement("no", False), Question("who?", ("me", "you")))
     found = Item("", texts=packed_texts(*texts)).example.captions

@@ -1,6 +1,7 @@
 """A uniform sample of a stream, in a budget of bytes."""
 
 import json
+import logging
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,7 +14,10 @@ from comem_jax.methods.rivals.base import Rival
 from comem_jax.randomness import Seeds
 from comem_jax.types import Example, Question, Snapshot, Statement
 
+logger = logging.getLogger(__name__)
+
 STORED = np.float16
+_MOST_MISSES = 16  # one huge file must not shut out the rest, nor must every file be read
 
 
 class Item(NamedTuple):
@@ -79,17 +83,22 @@ class ReservoirRival(Rival):
         self, lots: list[float], item: Callable[[int], Item]
     ) -> tuple[list[Item], list[float]]:
         old, lots = len(self.items), self._lots + lots
-        kept, room = [], int(self.config.memory.budget_mb * 1e6)
+        kept, room, misses = {}, int(self.config.memory.budget_mb * 1e6), 0
         for index in sorted(range(len(lots)), key=lots.__getitem__):
             candidate = self.items[index] if index < old else item(index - old)
-            if (room := room - candidate.size) < 0:
+            if candidate.size <= room:
+                kept[index], room = candidate, room - candidate.size
+            elif (misses := misses + 1) == _MOST_MISSES:
                 break
-            kept.append(candidate)
-        return kept, sorted(lots)[: len(kept)]
+        return list(kept.values()), [lots[index] for index in kept]
 
     def offer(self, count: int, item: Callable[[int], Item], seeds: Seeds) -> None:
-        """Offers a task's examples. `item` is asked only for those that win a place."""
+        """Offers a task's examples. `item` is asked only for those that may win a place."""
         self.items, self._lots = self._merged(seeds.rng("lots").random(count).tolist(), item)
+        if len(self.items) < 10:
+            logger.warning(
+                "Only %d examples fit in memory.budget_mb, so little is replayed.", len(self.items)
+            )
 
     def snapshot(self) -> Snapshot:
         parts = [part for item in self.items for part in item[1:]]
