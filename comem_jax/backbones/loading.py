@@ -2,12 +2,15 @@
 
 import json
 import re
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import numpy as np
 from flax import nnx
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from comem_jax.backbones import tiny
 from comem_jax.backbones.backbone import Backbone
@@ -24,6 +27,12 @@ FAMILIES: dict[str, Family] = {"siglip": SIGLIP, "clip": CLIP}  # by `model_type
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors", "flax_model.msgpack"]  # in order of preference
+_USUAL_FILES = [
+    *("config.json", "model.safetensors", "flax_model.msgpack"),
+    *("processor_config.json", "preprocessor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("spiece.model", "vocab.json", "merges.txt"),
+]
 
 
 def load_backbone(name: str, compute: Compute = PLAIN) -> Backbone:
@@ -97,12 +106,29 @@ def _locate(name: str, patterns: list[str]) -> Path:
             f"backbone={name!r} is neither a folder nor a hub name such as owner/model."
         )
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        return _download(name, patterns)
     except Exception as error:  # the hub client's errors share no base class
         raise UserError(
             f"backbone={name!r} is not a folder, and could not be downloaded "
             f"({type(error).__name__}). Check the name and the connection, or give a local folder."
         ) from error
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except EntryNotFoundError as error:
+        # Some mirrors serve a model's files and cannot list them.
+        if not isinstance(error.__cause__, HfHubHTTPError):
+            raise
+        found = []
+        for file in _USUAL_FILES:
+            if any(fnmatch(file, pattern) for pattern in patterns):
+                with suppress(EntryNotFoundError):
+                    found.append(huggingface_hub.hf_hub_download(name, file))
+        if not found:
+            raise
+        return Path(found[0]).parent
 
 
 def _read_json(path: Path, name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import json
 import shutil
 from functools import partial
+from unittest.mock import Mock
 
 import huggingface_hub
 import numpy as np
@@ -173,6 +174,23 @@ def test_an_unusable_checkpoint_is_refused_by_name(folder, message):
     with pytest.raises(UserError, match=message) as refusal:
         load_backbone(str(folder))
     assert str(folder) in str(refusal.value)
+
+
+def test_a_mirror_that_cannot_list_files_still_serves_a_model(folder, monkeypatch):
+    errors = huggingface_hub.errors
+
+    def unlisted(*_, **__):
+        raise errors.LocalEntryNotFoundError("") from errors.HfHubHTTPError("", response=Mock())
+
+    def fetched(_, file):
+        if not (folder / file).exists():
+            raise errors.LocalEntryNotFoundError(file)
+        (cache := folder / "downloads").mkdir(exist_ok=True)
+        return shutil.copy(folder / file, cache)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", unlisted)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetched)
+    assert load_backbone("someone/model").fingerprints == load_backbone(str(folder)).fingerprints
 
 
 def test_a_model_that_cannot_be_downloaded_says_so(monkeypatch):
