@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from comem_jax import load_config
 from comem_jax.data.scenes import scene_task
@@ -127,3 +128,8 @@ def random_evidence(rng, images=80, concepts=12, width=8, density=0.25, first_wo
 def unrelated_prompts(concepts):
     """Text embeddings under which no two concepts are synonyms."""
     return np.eye(len(concepts))
+
+
+def slow(*values):
+    """A case of a parametrised test that only the slow tier runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -51,7 +51,7 @@ def test_loading_twice_shares_nothing():
         ("train.learning_rate", "nan", "finite"),
         ("seed", "-1", "0 or more"),
         ("sampler.dpp", "maybe", "true or false"),
-        ("method", "ewc", "Choose from: comem, finetune, joint"),
+        ("method", "sgd", "Choose from: comem, finetune, joint"),
         ("gate.confidence", "60", "at most 1"),
         ("replay.samples", "1", "at least 2"),
         ("memory.edge_share", "0.9", "sum to less than 1"),
@@ -66,7 +66,7 @@ def test_a_bad_setting_is_named(key, value, message):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("retrieval:fast", "Choose from: smoke, paper"),
+        ("retrieval:fast", "Choose from: smoke, private, paper"),
         ("mine/retrieval.py", "no config file"),
         ("Makefile", "Python file"),
     ],

@@ -19,7 +19,7 @@ from comem_jax.methods.comem_objective import replay_terms
 from comem_jax.tasks import Model, Vqa
 from comem_jax.training.stage import Stage
 from tests.data.benchmark_writers import construct_vl
-from tests.support import assert_same_state, interrupt_at, last_checkpoint, quick_config
+from tests.support import assert_same_state, interrupt_at, last_checkpoint, quick_config, slow
 from tests.training.trainers import make_trainer, train
 
 SIZES = {"train": 48, "val": 0, "test": 24}
@@ -82,7 +82,7 @@ def test_the_vocabulary_has_no_answer_of_a_later_task(workdir):
     assert Learner.load(workdir).results["scores"][2][3] == 0
 
 
-@pytest.mark.parametrize("step", [3, 14, 34])
+@pytest.mark.parametrize("step", [slow(3), 14, slow(34)])
 def test_stopped_in_a_task_of_any_kind_it_ends_the_same(root, workdir, tmp_path, monkeypatch, step):
     interrupt_at(monkeypatch, step, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(KeyboardInterrupt):

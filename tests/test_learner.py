@@ -108,6 +108,7 @@ def test_the_seed_changes_the_result(stream):
     assert learners[0].fingerprint == learners[1].fingerprint != learners[2].fingerprint
 
 
+@pytest.mark.slow
 def test_the_papers_settings_train_a_clip_model(stream, tmp_path):
     flags = quick_flags(
         stream,

@@ -76,7 +76,7 @@ sys.exit(main(flags))
 """
 IN_A_SAVE = "comem_jax.training.checkpoints.Checkpoints.save"
 AT_A_BOUNDARY = "comem_jax.training.stage.Stage.finish"
-IN_EVALUATION = "comem_jax.tasks.retrieval.Retrieval.evaluate"
+IN_EVALUATION = "comem_jax.tasks.retrieval.Retrieval.assess"
 IN_A_STEP = "comem_jax.report.logs.MetricLog.write"
 ELSEWHERE = [
     "comem_jax.training.cache.ArrayCache.put",
@@ -329,15 +329,15 @@ def test_an_older_format_goes_through_its_migrations(workdir, monkeypatch):
 STOP_IN_MID_TASK = (IN_A_STEP, 9, 0, signal.SIGTERM)
 
 
-@pytest.mark.parametrize("counts", [(1,), pytest.param((1, 2), marks=pytest.mark.slow)], ids=str)
-def test_a_checkpoint_from_four_devices_restores_on_fewer(stream, unbroken, tmp_path, counts):
+@pytest.mark.slow
+def test_a_checkpoint_from_four_devices_restores_on_fewer(stream, unbroken, tmp_path):
     def devices(count):
         return os.environ | {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"}
 
     process = run_victim(quick_flags(stream, tmp_path / "4"), *STOP_IN_MID_TASK, env=devices(4))
     assert process.returncode == 128 + signal.SIGTERM, process.stderr
     expected = last_checkpoint(unbroken).arrays["trainer.params.student.text.kernel"]
-    for count in counts:
+    for count in (1, 2):
         workdir = shutil.copytree(tmp_path / "4", tmp_path / str(count))
         process = python("-m", "comem_jax.main", *quick_flags(stream, workdir), env=devices(count))
         assert process.returncode == 0 and "Resuming 'b' at step 2" in process.stderr, (

@@ -115,7 +115,7 @@ def test_a_profile_is_written_when_asked_for(stream, tmp_path):
     config = quick_config(stream, data__tasks="a", profile_steps=2, **LORA)
     assert Learner(config, tmp_path).learn_stream()["stages"] == ["a"]
     [profile] = tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb")
-    assert b"jit_step" in profile.read_bytes()
+    assert b"jit_recycling_step" in profile.read_bytes()
     assert Learner.load(tmp_path)._run.config.profile_steps == 0
 
 
@@ -153,6 +153,7 @@ for name, expected in moments[0].items():
 """
 
 
+@pytest.mark.slow
 def test_sharded_and_in_micro_batches_it_takes_the_same_step_and_holds_a_sixth(stream):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     process = python("-c", ON_EIGHT_DEVICES, stream, env=environment)

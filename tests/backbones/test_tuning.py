@@ -21,6 +21,7 @@ from comem_jax.training.step import Batch, initial_state, make_optimizers, make_
 from comem_jax.trees import filled_like, named_arrays
 from comem_jax.types import PairBatch
 from tests.backbones.models import SMALL, plain_features, random_case, relative_error, trunks_of
+from tests.support import slow
 
 CONFIG = load_config(overrides={"trunk.learning_rate": 1e-3, "train.logit_scale": 10})
 ONE_DEVICE = data_mesh(jax.devices()[:1])
@@ -49,7 +50,7 @@ def test_merging_undoes_splitting(blocks, lora_rank):
 
 
 @pytest.mark.parametrize(
-    ("kind", "blocks", "lora_rank"), [("siglip", None, 0), ("clip", 2, 0), ("siglip", 1, 2)]
+    ("kind", "blocks", "lora_rank"), [slow("siglip", None, 0), slow("clip", 2, 0), ("siglip", 1, 2)]
 )
 def test_training_changes_only_what_it_should_and_merges_exactly(kind, blocks, lora_rank):
     tuning, first, frozen, pairs = start(kind, blocks=blocks, lora_rank=lora_rank)
@@ -80,6 +81,7 @@ def test_training_changes_only_what_it_should_and_merges_exactly(kind, blocks, l
     assert relative_error(trained, plain) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_recycled_workspace_keeps_its_memory_and_changes_no_result(monkeypatch):
     def first_step(recycles):
         monkeypatch.setattr(workspace, "pays_off", lambda mesh: recycles)
