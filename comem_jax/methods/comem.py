@@ -154,9 +154,8 @@ class CoMem(Method):
 
     def _remember(self, heads: Heads, seeds: Seeds) -> None:
         """Devices may round differently, so one host writes the memory, and the others copy it."""
-        is_secret = (
-            self.config.memory.secret_noise
-        )  # unseeded, NumPy takes 128 bits from the system
+        # Unseeded, NumPy takes 128 bits from the system.
+        is_secret = self.config.memory.secret_noise
 
         @hosts.from_lead
         def written() -> Snapshot:

@@ -216,7 +216,12 @@ PRESETS: dict[str, Changes] = {
         "rivals.reference_images": 32,
     },
     # docs/privacy.md says what this protects against, and what it does not.
-    "private": {"memory.pool_size": 20, "memory.noise": 1.0, "memory.secret_noise": True},
+    "private": {
+        "memory.pool_size": 20,
+        "memory.noise": 1.0,
+        "memory.secret_noise": True,
+        "loss.distillation": 3.0,  # noise points every way, so rehearsing it hard hinders learning
+    },
     # Appendix A.1.2, with the repairs in docs/method.md and none of the additions.
     # The paper trains the whole model: add --config.tune=full.
     "paper": {
