@@ -1,5 +1,6 @@
 """`comem sweep`."""
 
+import importlib
 import json
 
 import numpy as np
@@ -115,3 +116,24 @@ def test_a_sweep_resumes_and_ends_in_a_table(stream, tmp_path, monkeypatch, caps
     assert cli.main(["report", str(first)]) == 0
     assert cli.main(["learn", str(first), "--data", str(stream / "c"), base, *flags]) == 1
     assert "its checkpoints are gone" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_evidence_makes_each_run_once(stream, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
+    evidence = importlib.import_module("evidence")
+    monkeypatch.setattr(evidence, "SWEEPS", tmp_path)
+    (tmp_path / "table1.toml").write_text('[grid]\nmethod = ["pair_distill", "finetune"]')
+    (tmp_path / "table3.toml").write_text('[variants]\nagain = { method = "finetune" }')
+    base, _, *flags = quick_flags(stream, "", data__tasks="a,b", seed=1)
+    evidence.main([str(tmp_path / "out"), base, *flags])
+
+    configs = [json.loads(path.read_text()) for path in tmp_path.glob("out/*/config.json")]
+    made = [(c["method"], c["data"]["tasks"], c["memory"]["budget_mb"]) for c in configs]
+    assert sorted(made) == [
+        ("finetune", "a,b", 0.02),
+        *(("pair_distill", order, mb) for order in ("a,b", "b,a") for mb in (0.02, 0.25)),
+    ]
+    tables = capsys.readouterr().out.split("### ")[1:]
+    assert [table.count("reference") for table in tables] == [1] * 5
+    assert "| again " in tables[-1]

@@ -1,0 +1,81 @@
+"""Runs the rivals and the ablations on a stream of retrieval tasks, and prints Markdown tables.
+
+    python benchmarks/evidence.py OUT --config.data.root=DATA --config.data.tasks=a,b,c
+
+The same command resumes. To use several cores or machines, start one with each `--part I/N`, and
+then one without, for the tables.
+"""
+
+import argparse
+import hashlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from comem_jax import load_config
+from comem_jax.config import settings_of
+from comem_jax.data.arranging import ArrangedStream
+from comem_jax.report import comparison, runs
+from comem_jax.report.formats import as_markdown
+from comem_jax.sweeps import Trial, part_of, read_sweep, run_trials
+from comem_jax.terminal import parse_with_overrides, run_command
+
+SWEEPS = Path(__file__).parents[1] / "configs/sweeps"
+LEADERS = ("comem", "pair_distill", "gaussian")  # `joint` has neither a budget nor an order
+SMALL_MB = 0.25
+
+
+def studies(base: str | None, flags: dict[str, str]) -> Iterator[tuple[str, list[Trial]]]:
+    """Each table's title and runs. The others are tested against its first variant."""
+    methods = read_sweep(SWEEPS / "table1.toml", base, flags)
+    yield "Every method", methods
+
+    backwards = {"data.tasks": ",".join(reversed(ArrangedStream(methods[0].config.data, {}).names))}
+    small = {"memory.budget_mb": SMALL_MB}
+    for title, changes in {
+        f"At {SMALL_MB} MB": small,
+        "Reversed": backwards,
+        f"Reversed, at {SMALL_MB} MB": backwards | small,
+    }.items():
+        trials = read_sweep(SWEEPS / "table1.toml", base, flags | changes)
+        yield title, [trial for trial in trials if trial.variant in LEADERS]
+
+    yield "Ablations", read_sweep(SWEEPS / "table3.toml", base, flags)
+
+
+def by_settings(trial: Trial) -> Trial:
+    """Names its folder by its settings, so that a run which is in two tables is made once."""
+    settings = json.dumps(settings_of(trial.config), sort_keys=True)
+    digest = hashlib.sha256(settings.encode()).hexdigest()[:8]
+    return trial._replace(folder=f"{trial.config.method}-{digest}")
+
+
+def table(trials: list[Trial], out: Path) -> str:
+    groups: runs.Groups = {}
+    for trial in trials:
+        found = runs.find_runs([str(out / trial.folder)], settings_of(load_config()))
+        groups.setdefault(trial.variant, []).extend(found)
+    return as_markdown(comparison.comparison(comparison.ranked(groups), trials[0].variant))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--config")
+    parser.add_argument("--part", default="1/1")
+    options = parse_with_overrides(parser, arguments)
+
+    tables = {
+        title: list(map(by_settings, trials))
+        for title, trials in studies(options.config, options.overrides)
+    }
+    different = list({t.folder: t for trials in tables.values() for t in trials}.values())
+    run_trials(mine := part_of(different, options.part), str(options.out), keep_models=False)
+    if len(mine) == len(different):
+        for title, trials in tables.items():
+            print(f"### {title}\n\n{table(trials, options.out)}\n")
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))
