@@ -39,6 +39,7 @@ def join() -> None:
         raise UserError(
             f"Cannot join the other hosts ({error}). Check or unset COMEM_COORDINATOR={address}."
         ) from error
+    _meet()  # now, since one host may then take minutes longer than another to load the model
 
 
 def count() -> int:
@@ -100,6 +101,32 @@ def mapped(function: Callable[[Iterable[Any]], Iterable[T]], items: Iterable[Any
     own = (item for index, item in enumerate(items) if index % hosts == jax.process_index())
     parts = from_each(lambda: list(function(own)))
     return (parts[index % hosts][index // hosts] for index in range(sum(map(len, parts))))
+
+
+def started_together(jitted: Any) -> Callable[..., Any]:
+    """`jitted`, where no host starts a new program before all have compiled it.
+
+    A program's first run connects its devices, and gives up on one that is 30 s late. A host that
+    has the code in its cache can be minutes ahead.
+    """
+    if count() == 1:
+        return jitted
+    compiled = set()
+
+    def call(*arguments: Any) -> Any:
+        leaves, tree = jax.tree.flatten(arguments)
+        signature = tree, tuple(getattr(leaf, "shape", leaf) for leaf in leaves)
+        if signature not in compiled:
+            jitted.lower(*arguments).compile()
+            compiled.add(signature)
+            _meet()
+        return jitted(*arguments)
+
+    return call
+
+
+def _meet() -> None:
+    from_each(lambda: None)
 
 
 def _given_cluster(address: str) -> dict[str, Any]:

@@ -79,6 +79,33 @@ def test_values_and_errors_reach_every_host(tmp_path):
     assert codes == [0, 0], logs
 
 
+# The second host is late for its first exchange, and again in compiling a program for all devices.
+LATE = """
+import time, jax, numpy as np
+from comem_jax import hosts
+from comem_jax.training.mesh import data_mesh, shard
+
+def dawdle():
+    time.sleep(35 * jax.process_index())
+
+def total(numbers):
+    dawdle()
+    return numbers.sum()
+
+hosts.join()
+dawdle()
+assert hosts.from_lead(jax.process_index)() == 0
+assert hosts.from_each(jax.process_index) == [0, 1]
+assert hosts.started_together(jax.jit(total))(shard(np.arange(8), data_mesh())) == 28
+"""
+
+
+@pytest.mark.slow
+def test_a_host_may_be_later_than_a_new_connection_waits(tmp_path):
+    codes, logs = on_two_hosts(tmp_path, LATE)
+    assert codes == [0, 0], logs
+
+
 @pytest.mark.parametrize(
     ("address", "total", "index", "message"),
     [

@@ -11,6 +11,7 @@ import optax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from comem_jax import hosts
 from comem_jax.backbones.tuning import Frozen, TrunkInputs, Tuning
 from comem_jax.methods.base import Method, Params, RealBatch, Scalars, Step, through
 from comem_jax.tasks import KINDS, Model
@@ -129,7 +130,7 @@ def make_step(
 
     if tuning and workspace.pays_off(mesh):
         return workspace.recycling(stepped)
-    return jax.jit(step, donate_argnums=0, static_argnums=3)
+    return hosts.started_together(jax.jit(step, donate_argnums=0, static_argnums=3))
 
 
 def make_task_gradient(config: ConfigDict, tuning: Tuning | None) -> Callable[..., Params]:
@@ -139,7 +140,7 @@ def make_task_gradient(config: ConfigDict, tuning: Tuning | None) -> Callable[..
         pairs = through(_trunks(params, frozen, tuning), batch.pairs, batch.inputs)
         return KINDS[kind].loss(Model.of(params), pairs, config.train.logit_scale)
 
-    return jax.jit(jax.grad(loss), static_argnums=3)
+    return hosts.started_together(jax.jit(jax.grad(loss), static_argnums=3))
 
 
 def _trunks(params: Params, frozen: Frozen | None, tuning: Tuning | None) -> Callable | None:
