@@ -3,7 +3,7 @@
     python benchmarks/evidence.py OUT --config.data.root=DATA --config.data.tasks=a,b,c
 
 The same command resumes. To use several cores or machines, start one with each `--part I/N`, and
-then one without, for the tables.
+then one without, for the tables. Only the leaders' models are kept, to be scored again.
 """
 
 import argparse
@@ -12,6 +12,8 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from hub_discount import discount_table
 
 from comem_jax import load_config
 from comem_jax.config import settings_of
@@ -59,6 +61,11 @@ def table(trials: list[Trial], out: Path) -> str:
     return as_markdown(comparison.comparison(comparison.ranked(groups), trials[0].variant))
 
 
+def leaders(trials: list[Trial], out: Path) -> dict[str, list[Path]]:
+    found = {name: [out / t.folder for t in trials if t.variant == name] for name in LEADERS}
+    return {name: workdirs for name, workdirs in found.items() if workdirs}
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("out", type=Path)
@@ -71,10 +78,15 @@ def main(arguments: list[str] | None = None) -> None:
         for title, trials in studies(options.config, options.overrides)
     }
     different = list({t.folder: t for trials in tables.values() for t in trials}.values())
-    run_trials(mine := part_of(different, options.part), str(options.out), keep_models=False)
+    kept = {t.folder for trials in tables.values() for t in trials if t.variant in LEADERS}
+    mine = part_of(different, options.part)
+    run_trials([t for t in mine if t.folder in kept], str(options.out))
+    run_trials([t for t in mine if t.folder not in kept], str(options.out), keep_models=False)
     if len(mine) == len(different):
         for title, trials in tables.items():
             print(f"### {title}\n\n{table(trials, options.out)}\n")
+            if workdirs := leaders(trials, options.out):
+                print(f"With hubs discounted:\n\n{as_markdown(discount_table(workdirs))}\n")
 
 
 if __name__ == "__main__":

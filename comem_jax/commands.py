@@ -86,8 +86,10 @@ def search(options: Namespace) -> None:
         else learner.embed_texts([options.text])
     )
     index = Index.read(options.index, learner) if options.index else _collection(learner, options)
-    for cosine, name in index.nearest(query[0], options.top):
-        print(f"{cosine:.4f}\t{printable(name)}")
+    is_across = bool(options.image) == (index.kind == "texts")  # the discounts are for that alone
+    hubs = learner._run.trainer.predictor.hubs if is_across else None
+    for score, name in index.nearest(query[0], options.top, hubs):
+        print(f"{score:.4f}\t{printable(name)}")
 
 
 def export(options: Namespace) -> None:

@@ -62,7 +62,7 @@ NOT_REMEMBERED: dict[str, Any] = {
 NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
 # These may differ in a run that starts from another's state.
 _TUNABLE = tuple(
-    """seed train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
+    """seed hub_discount train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
     trunk.learning_rate trunk.lora_rate trunk.float32 rivals.reference
     fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
@@ -88,7 +88,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda value: value <= 1,
         """teacher.decay verifier.held_out_share gate.confidence gate.entropy_quantile
         memory.prototype_rate memory.anchor_decay data.max_skipped_share
-        rivals.wise_ft.share rivals.cclip.share rivals.zaf.rate""",
+        rivals.wise_ft.share rivals.cclip.share rivals.zaf.rate hub_discount""",
     ),
 }
 
@@ -138,6 +138,12 @@ def check_config(config: ConfigDict) -> None:
         raise UserError(
             f"data.encoding={config.data.encoding} is unknown. Give one such as gb18030 or cp1251."
         ) from error
+    has_pairs = config.memory.paired or config.method != "comem"
+    if config.hub_discount and not (METHODS[config.method].keeps_pairs and has_pairs):
+        raise UserError(
+            "hub_discount needs a memory of feature pairs: method=comem with memory.paired=true, "
+            "pair_distill or gaussian. Use one of those, or set hub_discount=0."
+        )
     if config.sampler.max_anchors < config.sampler.max_nodes:
         raise UserError(
             "sampler.max_anchors must be at least sampler.max_nodes: one for each node."

@@ -13,6 +13,7 @@ from comem_jax.data.screening import admitted
 from comem_jax.data.task_reader import read_task
 from comem_jax.data.text_files import filled_lines
 from comem_jax.learner import Learner
+from comem_jax.tasks.hubs import Hubs
 from comem_jax.types import Example, Task, UserError
 
 Kind = Literal["images", "texts"]
@@ -75,11 +76,16 @@ class Index(NamedTuple):
                 f"Cannot write {path} ({error.strerror}). Choose another --out."
             ) from error
 
-    def nearest(self, query: np.ndarray, count: int) -> list[tuple[float, str]]:
-        """The `count` best (cosine, name) for a unit vector [J]."""
-        cosines = self.embeddings @ query
+    def nearest(
+        self, query: np.ndarray, count: int, hubs: Hubs | None = None
+    ) -> list[tuple[float, str]]:
+        """The `count` best (score, name) for a unit vector [J]: the cosine, less any discount."""
+        scores = self.embeddings @ query
+        if hubs:
+            discounts = hubs.image_discounts if self.kind == "images" else hubs.text_discounts
+            scores -= discounts(self.embeddings)
         return [
-            (float(cosines[i]), self.names[i]) for i in np.argsort(-cosines, kind="stable")[:count]
+            (float(scores[i]), self.names[i]) for i in np.argsort(-scores, kind="stable")[:count]
         ]
 
 

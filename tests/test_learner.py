@@ -13,7 +13,14 @@ from comem_jax.main import main
 from comem_jax.tasks.probabilities import MATCH_PRIOR
 from comem_jax.tasks.retrieval import retrieval_scores
 from tests.backbones.checkpoints import pytorch_outputs, write_clip
-from tests.support import assert_same_state, last_checkpoint, python, quick_config, quick_flags
+from tests.support import (
+    assert_same_state,
+    last_checkpoint,
+    python,
+    quick_config,
+    quick_flags,
+    slow,
+)
 
 WITHOUT_OTHER_FRAMEWORKS = """
 import runpy, sys
@@ -219,6 +226,48 @@ def test_search_finds_the_nearest_both_ways_and_notices_a_stale_index(
     assert "is stale" in comem(
         "search", saved, "--index", index, "--text", "x", "--after", 1, code=1
     )
+
+
+def test_a_saved_run_can_rank_with_its_hubs_discounted(stream, saved, learner, tmp_path, comem):
+    flag, images = "--config.hub_discount=1", stream / "a/images"
+    (labels := tmp_path / "texts.txt").write_text("a red circle\na blue star")
+    discounting = Learner.load(saved, overrides={"hub_discount": 1})
+    hubs, picture = discounting._run.trainer.predictor.hubs, images / "test-0.png"
+    assert len(hubs.images) == learner.results["memory"]["anchors"]
+    assert discounting.evaluate(stream / "a")["mAP"] != learner.evaluate(stream / "a")["mAP"]
+
+    def lost(name, *arguments):
+        both = (comem("search", saved, "--top=99", *arguments, *flags) for flags in ([], [flag]))
+        plain, less = (
+            {n: float(s) for s, n in (r.split("\t") for r in o.splitlines())} for o in both
+        )
+        assert list(less.values()) == sorted(less.values(), reverse=True)
+        return pytest.approx(plain[name] - less[name], abs=2e-4)
+
+    [image] = hubs.image_discounts(learner.embed_images([picture]))
+    [text] = hubs.text_discounts(learner.embed_texts(["a blue star"]))
+    assert lost(str(picture), "--images", images, "--text=a star") == image > 0.01
+    assert lost("a blue star", "--texts", labels, "--image", picture) == text > 0.01
+    assert lost("a blue star", "--texts", labels, "--text=a star") == 0
+
+
+@pytest.mark.parametrize("method", ["comem", slow("pair_distill"), slow("gaussian")])
+def test_each_model_is_discounted_by_the_memory_that_it_had(stream, tmp_path, method):
+    """Task b arrives late, so the first model's score on it comes from a checkpoint."""
+    learner = Learner(quick_config(method=method, hub_discount=1), tmp_path)
+    learner.learn(stream / "a")
+    then = learner.evaluate(stream / "b")
+    assert learner.learn(stream / "b")["details"][1][1] == then
+    assert (
+        Learner.load(tmp_path, after=1, overrides={"hub_discount": 0}).evaluate(stream / "b")
+        != then
+    )
+
+
+@pytest.mark.parametrize("settings", [{"method": "finetune"}, {"memory__paired": False}])
+def test_a_discount_needs_feature_pairs(settings):
+    with pytest.raises(UserError, match="needs a memory of feature pairs"):
+        quick_config(hub_discount=0.5, **settings)
 
 
 def test_the_export_gives_the_same_embeddings_and_recall_in_pytorch(

@@ -137,3 +137,6 @@ def test_the_evidence_makes_each_run_once(stream, tmp_path, monkeypatch, capsys)
     tables = capsys.readouterr().out.split("### ")[1:]
     assert [table.count("reference") for table in tables] == [1] * 5
     assert "| again " in tables[-1]
+    assert [table.count("hubs discounted") for table in tables] == [1, 1, 1, 1, 0]
+    rows = [line.split(" | ") for line in tables[0].splitlines() if line.startswith("| pair_d")]
+    assert rows[0][4] == rows[1][2]  # scored again at weight 0, a run has the score that it had

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from comem_jax.backbones import ModelShape
 from comem_jax.randomness import Seeds
 from comem_jax.tasks import Model, Predictor
+from comem_jax.tasks.hubs import RememberedPairs
 from comem_jax.types import KIND_NAMES, Array, Encoder, LabelledBatch, PairBatch, Snapshot, Task
 
 Params = dict[str, Any]  # modules by optimizer group
@@ -84,6 +85,7 @@ class Method:
 
     all_at_once = False  # whether to train on the whole stream together
     stores_data = False  # whether its `snapshot` has anything of the examples
+    keeps_pairs = False  # whether it offers `remembered_pairs`
     kinds: tuple[str, ...] = KIND_NAMES  # of task, that it can learn
 
     def __init__(
@@ -139,6 +141,10 @@ class Method:
     def memory_summary(self) -> dict[str, int]:
         """What is stored of earlier tasks. `bytes` counts against `memory.budget_mb`."""
         return {"bytes": 0}
+
+    def remembered_pairs(self) -> list[RememberedPairs]:
+        """For `hub_discount`: feature pairs that stand for its finished retrieval tasks."""
+        return []
 
     def stored_vectors(self) -> list[Stored] | None:
         """For `comem audit`; None if the memory is not of that sort."""

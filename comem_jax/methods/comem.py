@@ -15,6 +15,7 @@ from comem_jax.methods.base import Method, Params, Scalars, Statistics, Step, St
 from comem_jax.methods.comem_objective import TERMS, Replay, build_networks, replay_terms
 from comem_jax.randomness import Seeds
 from comem_jax.tasks import KINDS, Predictor
+from comem_jax.tasks.hubs import RememberedPairs
 from comem_jax.types import Concept, Snapshot, Task
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ _KEPT = ("memory", "verifier", "extractor")
 class CoMem(Method):
     """The host's side of the method. `comem_objective.py` has the device's."""
 
-    stores_data = True
+    stores_data = keeps_pairs = True
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
@@ -129,6 +130,13 @@ class CoMem(Method):
 
     def memory_summary(self) -> dict[str, int]:
         return self.memory.summary()
+
+    def remembered_pairs(self) -> list[RememberedPairs]:
+        return [
+            RememberedPairs.of(episode.anchors, self.shape.image.width, episode.anchor_images)
+            for episode in self.memory.episodes
+            if episode.kind == "retrieval" and len(episode.anchors)
+        ]
 
     def stored_vectors(self) -> list[Stored]:
         return [

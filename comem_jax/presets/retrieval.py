@@ -19,6 +19,7 @@ DEFAULTS = {
     "method": "comem",  # or "finetune", "joint", or one of those under "rivals"
     "backbone": "google/siglip-base-patch16-224",  # a hub name, a folder, or "tiny"
     "tune": "head",  # what trains: the layers above the cut; or the trunks too, "full" or "lora"
+    "hub_discount": 0.0,  # try 0.5: rank down what the memory says would fit any query
     "cache_gb": 20.0,  # cap on the feature cache under $COMEM_CACHE; 0 writes nothing to it
     "keep_features": True,  # else a task's entries leave that cache when the task ends
     "report": True,  # write report.html and plots/ when the run ends

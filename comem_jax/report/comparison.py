@@ -19,6 +19,7 @@ _SHOULD_AGREE: dict[str, Callable[[SavedRun], Any]] = {
     "their memory budget, in MB": lambda run: run.settings["memory.budget_mb"],
     "their trainable parameters": lambda run: run.results["trainable_parameters"],
     "their epochs": lambda run: run.settings["train.epochs"],
+    "their hub discount": lambda run: run.settings["hub_discount"],
     "their backbone": lambda run: run.settings["backbone"],
 }
 

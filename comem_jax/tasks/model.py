@@ -9,6 +9,7 @@ import numpy as np
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
 from comem_jax.data.pairs import Pairs
 from comem_jax.tasks.fusion import Fusion
+from comem_jax.tasks.hubs import Hubs
 from comem_jax.types import Encoder
 
 _CHUNK = 256
@@ -42,11 +43,13 @@ class Predictor(NamedTuple):
 
     Attributes:
         trunks: the model's own, if it has trained them. Its `Pairs` must then come from these.
+        hubs: if set, retrieval ranks by the cosine less each item's discount.
     """
 
     model: Model
     labels: dict[str, tuple[str, ...]]
     trunks: Encoder | None = None
+    hubs: Hubs | None = None
 
     def embedded(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
         """Unit vectors for the images [N, J] and for the distinct texts."""

@@ -8,6 +8,7 @@ import numpy as np
 from comem_jax.data.pairs import Pairs
 from comem_jax.losses import info_nce
 from comem_jax.tasks.base import Kind, Scores, by_image
+from comem_jax.tasks.hubs import Hubs
 from comem_jax.tasks.model import Model, Predictor
 from comem_jax.types import PairBatch
 
@@ -26,7 +27,7 @@ class Retrieval(Kind):
 
     def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
         images, texts = predictor.embedded(pairs)
-        return _assessed(images, texts[pairs.caption_texts], pairs.caption_images)
+        return _assessed(images, texts[pairs.caption_texts], pairs.caption_images, predictor.hubs)
 
 
 def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> Scores:
@@ -44,12 +45,14 @@ def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) 
 
 
 def _assessed(
-    images: np.ndarray, texts: np.ndarray, owners: np.ndarray
+    images: np.ndarray, texts: np.ndarray, owners: np.ndarray, hubs: Hubs | None = None
 ) -> tuple[Scores, np.ndarray]:
     scores, image_ids, shares = {}, np.arange(len(images)), np.zeros(len(images))
+    off_images = hubs.image_discounts(images) if hubs else 0.0
+    off_texts = hubs.text_discounts(texts) if hubs else 0.0
     for direction, askers, ranks in (
-        ("image_to_text", image_ids, list(_ranks(images, image_ids, texts, owners))),
-        ("text_to_image", owners, list(_ranks(texts, owners, images, image_ids))),
+        ("image_to_text", image_ids, list(_ranks(images, image_ids, texts, owners, off_texts))),
+        ("text_to_image", owners, list(_ranks(texts, owners, images, image_ids, off_images))),
     ):
         best = np.array([query[0] for query in ranks])
         shares += by_image((best[:, None] <= _CUTOFFS).mean(axis=1), askers) / 2
@@ -65,12 +68,17 @@ def _assessed(
 
 
 def _ranks(
-    queries: np.ndarray, query_ids: np.ndarray, items: np.ndarray, item_ids: np.ndarray
+    queries: np.ndarray,
+    query_ids: np.ndarray,
+    items: np.ndarray,
+    item_ids: np.ndarray,
+    discounts: np.ndarray | float,
 ) -> Iterator[np.ndarray]:
     """For each query, the ranks (from 1, rising) of the items that share its id."""
     for start in range(0, len(queries), _QUERY_CHUNK):
         rows = slice(start, start + _QUERY_CHUNK)
-        for similarities, query_id in zip(queries[rows] @ items.T, query_ids[rows], strict=True):
+        table = queries[rows] @ items.T - discounts
+        for similarities, query_id in zip(table, query_ids[rows], strict=True):
             right = item_ids == query_id
             targets = -np.sort(-similarities[right])
             # Counting what is not clearly below also ranks a NaN last.

@@ -1,6 +1,7 @@
 """The model and the method's state, from one stage to the next."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 from jax.sharding import Mesh
@@ -10,10 +11,11 @@ from comem_jax import hosts
 from comem_jax.backbones import Backbone, Heads
 from comem_jax.data.pairs import Pairs
 from comem_jax.methods import METHODS
-from comem_jax.methods.base import Params
+from comem_jax.methods.base import Method, Params
 from comem_jax.randomness import Seeds
 from comem_jax.tasks import Model, Predictor
 from comem_jax.tasks.fusion import Fusion
+from comem_jax.tasks.hubs import Hubs
 from comem_jax.training.features import FeatureExtractor
 from comem_jax.training.step import make_step, make_task_gradient
 from comem_jax.training.tuned_features import TunedExtractor
@@ -42,7 +44,9 @@ class Trainer:
         self.encoder: Encoder = self.tuned or frozen
         self.pretrained, self._width = backbone.model.heads, backbone.shape.embedding_width
         untrained = Predictor(Model(self.pretrained, {}), {}, frozen)
-        self.method = METHODS[config.method](config, backbone.shape, self.encoder, untrained)
+        parts = config, backbone.shape, self.encoder, untrained
+        self._new_method = partial(METHODS[config.method], *parts)
+        self.method = self._new_method()
         networks = self.method.networks(Seeds(config.seed, 0).rng("networks"))
         trunks = {"trunks": self.tuned.initial} if self.tuned else {}
         self.params: Params = {"student": self.pretrained, **trunks, **networks}
@@ -58,7 +62,8 @@ class Trainer:
 
     @property
     def predictor(self) -> Predictor:
-        return Predictor(Model.of(self.params), self.labels, self.tuned)
+        hubs = self._hubs(self.student, self.method, self.position)
+        return Predictor(Model.of(self.params), self.labels, self.tuned, hubs)
 
     def take(self, params: Params) -> None:
         """Makes these the model's weights."""
@@ -88,7 +93,7 @@ class Trainer:
 
     def restore(self, snapshot: Snapshot) -> None:
         arrays, facts = snapshot.part("params")
-        model, self.labels, _ = self.predictor_in(snapshot)
+        model, self.labels, *_ = self.predictor_in(snapshot)
         others = {group: self.params[group] for group in self.params if group != "fusion"}
         self.take(filled_like(others, arrays) | model.groups)
         self.position, self.steps = facts["position"], facts["steps"]
@@ -100,7 +105,17 @@ class Trainer:
         labels = {kind: tuple(names) for kind, names in facts["labels"].items()}
         fusions = {kind: self.new_fusion(kind).with_room_for(len(labels[kind])) for kind in labels}
         model = Model.of(filled_like(Model(self.student, fusions).groups, arrays))
+        hubs = None
+        if self.config.hub_discount:
+            (method := self._new_method()).restore(snapshot.part("method"))
+            hubs = self._hubs(model.heads, method, facts["position"])
         if not self.tuned:
-            return Predictor(model, labels)
+            return Predictor(model, labels, None, hubs)
         trunks = filled_like({"trunks": self.tuned.initial}, arrays)["trunks"]
-        return Predictor(model, labels, self.tuned.with_weights(trunks))
+        return Predictor(model, labels, self.tuned.with_weights(trunks), hubs)
+
+    def _hubs(self, heads: Heads, method: Method, tasks: int) -> Hubs | None:
+        weight = self.config.hub_discount
+        if not (weight and tasks and (pairs := method.remembered_pairs())):
+            return None
+        return Hubs.of(heads, pairs, tasks, self.config.train.logit_scale, weight)

@@ -13,6 +13,7 @@ from comem_jax.methods.rivals.feature_replay import FeaturePairs
 from comem_jax.methods.rivals.reservoir import STORED
 from comem_jax.randomness import Seeds
 from comem_jax.tasks import Predictor
+from comem_jax.tasks.hubs import QUERIES_PER_TASK, RememberedPairs
 from comem_jax.types import Snapshot, Task
 
 _MOST_PAIRS = 8192  # for the fit
@@ -25,7 +26,8 @@ class Gaussian(Rival):
         fits: for each task, its kind and [1 + rank, Di + Dt]: the mean, then the scaled directions.
     """
 
-    stores_data, term_names = True, ("distillation", "outputs")
+    stores_data = keeps_pairs = True
+    term_names = ("distillation", "outputs")
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
@@ -42,7 +44,7 @@ class Gaussian(Rival):
         counts = np.bincount(np.resize(rng.permutation(len(self._factors)), size))
         features, kinds = [], []
         for (kind, fit), count in zip(self._factors, counts, strict=False):
-            features.append(fit[0] + rng.standard_normal((count, len(fit) - 1), "f") @ fit[1:])
+            features.append(_drawn(fit, count, rng))
             kinds += [kind] * count
         return FeaturePairs.of(np.concatenate(features), kinds, self.shape.image.width, size), {}
 
@@ -58,6 +60,14 @@ class Gaussian(Rival):
         del self._task, self._factors
         return {}
 
+    def remembered_pairs(self) -> list[RememberedPairs]:
+        rng, width = Seeds(self.config.seed, 0).rng("queries"), self.shape.image.width
+        return [
+            RememberedPairs.of(_drawn(fit, QUERIES_PER_TASK, rng), width)
+            for kind, fit in self.fits
+            if kind == "retrieval" and len(fit)
+        ]
+
     def snapshot(self) -> Snapshot:
         arrays = {f"task{index}": fit for index, (_, fit) in enumerate(self.fits)}
         return Snapshot(arrays, {"kinds": [kind for kind, _ in self.fits]})
@@ -68,6 +78,10 @@ class Gaussian(Rival):
 
     def memory_summary(self) -> dict[str, int]:
         return {"bytes": sum(fit.nbytes for _, fit in self.fits)}
+
+
+def _drawn(fit: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    return fit[0] + rng.standard_normal((count, len(fit) - 1), "f") @ fit[1:]
 
 
 @hosts.from_lead

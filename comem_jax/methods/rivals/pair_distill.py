@@ -9,13 +9,14 @@ from comem_jax.methods.rivals.feature_replay import FeaturePairs
 from comem_jax.methods.rivals.reservoir import Item, ReservoirRival, packed_vectors
 from comem_jax.randomness import Seeds
 from comem_jax.tasks import Predictor
+from comem_jax.tasks.hubs import RememberedPairs
 from comem_jax.types import Task
 
 
 class PairDistill(ReservoirRival):
     """Keeps single examples' features at the cut, in 16 bits."""
 
-    term_names = ("distillation", "outputs")
+    keeps_pairs, term_names = True, ("distillation", "outputs")
 
     def prepare(self, task: Task, teacher: Predictor) -> None:
         self._task = task
@@ -39,6 +40,14 @@ class PairDistill(ReservoirRival):
         self.offer(len(features), lambda i: Item(kind, vectors=packed_vectors(features[i])), seeds)
         del self._task
         return {}
+
+    def remembered_pairs(self) -> list[RememberedPairs]:
+        width = self.shape.image.width
+        return [
+            RememberedPairs.of(item.matrix(width + self.shape.text.width), width)
+            for item in self.items
+            if item.kind == "retrieval"
+        ]
 
     def stored_vectors(self) -> list[Stored]:
         width = self.shape.image.width + self.shape.text.width

@@ -1,0 +1,71 @@
+"""Scores finished runs again with `hub_discount`, for `evidence.py`. Nothing is trained for it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from comem_jax import Learner
+from comem_jax.data.pairs import Pairs
+from comem_jax.data.sources import reopen
+from comem_jax.report.bootstrap import paired_bootstrap
+from comem_jax.report.formats import Cell, Rows, Spread
+from comem_jax.tasks import KINDS
+
+WEIGHTS = (0.25, 0.5, 0.75)
+
+ByImage = list[np.ndarray]  # for each task, its images' scores
+
+
+class Rescored(NamedTuple):
+    """One run's scores at each weight, 0 included."""
+
+    val: dict[float, ByImage]
+    test: dict[float, ByImage]
+    unlearned: dict[float, ByImage]  # on test, of the first task's model on the other tasks
+
+
+def rescored(workdir: Path) -> Rescored:
+    run = Learner.load(workdir, overrides={"hub_discount": 1})._run
+    tasks = [reopen(column.source) for column in run.board.tasks]
+    val, test = (
+        [Pairs.encode(getattr(task, split), run.encoder) for task in tasks]
+        for split in ("val", "test")
+    )
+
+    def scores(after: int, sets: list[Pairs]) -> dict[float, ByImage]:
+        model, assess = run.model_after(after), KINDS["retrieval"].assess
+        models = {w: model._replace(hubs=model.hubs._replace(weight=w)) for w in (0, *WEIGHTS)}
+        return {w: [assess(models[w], pairs)[1] for pairs in sets] for w in models}
+
+    return Rescored(scores(len(tasks), val), scores(len(tasks), test), scores(1, test[1:]))
+
+
+def discount_table(workdirs: dict[str, list[Path]]) -> Rows:
+    """Each method at its best weight on val, tested against its cosines and the first method."""
+    header = ["", "weight", "by cosine", "discounted", "gain", "against the first", "unlearned"]
+    return [header, *_rows(workdirs)]
+
+
+def _rows(workdirs: dict[str, list[Path]]) -> Iterator[list[Cell]]:
+    first = None
+    for method, seeds in workdirs.items():
+        runs = list(map(rescored, seeds))
+        weight = max(WEIGHTS, key=lambda w, runs=runs: _last([run.val[w] for run in runs]).mean)
+        plain, discounted = ([run.test[w] for run in runs] for w in (0, weight))
+        against, first = first and _tested(discounted, first), first or discounted
+        unlearned = _tested(*([run.unlearned[w] for run in runs] for w in (weight, 0)))
+        scores = _last(plain), _last(discounted)
+        yield [method, weight, *scores, _tested(discounted, plain), against, unlearned]
+
+
+def _last(seeds: list[ByImage]) -> Spread:
+    return Spread.of([fmean(task.mean() for task in tasks) for tasks in seeds])
+
+
+def _tested(ours: list[ByImage], theirs: list[ByImage]) -> str:
+    by_task = ([np.stack(task) for task in zip(*seeds, strict=True)] for seeds in (ours, theirs))
+    gap = paired_bootstrap(*by_task, same_seeds=True)
+    return f"{gap.mean:.2f} ({gap.low:.2f}, {gap.high:.2f}), {gap.verdict}"
