@@ -15,7 +15,7 @@ from pathlib import Path
 
 from hub_discount import discount_table
 
-from comem_jax import load_config
+from comem_jax import UserError, load_config
 from comem_jax.config import settings_of
 from comem_jax.data.arranging import ArrangedStream
 from comem_jax.report import comparison, runs
@@ -30,7 +30,7 @@ SMALL_MB = 0.25
 
 def studies(base: str | None, flags: dict[str, str]) -> Iterator[tuple[str, list[Trial]]]:
     """Each table's title and runs. The others are tested against its first variant."""
-    methods = read_sweep(SWEEPS / "table1.toml", base, flags)
+    methods = read_sweep(SWEEPS / "table1_tuned.toml", base, flags)
     yield "Every method", methods
 
     backwards = {"data.tasks": ",".join(reversed(ArrangedStream(methods[0].config.data, {}).names))}
@@ -40,7 +40,7 @@ def studies(base: str | None, flags: dict[str, str]) -> Iterator[tuple[str, list
         "Reversed": backwards,
         f"Reversed, at {SMALL_MB} MB": backwards | small,
     }.items():
-        trials = read_sweep(SWEEPS / "table1.toml", base, flags | changes)
+        trials = read_sweep(SWEEPS / "table1_tuned.toml", base, flags | changes)
         yield title, [trial for trial in trials if trial.variant in LEADERS]
 
     yield "Ablations", read_sweep(SWEEPS / "table3.toml", base, flags)
@@ -80,13 +80,15 @@ def main(arguments: list[str] | None = None) -> None:
     different = list({t.folder: t for trials in tables.values() for t in trials}.values())
     kept = {t.folder for trials in tables.values() for t in trials if t.variant in LEADERS}
     mine = part_of(different, options.part)
-    run_trials([t for t in mine if t.folder in kept], str(options.out))
-    run_trials([t for t in mine if t.folder not in kept], str(options.out), keep_models=False)
+    run_trials(mine, str(options.out), lambda trial: trial.folder in kept)
     if len(mine) == len(different):
         for title, trials in tables.items():
             print(f"### {title}\n\n{table(trials, options.out)}\n")
             if workdirs := leaders(trials, options.out):
-                print(f"With hubs discounted:\n\n{as_markdown(discount_table(workdirs))}\n")
+                try:
+                    print(f"With hubs discounted:\n\n{as_markdown(discount_table(workdirs))}\n")
+                except UserError as error:
+                    print(f"Hubs were not discounted. {error}\n")
 
 
 if __name__ == "__main__":

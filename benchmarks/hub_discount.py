@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from comem_jax import Learner
+from comem_jax import Learner, UserError
 from comem_jax.data.pairs import Pairs
 from comem_jax.data.sources import reopen
 from comem_jax.report.bootstrap import paired_bootstrap
@@ -24,12 +24,14 @@ class Rescored(NamedTuple):
 
     val: dict[float, ByImage]
     test: dict[float, ByImage]
-    unlearned: dict[float, ByImage]  # on test, of the first task's model on the other tasks
+    ahead: dict[float, ByImage]  # on test, of the first task's model on the other tasks
 
 
 def rescored(workdir: Path) -> Rescored:
     run = Learner.load(workdir, overrides={"hub_discount": 1})._run
     tasks = [reopen(column.source) for column in run.board.tasks]
+    if len(tasks) < 2 or not all(task and task.val and task.test for task in tasks):
+        raise UserError("That takes two tasks or more, each with a val and a test split.")
     val, test = (
         [Pairs.encode(getattr(task, split), run.encoder) for task in tasks]
         for split in ("val", "test")
@@ -37,6 +39,8 @@ def rescored(workdir: Path) -> Rescored:
 
     def scores(after: int, sets: list[Pairs]) -> dict[float, ByImage]:
         model, assess = run.model_after(after), KINDS["retrieval"].assess
+        if not model.hubs:
+            raise UserError(f"The memory of {workdir} is empty. Raise memory.budget_mb.")
         models = {w: model._replace(hubs=model.hubs._replace(weight=w)) for w in (0, *WEIGHTS)}
         return {w: [assess(models[w], pairs)[1] for pairs in sets] for w in models}
 
@@ -45,7 +49,15 @@ def rescored(workdir: Path) -> Rescored:
 
 def discount_table(workdirs: dict[str, list[Path]]) -> Rows:
     """Each method at its best weight on val, tested against its cosines and the first method."""
-    header = ["", "weight", "by cosine", "discounted", "gain", "against the first", "unlearned"]
+    header = [
+        "",
+        "weight",
+        "by cosine",
+        "discounted",
+        "gain",
+        "against the first",
+        "gain on tasks ahead",
+    ]
     return [header, *_rows(workdirs)]
 
 
@@ -55,10 +67,11 @@ def _rows(workdirs: dict[str, list[Path]]) -> Iterator[list[Cell]]:
         runs = list(map(rescored, seeds))
         weight = max(WEIGHTS, key=lambda w, runs=runs: _last([run.val[w] for run in runs]).mean)
         plain, discounted = ([run.test[w] for run in runs] for w in (0, weight))
-        against, first = first and _tested(discounted, first), first or discounted
-        unlearned = _tested(*([run.unlearned[w] for run in runs] for w in (weight, 0)))
+        against = _tested(discounted, first) if first else None
+        first = first or discounted
+        ahead = _tested(*([run.ahead[w] for run in runs] for w in (weight, 0)))
         scores = _last(plain), _last(discounted)
-        yield [method, weight, *scores, _tested(discounted, plain), against, unlearned]
+        yield [method, weight, *scores, _tested(discounted, plain), against, ahead]
 
 
 def _last(seeds: list[ByImage]) -> Spread:

@@ -87,7 +87,7 @@ def search(options: Namespace) -> None:
     )
     index = Index.read(options.index, learner) if options.index else _collection(learner, options)
     is_across = bool(options.image) == (index.kind == "texts")  # the discounts are for that alone
-    hubs = learner._run.trainer.predictor.hubs if is_across else None
+    hubs = learner._run.trainer.ranker.hubs if is_across else None
     for score, name in index.nearest(query[0], options.top, hubs):
         print(f"{score:.4f}\t{printable(name)}")
 
@@ -116,7 +116,7 @@ def sweep(options: Namespace) -> None:
     if options.dry_run:
         print("\n".join(f"{out}/{t.folder}\t{printable(t.variant)}" for t in trials))
         return
-    sweeps.run_trials(trials, out, keep_models=not options.discard_models)
+    sweeps.run_trials(trials, out, lambda _: not options.discard_models)
     if len(trials) == len(everything):
         groups = _groups(list(dict.fromkeys(f"{out}/{trial.folder}" for trial in trials)))
         print(as_text(comparison.comparison(groups)))

@@ -136,7 +136,7 @@ class Learner:
         """
         examples = intake.examples_to_score(self._run, data, split)
         pairs = Pairs.encode(examples, self._run.encoder)
-        return KINDS[kind_of(examples)].evaluate(self._run.trainer.predictor, pairs)
+        return KINDS[kind_of(examples)].evaluate(self._run.trainer.ranker, pairs)
 
     def answer(self, image: ImageLike, question: str) -> str:
         """The likeliest of the answers that the model has met in its VQA tasks."""

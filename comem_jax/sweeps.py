@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,13 +71,13 @@ def part_of(trials: Sequence[Trial], part: str) -> Sequence[Trial]:
     return trials[int(match[1]) - 1 :: int(match[2])]
 
 
-def run_trials(trials: Sequence[Trial], out: str, keep_models: bool = True) -> None:
+def run_trials(trials: Sequence[Trial], out: str, keeps_model: Callable[[Trial], bool]) -> None:
     """Runs or resumes each that is not finished. One that fails does not stop the others."""
     failed = []
     for number, trial in enumerate(trials, start=1):
         logger.info("[%d/%d] %s", number, len(trials), trial.folder)
         try:
-            _run(trial, Workdir(epath.Path(out) / trial.folder), keep_models)
+            _run(trial, Workdir(epath.Path(out) / trial.folder), keeps_model(trial))
         except Exception as error:  # a device may run out of memory, for one
             if hosts.count() > 1:  # they may be out of step
                 raise

@@ -10,6 +10,7 @@ from PIL import Image
 from comem_jax import Learner, UserError, cli
 from comem_jax.data.task_reader import read_task
 from comem_jax.main import main
+from comem_jax.tasks.hubs import QUERIES_PER_TASK
 from comem_jax.tasks.probabilities import MATCH_PRIOR
 from comem_jax.tasks.retrieval import retrieval_scores
 from tests.backbones.checkpoints import pytorch_outputs, write_clip
@@ -232,7 +233,7 @@ def test_a_saved_run_can_rank_with_its_hubs_discounted(stream, saved, learner, t
     flag, images = "--config.hub_discount=1", stream / "a/images"
     (labels := tmp_path / "texts.txt").write_text("a red circle\na blue star")
     discounting = Learner.load(saved, overrides={"hub_discount": 1})
-    hubs, picture = discounting._run.trainer.predictor.hubs, images / "test-0.png"
+    hubs, picture = discounting._run.trainer.ranker.hubs, images / "test-0.png"
     assert len(hubs.images) == learner.results["memory"]["anchors"]
     assert discounting.evaluate(stream / "a")["mAP"] != learner.evaluate(stream / "a")["mAP"]
 
@@ -253,15 +254,26 @@ def test_a_saved_run_can_rank_with_its_hubs_discounted(stream, saved, learner, t
 
 @pytest.mark.parametrize("method", ["comem", slow("pair_distill"), slow("gaussian")])
 def test_each_model_is_discounted_by_the_memory_that_it_had(stream, tmp_path, method):
-    """Task b arrives late, so the first model's score on it comes from a checkpoint."""
+    """Task c arrives late, so the first model's score on it comes from a checkpoint."""
     learner = Learner(quick_config(method=method, hub_discount=1), tmp_path)
     learner.learn(stream / "a")
-    then = learner.evaluate(stream / "b")
-    assert learner.learn(stream / "b")["details"][1][1] == then
-    assert (
-        Learner.load(tmp_path, after=1, overrides={"hub_discount": 0}).evaluate(stream / "b")
-        != then
-    )
+    then = learner.evaluate(stream / "c")
+    learner.learn(stream / "b")
+    assert learner.learn(stream / "c")["details"][2][1] == then
+    assert learner._run.trainer.ranker.hubs.counts.sum() == pytest.approx(3 * QUERIES_PER_TASK)
+    plain = Learner.load(tmp_path, after=1, overrides={"hub_discount": 0})
+    assert plain.evaluate(stream / "c") != then
+
+
+def test_only_what_is_still_remembered_counts_as_queries(saved, tmp_path, comem, caplog):
+    def hubs_without(task):
+        comem("forget", copy, "--task", task)
+        return Learner.load(copy, overrides={"hub_discount": 1})._run.trainer.ranker.hubs
+
+    copy = shutil.copytree(saved, tmp_path / "run")
+    assert hubs_without("a").counts.sum() == pytest.approx(QUERIES_PER_TASK)
+    assert hubs_without("b") is None
+    assert "hub_discount does nothing" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{"method": "finetune"}, {"memory__paired": False}])

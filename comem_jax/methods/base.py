@@ -142,8 +142,8 @@ class Method:
         """What is stored of earlier tasks. `bytes` counts against `memory.budget_mb`."""
         return {"bytes": 0}
 
-    def remembered_pairs(self) -> list[RememberedPairs]:
-        """For `hub_discount`: feature pairs that stand for its finished retrieval tasks."""
+    def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
+        """For `hub_discount`: what stands for the retrieval tasks among the `tasks` so far."""
         return []
 
     def stored_vectors(self) -> list[Stored] | None:

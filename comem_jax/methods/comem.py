@@ -131,11 +131,12 @@ class CoMem(Method):
     def memory_summary(self) -> dict[str, int]:
         return self.memory.summary()
 
-    def remembered_pairs(self) -> list[RememberedPairs]:
+    def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
+        width = self.shape.image.width
         return [
-            RememberedPairs.of(episode.anchors, self.shape.image.width, episode.anchor_images)
-            for episode in self.memory.episodes
-            if episode.kind == "retrieval" and len(episode.anchors)
+            RememberedPairs.of(e.anchors, width, e.anchor_images / e.anchor_images.sum())
+            for e in self.memory.episodes
+            if e.kind == "retrieval" and len(e.anchors)
         ]
 
     def stored_vectors(self) -> list[Stored]:

@@ -21,13 +21,13 @@ class RememberedPairs(NamedTuple):
 
     images: np.ndarray  # [K, Di]
     texts: np.ndarray  # [K, Dt]
-    sizes: np.ndarray  # [K] in proportion to the examples behind each
+    shares: np.ndarray  # [K] how much of a task each stands for
 
     @classmethod
-    def of(cls, features: np.ndarray, image_width: int, sizes: np.ndarray | None = None) -> Self:
+    def of(cls, features: np.ndarray, image_width: int, shares: np.ndarray | float) -> Self:
         """From `features` [K, Di + Dt]."""
         images, texts = np.hsplit(features.astype(np.float32), [image_width])
-        return cls(images, texts, np.ones(len(features)) if sizes is None else sizes)
+        return cls(images, texts, np.full(len(features), shares))
 
 
 class Hubs(NamedTuple):
@@ -41,12 +41,11 @@ class Hubs(NamedTuple):
 
     @classmethod
     def of(
-        cls, heads: Heads, parts: Sequence[RememberedPairs], tasks: int, scale: float, weight: float
+        cls, heads: Heads, parts: Sequence[RememberedPairs], scale: float, weight: float
     ) -> Self:
         pairs = RememberedPairs(*map(np.concatenate, zip(*parts, strict=True)))
-        counts = QUERIES_PER_TASK * tasks * pairs.sizes / pairs.sizes.sum()
         images, texts = image_embeddings(heads, pairs.images), text_embeddings(heads, pairs.texts)
-        return cls(images, texts, counts, scale, weight)
+        return cls(images, texts, QUERIES_PER_TASK * pairs.shares, scale, weight)
 
     def image_discounts(self, images: np.ndarray) -> np.ndarray:
         """[N] what to take off any text's cosine with each of `images` [N, J]."""
@@ -59,8 +58,9 @@ class Hubs(NamedTuple):
     def _discounts(self, items: np.ndarray, queries: np.ndarray) -> np.ndarray:
         """weight / scale * log(1 + sum_k counts_k exp(scale * (item . query_k - matched))).
 
-        `matched` is a true pair's usual cosine. So an item that could not outrank one for any
-        remembered query, as in a domain that was never learned, loses next to nothing.
+        `matched` is a true pair's usual cosine. The 1 is a floor: an item whose cosines are all
+        under that by log(sum of counts) / scale, about 0.2, loses next to nothing. It keeps a
+        domain that was never learned from being ranked by its likeness to those that were.
         """
         matched = np.average((self.images * self.texts).sum(axis=1), weights=self.counts)
         pulls = [

@@ -110,7 +110,7 @@ class Run:
     def model_after(self, stages: int) -> Predictor | None:
         """The model as it was after that many stages; None if its checkpoint is lost."""
         if stages == len(self.stages):
-            return self.trainer.predictor
+            return self.trainer.ranker
         if not stages:
             return Predictor(Model(self.trainer.pretrained, {}), {})
         try:
@@ -118,7 +118,7 @@ class Run:
         except DamagedCheckpoint as error:
             logger.warning("%s That model's missing scores stay n/a.", error)
             return None
-        return self.trainer.predictor_in(saved)
+        return self.trainer.ranker_in(saved)
 
     def results(self) -> dict[str, Any]:
         """The content of `results.json`."""

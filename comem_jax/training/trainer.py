@@ -1,5 +1,6 @@
 """The model and the method's state, from one stage to the next."""
 
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -21,6 +22,8 @@ from comem_jax.training.step import make_step, make_task_gradient
 from comem_jax.training.tuned_features import TunedExtractor
 from comem_jax.trees import filled_like, named_arrays
 from comem_jax.types import Encoder, Snapshot
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -62,8 +65,12 @@ class Trainer:
 
     @property
     def predictor(self) -> Predictor:
-        hubs = self._hubs(self.student, self.method, self.position)
-        return Predictor(Model.of(self.params), self.labels, self.tuned, hubs)
+        return Predictor(Model.of(self.params), self.labels, self.tuned)
+
+    @property
+    def ranker(self) -> Predictor:
+        """The `predictor`, with the hubs that retrieval is to discount."""
+        return self._with_hubs(self.predictor, self.method, self.position)
 
     def take(self, params: Params) -> None:
         """Makes these the model's weights."""
@@ -105,17 +112,24 @@ class Trainer:
         labels = {kind: tuple(names) for kind, names in facts["labels"].items()}
         fusions = {kind: self.new_fusion(kind).with_room_for(len(labels[kind])) for kind in labels}
         model = Model.of(filled_like(Model(self.student, fusions).groups, arrays))
-        hubs = None
-        if self.config.hub_discount:
-            (method := self._new_method()).restore(snapshot.part("method"))
-            hubs = self._hubs(model.heads, method, facts["position"])
         if not self.tuned:
-            return Predictor(model, labels, None, hubs)
+            return Predictor(model, labels)
         trunks = filled_like({"trunks": self.tuned.initial}, arrays)["trunks"]
-        return Predictor(model, labels, self.tuned.with_weights(trunks), hubs)
+        return Predictor(model, labels, self.tuned.with_weights(trunks))
 
-    def _hubs(self, heads: Heads, method: Method, tasks: int) -> Hubs | None:
-        weight = self.config.hub_discount
-        if not (weight and tasks and (pairs := method.remembered_pairs())):
-            return None
-        return Hubs.of(heads, pairs, tasks, self.config.train.logit_scale, weight)
+    def ranker_in(self, snapshot: Snapshot) -> Predictor:
+        """The `ranker` of a `snapshot`, whose hubs come from the memory as it was then."""
+        if not self.config.hub_discount:
+            return self.predictor_in(snapshot)
+        (method := self._new_method()).restore(snapshot.part("method"))
+        position = snapshot.part("params").facts["position"]
+        return self._with_hubs(self.predictor_in(snapshot), method, position)
+
+    def _with_hubs(self, predictor: Predictor, method: Method, tasks: int) -> Predictor:
+        scale, weight = self.config.train.logit_scale, self.config.hub_discount
+        if not (weight and tasks):
+            return predictor
+        if not (pairs := method.remembered_pairs(tasks)):
+            logger.warning("The memory has no retrieval task, so hub_discount does nothing.")
+            return predictor
+        return predictor._replace(hubs=Hubs.of(predictor.model.heads, pairs, scale, weight))

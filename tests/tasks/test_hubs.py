@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from comem_jax.tasks import hubs as module
-from comem_jax.tasks.hubs import Hubs, RememberedPairs
+from comem_jax.tasks.hubs import Hubs
 from comem_jax.tasks.retrieval import _assessed
 from tests.support import unit_vectors
 
@@ -47,10 +47,3 @@ def test_a_hub_stops_outranking_the_true_matches(direction):
     hubs, key = Hubs(*pairs, np.full(12, 40), 40.0, 1.0), f"{direction}/R@1"
     assert _assessed(*pairs, np.arange(12))[0][key] == pytest.approx(100 / 12)
     assert _assessed(*pairs, np.arange(12), hubs)[0][key] == 100
-
-
-def test_a_memory_stands_for_as_many_queries_however_much_data_it_saw(tiny):
-    width = tiny.shape.image.width
-    features = np.random.default_rng(0).normal(size=(2, width + tiny.shape.text.width))
-    parts = [RememberedPairs.of(features, width, np.array([n, 3 * n])) for n in (1000, 1500)]
-    assert Hubs.of(tiny.model.heads, parts, 2, 40, 1).counts.tolist() == [100, 300, 150, 450]

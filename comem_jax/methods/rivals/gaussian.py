@@ -60,10 +60,10 @@ class Gaussian(Rival):
         del self._task, self._factors
         return {}
 
-    def remembered_pairs(self) -> list[RememberedPairs]:
+    def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
         rng, width = Seeds(self.config.seed, 0).rng("queries"), self.shape.image.width
         return [
-            RememberedPairs.of(_drawn(fit, QUERIES_PER_TASK, rng), width)
+            RememberedPairs.of(_drawn(fit, QUERIES_PER_TASK, rng), width, 1 / QUERIES_PER_TASK)
             for kind, fit in self.fits
             if kind == "retrieval" and len(fit)
         ]

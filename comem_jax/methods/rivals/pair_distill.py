@@ -41,10 +41,12 @@ class PairDistill(ReservoirRival):
         del self._task
         return {}
 
-    def remembered_pairs(self) -> list[RememberedPairs]:
+    def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
         width = self.shape.image.width
         return [
-            RememberedPairs.of(item.matrix(width + self.shape.text.width), width)
+            RememberedPairs.of(
+                item.matrix(width + self.shape.text.width), width, tasks / len(self.items)
+            )
             for item in self.items
             if item.kind == "retrieval"
         ]
