@@ -24,12 +24,11 @@ class PairDistill(ReservoirRival):
     def draw(self, seeds: Seeds, step: int) -> tuple[FeaturePairs | None, Statistics]:
         if not self.items:
             return None, {}
-        size, shape = feature_replay.replay_size(self.config), self.shape
+        size, width = feature_replay.replay_size(self.config), self.shape.image.width
         items = [
             self.items[i] for i in seeds.rng("replay", step).permutation(len(self.items))[:size]
         ]
-        features = np.concatenate([i.matrix(shape.image.width + shape.text.width) for i in items])
-        return FeaturePairs.of(features, [item.kind for item in items], shape.image.width, size), {}
+        return FeaturePairs.of(self._features(items), [i.kind for i in items], width, size), {}
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         return feature_replay.distillation_terms(step, self.config), {}
@@ -42,16 +41,15 @@ class PairDistill(ReservoirRival):
         return {}
 
     def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
-        width = self.shape.image.width
-        return [
-            RememberedPairs.of(
-                item.matrix(width + self.shape.text.width), width, tasks / len(self.items)
-            )
-            for item in self.items
-            if item.kind == "retrieval"
-        ]
+        if not (items := [item for item in self.items if item.kind == "retrieval"]):
+            return []
+        share = tasks / len(self.items)
+        return [RememberedPairs.of(self._features(items), self.shape.image.width, share)]
 
     def stored_vectors(self) -> list[Stored]:
+        return [Stored(None, "pairs", self._features(self.items))]
+
+    def _features(self, items: list[Item]) -> np.ndarray:
+        """[len(items), Di + Dt]"""
         width = self.shape.image.width + self.shape.text.width
-        pairs = np.reshape([item.matrix(width) for item in self.items], (-1, width))
-        return [Stored(None, "pairs", pairs)]
+        return np.reshape([item.matrix(width) for item in items], (-1, width))
