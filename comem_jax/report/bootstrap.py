@@ -1,5 +1,6 @@
 """Whether two groups of runs differ by more than the choice of test images and seeds explains."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,23 +30,28 @@ def difference(first: Sequence[SavedRun], second: Sequence[SavedRun]) -> Differe
         same = sorted(run.results.get("held_out_data", ())) == sets
         if not (sets and same and run.by_image.keys() >= set(sets)):
             return None
+    tasks = Counter(sets)  # the parts of a cut task share one test set, which is drawn once
     ours, theirs = (
-        [np.array([run.by_image[key] for run in runs]) for key in sets] for runs in (first, second)
+        [np.array([run.by_image[key] for run in runs]) for key in tasks] for runs in (first, second)
     )
     seeds = [[run.settings["seed"] for run in runs] for runs in (first, second)]
-    return paired_bootstrap(ours, theirs, same_seeds=seeds[0] == seeds[1])
+    return paired_bootstrap(ours, theirs, seeds[0] == seeds[1], list(tasks.values()))
 
 
 def paired_bootstrap(
-    first: Sequence[np.ndarray], second: Sequence[np.ndarray], same_seeds: bool
+    first: Sequence[np.ndarray],
+    second: Sequence[np.ndarray],
+    same_seeds: bool,
+    tasks: Sequence[int] | None = None,
 ) -> Difference:
-    """Draws images within each task, and seeds, with replacement, and the same for both sides.
+    """Draws images within each set, and seeds, with replacement, and the same for both sides.
 
     A retrieval query keeps the gallery that it had. The draws are fixed, so a table never changes.
 
     Args:
-        first, second: for each task, scores [seeds, images].
+        first, second: for each test set, scores [seeds, images].
         same_seeds: if not, each side's are drawn on their own.
+        tasks: how many are scored on each set; by default one.
     """
     rng = np.random.default_rng(0)
 
@@ -62,5 +68,5 @@ def paired_bootstrap(
             (images @ ours.T * our_seeds).sum(axis=1)
             - (images @ theirs.T * their_seeds).sum(axis=1)
         )
-    low, high = np.quantile(np.mean(draws, axis=0), [0.025, 0.975])
-    return Difference(float(np.mean(means)), float(low), float(high))
+    low, high = np.quantile(np.average(draws, axis=0, weights=tasks), [0.025, 0.975])
+    return Difference(float(np.average(means, weights=tasks)), float(low), float(high))

@@ -7,7 +7,7 @@ from typing import Any
 
 from comem_jax.report.bootstrap import difference
 from comem_jax.report.continual import continual_metrics
-from comem_jax.report.formats import Cell, Rows, Spread
+from comem_jax.report.formats import Cell, FineSpread, Rows, Spread
 from comem_jax.report.runs import Groups, SavedRun
 from comem_jax.report.table import numbered
 from comem_jax.types import UserError
@@ -70,9 +70,9 @@ def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] 
     for label, members in groups.items():
         finals = zip(*(run.results["scores"][-1][: len(tasks)] for run in members), strict=True)
         row = [label, len(members), *(s and Spread(s.mean) for s in map(Spread.of, finals))]
-        row += [
-            Spread.of([figure(r, key) for r in members]) for key in ("last", "forgetting", *shown)
-        ]
+        for key in ("last", "forgetting", *shown):
+            spread = Spread if key in _figures(members[0]) else FineSpread
+            row.append(spread.of([figure(run, key) for run in members]))
         row.append(fmean(run.results["memory_bytes"] / 1e6 for run in members))
         if label == against:
             row += [None, None, "reference"]

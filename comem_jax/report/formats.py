@@ -24,6 +24,10 @@ class Spread(NamedTuple):
         return cls(statistics.fmean(known), statistics.stdev(known) if known[1:] else None)
 
 
+class FineSpread(Spread):
+    """Of a rate or a distance, which two decimals may round to nothing."""
+
+
 Cell = str | int | float | Spread | None
 Rows = Sequence[Sequence[Cell]]  # the first is the header
 
@@ -99,6 +103,8 @@ FORMATS: dict[str, tuple[str, Callable[[Rows], str]]] = {
 
 
 def _shown(cell: Cell) -> str:
+    if isinstance(cell, FineSpread):
+        return " ± ".join(f"{part:.4f}" for part in cell if part is not None)
     if isinstance(cell, Spread):
         return " ± ".join(_shown(part) for part in cell if part is not None)
     if isinstance(cell, float):

@@ -125,6 +125,36 @@ def test_the_bootstrap_is_a_naive_one():
     assert unpaired.high - unpaired.low > 1.5 * (found.high - found.low)
 
 
+@pytest.mark.parametrize("parts", [(2, 2), (3, 1)])
+def test_tasks_that_share_a_test_set_are_no_more_evidence(tmp_path, lasts, capsys, parts):
+    whole, _ = compared(capsys, tmp_path / "runs", "--against=comem")
+    for path in tmp_path.glob("runs/*/*/results.json"):
+        sets = ["d0"] * parts[0] + ["d1"] * parts[1]
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"held_out_data": sets}))
+    cut, _ = compared(capsys, tmp_path / "runs", "--against=comem")
+
+    def width(rows):
+        low, high = map(float, rows["er"]["95%"].strip("()").split(","))
+        return high - low
+
+    assert width(cut) >= width(whole)
+    means = {
+        method: np.mean(
+            [
+                [json.loads(path.read_text())["scores"][key] for key in sets]
+                for path in tmp_path.glob(f"runs/{method}/*/by_image.json")
+            ]
+        )
+        for method in ("er", "comem")
+    }
+    assert float(cut["er"]["difference"]) == pytest.approx(means["er"] - means["comem"])
+
+
+def test_statistics_get_more_decimals_than_scores(tmp_path, lasts, capsys):
+    cli.main(["compare", str(tmp_path / "runs"), "--show=sampler/acceptance", "--show=bwt"])
+    assert re.search(r" 0\.2500 ± 0\.0000 +-1\.00 ± 0\.00 ", capsys.readouterr().out)
+
+
 @given(st.text(st.sampled_from("=+-@ \t\r\n,\"'|\\&%$_<>[]*`a猫"), max_size=8))
 def test_a_name_stays_text_in_every_format(name):
     rows = [["", "x"], [name, formats.Spread(-1.0, 0.5)]]
