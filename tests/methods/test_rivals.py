@@ -389,6 +389,20 @@ def test_raw_images_count_at_their_real_size(second_step, streams):
     assert 200_000 - max(map(len, files)) - 200 < size <= 200_200
 
 
+@pytest.mark.parametrize("name", [name for name in RIVALS if METHODS[name].stores_data])
+@pytest.mark.parametrize("budget", [10, 22_000])
+def test_a_rival_keeps_to_a_budget_that_binds(tiny, streams, caplog, name, budget):
+    trainer = make_trainer(tiny, quick_config(method=name, memory__budget_mb=budget / 1e6))
+    method, sizes = trainer.method, []
+    for position, task in enumerate(streams[method.kinds[0]]):
+        method.start_task(task, trainer.predictor, Seeds(0, position))
+        method.end_task(trainer.predictor, Seeds(0, position))
+        sizes.append(method.memory_summary()["bytes"])
+    assert max(sizes) <= budget
+    assert min(sizes) > 0 or "memory.budget_mb" in caplog.text
+    assert any(sizes) == (budget > 10)
+
+
 def test_the_reservoir_is_a_uniform_sample_of_the_stream(tiny):
     method = make_trainer(tiny, quick_config(method="er", memory__budget_mb=0.001)).method
     for task, count in enumerate((1000, 3000)):

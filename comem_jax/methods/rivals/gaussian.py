@@ -1,5 +1,6 @@
 """Distillation on draws from one low-rank Gaussian for each task."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from comem_jax.randomness import Seeds
 from comem_jax.tasks import Predictor
 from comem_jax.tasks.hubs import QUERIES_PER_TASK, RememberedPairs
 from comem_jax.types import Snapshot, Task
+
+logger = logging.getLogger(__name__)
 
 _MOST_PAIRS = 8192  # for the fit
 
@@ -56,6 +59,8 @@ class Gaussian(Rival):
         fit = _fitted(feature_replay.joined(pairs, seeds.rng("captions"))[:_MOST_PAIRS])
         fits = [*self.fits, (self._task.kind, fit)]
         rows = int(self.config.memory.budget_mb * 1e6) // (len(fits) * fit[0].nbytes)
+        if not rows:
+            logger.warning("Not even the means fit in memory.budget_mb, so nothing is replayed.")
         self.fits = [(kind, fit[:rows].copy()) for kind, fit in fits]
         del self._task, self._factors
         return {}
