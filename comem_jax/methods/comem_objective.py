@@ -239,6 +239,9 @@ class _Rehearsal:
         return terms, {
             "replay/mmd": jnp.sqrt(jax.nn.relu(losses.masked_mean(mmd, real))),
             "replay/hull_distance": losses.masked_mean(distances, real[:, None]),
+            "replay/hull_distance_90": jnp.nanquantile(
+                stop_gradient(jnp.where(real[:, None], distances, jnp.nan)), 0.9
+            ),
             "replay/on_manifold": losses.masked_mean(
                 distances <= settings.hull_margin, real[:, None]
             ),

@@ -108,6 +108,21 @@ def test_distillation_is_of_finished_tasks_and_zero_for_the_teacher_itself(tiny,
     assert distillation(params, Model.of(params), replay) == pytest.approx(0, abs=1e-6)
 
 
+def test_the_hull_statistics_leave_out_empty_subgraphs(setting, monkeypatch):
+    config, params, teacher, replay = setting
+    distances = np.linspace(0, 1, config.replay.samples)
+    monkeypatch.setattr("comem_jax.losses.hull_distance", lambda x, z, m: distances + 9 * ~m.any())
+    batch = replay.subgraphs
+    only_first = np.arange(len(batch.anchors))[:, None] == 0
+    masks = {name: getattr(batch, name) & only_first for name in ("anchor_mask", "edge_mask")}
+    replay = replay._replace(subgraphs=batch._replace(**masks))
+    found = jax.jit(lambda *inputs: replay_terms(*inputs, config, 64)[1])(params, teacher, replay)
+    names = "hull_distance", "hull_distance_90", "on_manifold"
+    assert [float(found[f"replay/{name}"]) for name in names] == pytest.approx(
+        [0.5, 0.9, np.mean(distances <= config.replay.hull_margin)]
+    )
+
+
 def test_no_term_sees_what_is_in_the_padding(setting):
     config, params, teacher, replay = setting
     batch = replay.subgraphs
