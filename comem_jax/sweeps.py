@@ -18,6 +18,7 @@ from comem_jax import config as configs
 from comem_jax import hosts
 from comem_jax.display import printable
 from comem_jax.learner import Learner
+from comem_jax.presets.retrieval import DEFAULTS
 from comem_jax.report.runs import VARIANT_FILE, is_finished
 from comem_jax.training.workdir import Workdir
 from comem_jax.types import UserError
@@ -60,7 +61,19 @@ def read_sweep(
             raise UserError(f"{path}, in {name!r}: {error}") from error
         folder = f"{_folder_name(name)}/seed-{config.seed}"
         trials.append(Trial(name, folder, configs.with_absolute_paths(config)))
+    _warn_of_twins(trials[: len(variants)])
     return trials
+
+
+def differences(stored: Mapping[str, Any], config: ConfigDict) -> list[str]:
+    """What keeps a finished run from standing for `config`. Its inputs are not read again."""
+    before = flatten_dict(DEFAULTS, sep=".") | flatten_dict(stored, sep=".")
+    inputs = {
+        key: f"{key} ({before[key]!r} there, {value!r} here)"
+        for key, value in configs.settings_of(config).items()
+        if key.startswith(("backbone", "data.", "evaluate.")) and value != before[key]
+    }
+    return sorted((configs.changed_settings(stored, config) | inputs).values())
 
 
 def part_of(trials: Sequence[Trial], part: str) -> Sequence[Trial]:
@@ -90,13 +103,7 @@ def run_trials(trials: Sequence[Trial], out: str, keeps_model: Callable[[Trial],
 
 def _run(trial: Trial, workdir: Workdir, keep_models: bool) -> None:
     if is_finished(workdir.last_results()):
-        stored = workdir.read_json("config.json")
-        before, now = flatten_dict(stored, sep="."), configs.settings_of(trial.config)
-        places = [
-            key for key in ("backbone", "data.root", "data.tasks") if before.get(key) != now[key]
-        ]
-        changed = [*configs.changed_settings(stored, trial.config).values(), *places]
-        if changed:
+        if changed := differences(workdir.read_json("config.json"), trial.config):
             raise UserError(
                 f"It was run with other settings: {', '.join(changed)}. Use a new --out."
             )
@@ -108,6 +115,15 @@ def _run(trial: Trial, workdir: Workdir, keep_models: bool) -> None:
     if not keep_models and hosts.is_lead():
         for checkpoint in workdir.checkpoints.folder.glob("task-*"):
             checkpoint.rmtree()
+
+
+def _warn_of_twins(trials: Sequence[Trial]) -> None:
+    """Over another base config, a variant may change nothing, and would be taken for a tie."""
+    first: dict[str, str] = {}
+    for trial in trials:
+        name = first.setdefault(trial.config.to_json(sort_keys=True), trial.variant)
+        if name != trial.variant:
+            logger.warning("%r has the same settings as %r.", trial.variant, name)
 
 
 def _sections(path: Path) -> dict[str, Any]:

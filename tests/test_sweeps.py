@@ -8,9 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from comem_jax import UserError, cli
+from comem_jax import UserError, cli, load_config
 from comem_jax.config import settings_of
-from comem_jax.sweeps import part_of, read_sweep
+from comem_jax.sweeps import differences, part_of, read_sweep
 from tests.support import REPOSITORY, interrupt_at, quick_flags
 
 SWEEP = """
@@ -50,6 +50,24 @@ def test_each_shipped_sweep_has_different_runs_and_is_documented(path):
     configs = [trial.config.to_json() for trial in read_sweep(path)]
     assert len(set(configs)) == len(configs) > 3
     assert f"`{path.stem}`" in (REPOSITORY / "docs/sweeps.md").read_text()
+
+
+def test_a_variant_that_changes_nothing_is_named(tmp_path, caplog):
+    file = sweep_file(tmp_path, "[variants]\nplain = {}\nexperts = { loss.poe = 0.5 }")
+    read_sweep(file)
+    assert not caplog.messages
+    read_sweep(file, "retrieval:paper")
+    assert caplog.messages == ["'experts' has the same settings as 'plain'."]
+
+
+def test_a_finished_run_stands_for_no_other_input():
+    stored = load_config().to_dict()
+    for key, value in settings_of(load_config()).items():
+        if key.startswith(("backbone", "data.", "evaluate.")):
+            other = value + type(value)(1) if type(value) is not bool else not value
+            (config := load_config()).update_from_flattened_dict({key: other})
+            assert [text.split()[0] for text in differences(stored, config)] == [key]
+    assert not differences(stored, load_config(overrides={"cache_gb": 5, "report": False}))
 
 
 @pytest.mark.parametrize(
@@ -118,14 +136,27 @@ def test_a_sweep_resumes_and_ends_in_a_table(stream, tmp_path, monkeypatch, caps
     assert "its checkpoints are gone" in capsys.readouterr().err
 
 
-@pytest.mark.slow
-def test_the_evidence_makes_each_run_once(stream, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def evidence(monkeypatch):
     monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
-    evidence = importlib.import_module("evidence")
+    return importlib.import_module("evidence")
+
+
+@pytest.mark.parametrize(
+    "flag", ["order=long_tail_first", "length=6", "interleave=more", "builtin=mixed"]
+)
+def test_the_evidence_refuses_a_stream_that_it_cannot_reverse(evidence, tmp_path, flag):
+    with pytest.raises(UserError, match="plain stream"):
+        evidence.main([str(tmp_path), f"--config.data.{flag}"])
+
+
+@pytest.mark.slow
+def test_the_evidence_makes_each_run_once(evidence, stream, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(evidence, "SWEEPS", tmp_path)
     (tmp_path / "table1_tuned.toml").write_text('[grid]\nmethod = ["pair_distill", "finetune"]')
     (tmp_path / "table3.toml").write_text('[variants]\nagain = { method = "finetune" }')
     base, _, *flags = quick_flags(stream, "", data__tasks="a,b", seed=1)
+    evidence.main([str(tmp_path / "out"), base, *flags, "--part=1/2", "--config.cache_gb=5"])
     evidence.main([str(tmp_path / "out"), base, *flags])
 
     configs = [json.loads(path.read_text()) for path in tmp_path.glob("out/*/config.json")]
