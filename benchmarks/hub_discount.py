@@ -14,7 +14,7 @@ from comem_jax.report.bootstrap import paired_bootstrap
 from comem_jax.report.formats import Cell, Rows, Spread
 from comem_jax.tasks import KINDS
 
-WEIGHTS = (0.25, 0.5, 0.75, 1.0)  # the last is the most that the setting allows
+WEIGHTS = (0.25, 0.5, 0.75)
 
 ByImage = list[np.ndarray]  # for each task, its images' scores
 
