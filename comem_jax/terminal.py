@@ -4,6 +4,7 @@ import argparse
 import io
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -43,6 +44,7 @@ def run_command(command: Callable[[], None]) -> int:
     logger.propagate = False
     # Orbax logs a traceback for each failure that it also raises, and we report those ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(_is_not_from_orbax)
     # Our own limit is lower, so this would only come before a refusal.
     warnings.filterwarnings("ignore", category=DecompressionBombWarning)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character
@@ -65,6 +67,12 @@ def run_command(command: Callable[[], None]) -> int:
         logger.removeHandler(handler)
         logger.propagate = True
     return 0
+
+
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    """When several arrays of a checkpoint fail, Orbax raises one, and asyncio logs the others."""
+    frames = traceback.walk_tb(record.exc_info[2] if record.exc_info else None)
+    return not any(frame.f_globals.get("__name__", "").startswith("orbax.") for frame, _ in frames)
 
 
 def _unless_abandoned_write(unraisable: "sys.UnraisableHookArgs") -> None:

@@ -1,5 +1,7 @@
 """Nothing is lost: to a kill, a signal, a full disk, a damaged file or a mistake."""
 
+import asyncio
+import gc
 import json
 import os
 import random
@@ -11,6 +13,7 @@ import pytest
 
 from comem_jax import Learner, UserError
 from comem_jax.main import main
+from comem_jax.terminal import run_command
 from comem_jax.training import checkpoints
 from comem_jax.training.checkpoints import Mark
 from comem_jax.training.workdir import Workdir
@@ -257,6 +260,20 @@ def test_a_full_disk_is_one_message_and_the_run_goes_on_later(stream, unbroken, 
     assert "Cannot write a checkpoint" in process.stderr and "free some space" in process.stderr
     assert main(quick_flags(stream, tmp_path)) == 0
     assert_same_state(last_checkpoint(tmp_path), last_checkpoint(unbroken))
+
+
+@pytest.mark.parametrize(("module", "is_shown"), [("orbax.checkpoint", False), ("other", True)])
+def test_only_the_failures_that_orbax_abandons_are_hidden(module, is_shown, caplog):
+    """Whether a full disk leaves any is a race, so here one is made."""
+    scope = {"__name__": module}
+    exec("async def write(): raise ValueError('File too large')", scope)
+
+    async def abandon():
+        await asyncio.wait([asyncio.create_task(scope["write"]())])
+
+    assert run_command(lambda: asyncio.run(abandon())) == 0
+    gc.collect()
+    assert ("never retrieved" in caplog.text) == is_shown
 
 
 def largest_file(folder):
