@@ -23,13 +23,16 @@ from comem_jax.data.reading import ReadOptions
 from comem_jax.data.sources import listed
 from comem_jax.methods import METHODS
 from comem_jax.presets.retrieval import DEFAULTS
+from comem_jax.training.epochs import epochs_by_name
 from comem_jax.training.ordering import ORDERS
 from comem_jax.types import KIND_NAMES, UserError
 
-_DEFAULTS = flatten_dict(DEFAULTS, sep=".")
+DEFAULT_SETTINGS = flatten_dict(DEFAULTS, sep=".")
+BUILT_IN = [module.name for module in pkgutil.iter_modules(presets.__path__)]
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _ACCEPTED = {bool: bool, int: numbers.Integral, float: numbers.Real, str: Path}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_OVERRIDDEN = "_overridden"  # an attribute beside a config's fields, and so no setting
 
 _CHOICES = {
     "method": tuple(METHODS),
@@ -51,7 +54,7 @@ _CHOICES = {
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
 _FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
-_FREE |= {"keep_features", "report"}
+_FREE |= {"keep_features", "report", "deterministic"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
 NOT_REMEMBERED: dict[str, Any] = {
@@ -102,10 +105,17 @@ def load_config(spec: str = "retrieval", overrides: Mapping[str, Any] | None = N
     """
     config = _from_spec(spec)
     _add_missing(config, DEFAULTS)
-    for key, value in (overrides or {}).items():
-        config.update_from_flattened_dict({key: _converted(key, value)})
-    check_config(config)
-    return config
+    return _with_overrides(config, overrides)
+
+
+def built_in(name: str, preset: str) -> ConfigDict:
+    """One of `BUILT_IN`."""
+    return importlib.import_module(f"{presets.__name__}.{name}").get_config(preset)
+
+
+def overridden(config: ConfigDict) -> set[str]:
+    """The keys that `load_config` was given, which count as named even at their usual values."""
+    return vars(config).get(_OVERRIDDEN, set())
 
 
 def settings_of(config: ConfigDict) -> dict[str, Any]:
@@ -130,6 +140,7 @@ def check_config(config: ConfigDict) -> None:
         for key in keys.split():
             if not holds(settings[key]):
                 raise UserError(f"{key}={settings[key]} must be {wanted}.")
+    epochs_by_name(config.train.epochs_for)
     if config.memory.prototype_share + config.memory.edge_share >= 1:
         raise UserError("memory.prototype_share and memory.edge_share must sum to less than 1.")
     try:
@@ -154,8 +165,8 @@ def stored_config(
     stored: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> ConfigDict:
     """A saved run's config. A setting that is newer than the run takes its default."""
-    config = load_config(overrides=flatten_dict(stored, sep=".") | dict(overrides or {}))
-    config = with_absolute_paths(config)
+    config = load_config(overrides=flatten_dict(stored, sep="."))
+    config = with_absolute_paths(_with_overrides(config, overrides))
     if fixed := [key for key in changed_settings(stored, config) if not key.startswith(_TUNABLE)]:
         raise UserError(
             f"{', '.join(fixed)} cannot change once a run has begun. Drop that, or start a new run."
@@ -165,7 +176,7 @@ def stored_config(
 
 def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     """How `config` differs from a saved run's, in the settings that affect its result."""
-    before = _DEFAULTS | flatten_dict(stored, sep=".")
+    before = DEFAULT_SETTINGS | flatten_dict(stored, sep=".")
     unused: tuple[str, ...] = ("trunk.", "loss.trunk") if config.tune == "head" else ()
     if "fusion" not in stored:  # it has no such head yet
         unused += ("fusion.", "loss.outputs")
@@ -181,7 +192,8 @@ def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str,
 
 def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     """A copy that means the same from any working directory."""
-    config = copy.deepcopy(config)
+    named, config = overridden(config), copy.deepcopy(config)
+    vars(config)[_OVERRIDDEN] = named
     for section, key in ((config, "backbone"), (config.concepts, "model")):  # or a hub name
         if (folder := Path(section[key]).expanduser()).is_dir() and section[key] != "tiny":
             section[key] = str(folder.absolute())
@@ -200,6 +212,17 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     return config
 
 
+def _with_overrides(config: ConfigDict, overrides: Mapping[str, Any] | None) -> ConfigDict:
+    overrides = dict(overrides or {})
+    if "train.epochs" in overrides:  # they are meant for every task, whatever a preset says of some
+        overrides.setdefault("train.epochs_for", "")
+    for key, value in overrides.items():
+        config.update_from_flattened_dict({key: _converted(key, value)})
+    vars(config)[_OVERRIDDEN] = overridden(config) | overrides.keys()
+    check_config(config)
+    return config
+
+
 def _add_missing(config: ConfigDict, defaults: Mapping[str, Any]) -> None:
     """A config that was written out in full still works once there are more settings."""
     for key, default in defaults.items():
@@ -214,12 +237,13 @@ def _from_spec(spec: str) -> ConfigDict:
     name, colon, preset = spec.rpartition(":")
     if not colon or preset.endswith(".py"):  # a Windows drive has a colon too
         name, preset = spec, ""
-    path, shipped = Path(name), [module.name for module in pkgutil.iter_modules(presets.__path__)]
-    if path.is_file():
+    if (path := Path(name)).is_file():
         return _from_file(path, preset)
-    if path.stem not in shipped or path.parent not in (Path(), Path("configs")):
-        raise UserError(f"There is no config file {path}. The built-in ones: {', '.join(shipped)}.")
-    return importlib.import_module(f"{presets.__name__}.{path.stem}").get_config(preset)
+    if path.stem not in BUILT_IN or path.parent not in (Path(), Path("configs")):
+        raise UserError(
+            f"There is no config file {path}. The built-in ones: {', '.join(BUILT_IN)}."
+        )
+    return built_in(path.stem, preset)
 
 
 def _from_file(path: Path, preset: str) -> ConfigDict:
@@ -239,11 +263,11 @@ def _from_file(path: Path, preset: str) -> ConfigDict:
 
 
 def _converted(key: str, value: Any) -> Any:
-    if key not in _DEFAULTS:
-        close = difflib.get_close_matches(key, _DEFAULTS, n=1)
+    if key not in DEFAULT_SETTINGS:
+        close = difflib.get_close_matches(key, DEFAULT_SETTINGS, n=1)
         hint = f"Did you mean {close[0]}?" if close else "See comem_jax/presets/retrieval.py."
         raise UserError(f"There is no setting {key}. {hint}")
-    kind = type(_DEFAULTS[key])
+    kind = type(DEFAULT_SETTINGS[key])
     try:
         if isinstance(value, str):
             return _BOOLEANS[value.lower()] if kind is bool else kind(value)

@@ -19,6 +19,7 @@ from comem_jax.data.pairs import Pairs
 from comem_jax.files import new_folder
 from comem_jax.report.runs import is_finished
 from comem_jax.report.table import score_table
+from comem_jax.resuming import with_own_settings
 from comem_jax.tasks import KINDS, Matching, Vqa
 from comem_jax.tasks.probabilities import fit_scale_and_bias
 from comem_jax.training import intake
@@ -39,8 +40,9 @@ class Learner:
 
     Args:
         config: from `load_config`; by default, CoMem on SigLIP B/16.
-        workdir: where the run is saved as it goes. If a run is there, it is continued, and the
-            config must be that run's. Without one, a temporary folder serves until `save`.
+        workdir: where the run is saved as it goes. If a run is there, it is continued: it keeps
+            its own value of each setting that `config` leaves alone, and refuses one that `config`
+            changes. Without one, a temporary folder serves until `save`.
     """
 
     _refusal: UserError | None  # why it may not learn in this workdir
@@ -50,16 +52,16 @@ class Learner:
         folder = Workdir(self._temporary.name if workdir is None else workdir)
         marks = folder.checkpoints.marks()
         newest = folder.checkpoints.load_newest(marks)
-        if newest is None:
-            config = configs.load_config() if config is None else config
-        elif config is None:
-            config = configs.stored_config(newest[1].facts["run"]["config"])
+        stored = newest[1].facts["run"]["config"] if newest else None
+        if config is None:
+            config = configs.stored_config(stored) if stored else configs.load_config()
         configs.check_config(config)
         config = configs.with_absolute_paths(config)
-        if newest and (
-            changes := configs.changed_settings(newest[1].facts["run"]["config"], config)
-        ):
-            raise _other_settings(folder, changes)
+        if stored:
+            config = with_own_settings(config, stored)
+            if changes := configs.changed_settings(stored, config):
+                raise _other_settings(folder, changes)
+            configs.check_config(config)
         self._open(config, folder, marks, newest[1] if newest else None)
 
     @classmethod

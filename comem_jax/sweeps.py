@@ -18,8 +18,8 @@ from comem_jax import config as configs
 from comem_jax import hosts
 from comem_jax.display import printable
 from comem_jax.learner import Learner
-from comem_jax.presets.retrieval import DEFAULTS
 from comem_jax.report.runs import VARIANT_FILE, is_finished
+from comem_jax.resuming import with_own_settings
 from comem_jax.training.workdir import Workdir
 from comem_jax.types import UserError
 
@@ -67,7 +67,8 @@ def read_sweep(
 
 def differences(stored: Mapping[str, Any], config: ConfigDict) -> list[str]:
     """What keeps a finished run from standing for `config`. Its inputs are not read again."""
-    before = flatten_dict(DEFAULTS, sep=".") | flatten_dict(stored, sep=".")
+    before = configs.DEFAULT_SETTINGS | flatten_dict(stored, sep=".")
+    config = with_own_settings(config, stored)
     inputs = {
         key: f"{key} ({before[key]!r} there, {value!r} here)"
         for key, value in configs.settings_of(config).items()

@@ -6,6 +6,8 @@ from ml_collections import ConfigDict
 
 from comem_jax import UserError, load_config
 from comem_jax.config import changed_settings, check_config, settings_of
+from comem_jax.training.epochs import epochs_of
+from comem_jax.types import Example, Origin, Statement, Task
 from tests.support import REPOSITORY
 
 
@@ -49,6 +51,7 @@ def test_loading_twice_shares_nothing():
         ("train.epochs", True, "a whole number"),
         ("train.epochs", "0", "above 0"),
         ("train.learning_rate", "nan", "finite"),
+        *(("train.epochs_for", text, "as in maps=6") for text in ("6", "a=0", "a=x", "a=1,A=2")),
         ("seed", "-1", "0 or more"),
         ("sampler.dpp", "maybe", "true or false"),
         ("method", "sgd", "Choose from: comem, finetune, joint"),
@@ -123,4 +126,44 @@ def test_a_run_from_before_the_fusion_heads_still_matches_its_preset():
         stored = (config := load_config(preset)).to_dict()
         del stored["fusion"], stored["loss"]["outputs"]
         assert not changed_settings(stored, config)
-    assert list(changed_settings(config.to_dict() | {"fusion": {}}, config)) == ["fusion.spread"]
+    assert "fusion.spread" in changed_settings(config.to_dict() | {"fusion": {}}, config)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "tokens", "epochs"),
+    [
+        ("retrieval", 1, 64_000, {"coco": 5, "flickr": 5, "iapr": 6, "rsicd": 6, "ecommerce": 6}),
+        ("svlc", 1, 64_000, {"vl_checklist": 4}),
+        ("vqacl", 0.6, 48_000, {"vqacl": 4}),
+        ("clove", 0.6, 48_000, {"clove": 4}),
+        ("long_stream", 1, 64_000, {"coco": 5, "rsicd": 6, "vl_checklist": 4}),
+    ],
+)
+def test_the_paper_preset_is_appendix_a_1_2(name, scale, tokens, epochs):
+    config = load_config(f"{name}:paper")
+    student = [config[section].learning_rate for section in ("train", "trunk", "fusion")]
+    assert student == pytest.approx([5e-5 * scale] * 3)
+    assert config.replay.aggregator_rate == pytest.approx(1e-4 * scale)
+    assert config.replay.generator_rate == pytest.approx(2e-4 * scale)
+    assert config.memory.budget_mb == pytest.approx(tokens * 768 * 2 / 1e6, rel=0.01)
+    assert (config.tune, config.trunk.blocks, config.verifier.temperature) == ("full", 0, 0.07)
+    assert (config.train.batch_size, config.sampler.subgraphs * config.replay.samples) == (256, 128)
+    for format_, count in epochs.items():
+        text = Statement("a star", True) if format_ == "vl_checklist" else "a star"
+        task = Task("mine", [Example(None, (text,))], [], [], origin=Origin(format_))
+        assert epochs_of(task, config.train) == count
+
+
+def test_a_tasks_epochs_go_by_its_name_before_its_format_and_kind():
+    train = load_config(overrides={"train.epochs_for": "retrieval=2, csv = 3,My Maps=4"}).train
+
+    def epochs(name, format_, **source):
+        task = Task(name, [Example(None, ("a star",))], [], [], source, Origin(format_))
+        return epochs_of(task, train)
+
+    assert [epochs("my maps", "csv"), epochs("shoes", "csv"), epochs("shoes", "json")] == [4, 3, 2]
+    assert epochs("my maps-2", "csv", part_of="my maps") == 4
+
+
+def test_epochs_that_the_user_gives_hold_for_every_task():
+    assert not load_config("retrieval:paper", {"train.epochs": 1}).train.epochs_for

@@ -14,7 +14,7 @@ CHANGES: Changes = {
     "data.scenes.test": 48,
 }
 
-PRESETS: dict[str, Changes] = {"smoke": {**SMOKE, "train.epochs": 2}, "paper": {}}
+PRESETS: dict[str, Changes] = {"smoke": {**SMOKE, "train.epochs": 2}, "paper": vqacl.PAPER}
 
 
 def get_config(preset: str = "") -> ConfigDict:

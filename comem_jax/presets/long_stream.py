@@ -13,7 +13,6 @@ CHANGES: Changes = {"data.builtin": "mixed", "data.length": 18}
 
 PRESETS: dict[str, Changes] = {
     "smoke": {**SMOKE, "data.scenes.train": 48, "data.scenes.val": 12, "data.scenes.test": 12},
-    "paper": {},
 }
 
 

@@ -2,7 +2,7 @@
 
 python -m comem_jax.main --config=configs/retrieval.py           SigLIP B/16, about 6 minutes
 python -m comem_jax.main --config=configs/retrieval.py:smoke     no download, under a minute
-python -m comem_jax.main --config=configs/retrieval.py:paper     the paper's hyperparameters
+python -m comem_jax.main --config=configs/retrieval.py:paper     the paper's recipe
 python -m comem_jax.main --config=configs/retrieval.py:private   a memory that gives less away
 """
 
@@ -19,6 +19,7 @@ DEFAULTS = {
     "method": "comem",  # or "finetune", "joint", or one of those under "rivals"
     "backbone": "google/siglip-base-patch16-224",  # a hub name, a folder, or "tiny"
     "tune": "head",  # what trains: the layers above the cut; or the trunks too, "full" or "lora"
+    "deterministic": False,  # on a GPU, give up some speed so that a run repeats bit for bit
     "hub_discount": 0.0,  # try 0.5: rank down what the memory says would fit any query
     "cache_gb": 20.0,  # cap on the feature cache under $COMEM_CACHE; 0 writes nothing to it
     "keep_features": True,  # else a task's entries leave that cache when the task ends
@@ -63,6 +64,7 @@ DEFAULTS = {
     "train": {
         "learning_rate": 3e-4,  # the student's peak; it decays on a cosine within each task
         "epochs": 10,  # for each task
+        "epochs_for": "",  # but for these, each a task's name, format or kind: "maps=6,vqa=4"
         "batch_size": 120,  # real pairs in a step, over all devices
         "weight_decay": 1e-4,
         "clip_norm": 1.0,
@@ -74,8 +76,9 @@ DEFAULTS = {
         "lora_rate": 3e-4,  # in its place, for the adapters
         "lora_rank": 8,
         "lora_millions": 0.0,  # above 0, the highest rank that has no more parameters than this
-        "micro_batch": 0,  # above 0, the most pairs in the trunks at once, over all devices
+        # A step that would not fit the device gets these two unasked.
         "remat": False,  # run each block again in the backward pass, to save memory
+        "micro_batch": 0,  # above 0, the most pairs in the trunks at once, over all devices
         "float32": False,  # on an accelerator too, in place of bfloat16 and fused attention
     },
     "mesh": {"fsdp": 1},  # so many devices share one copy of the weights and the optimizer's state
@@ -223,14 +226,16 @@ PRESETS: dict[str, Changes] = {
         "memory.secret_noise": True,
         "loss.distillation": 3.0,  # noise points every way, so rehearsing it hard hinders learning
     },
-    # Appendix A.1.2, with the repairs in docs/method.md and none of the additions.
-    # The paper trains the whole model: add --config.tune=full.
+    # Appendix A.1.2, with none of our additions. docs/method.md lists what still differs.
     "paper": {
         "backbone": "openai/clip-vit-base-patch16",
+        "tune": "full",
         "train.learning_rate": 5e-5,
+        "fusion.learning_rate": 5e-5,
         "trunk.learning_rate": 5e-5,
         "loss.trunk": 0.0,
         "train.epochs": 5,
+        "train.epochs_for": "iapr=6,rsicd=6,ecommerce=6,matching=4",
         "train.batch_size": 256,
         "train.logit_scale": 100.0,
         "loss.distillation": 1.0,
@@ -243,8 +248,9 @@ PRESETS: dict[str, Changes] = {
         "loss.warmup_distillation": 0.2,
         "verifier.images": 16384,
         "verifier.max_concepts": 2048,
+        "verifier.temperature": 0.07,
         "gate.entropy_nats": 1.5,
-        "memory.budget_mb": 98.0,
+        "memory.budget_mb": 98.0,  # 64K tokens of 768 values in 16 bits
         "memory.paired": False,
         "memory.pool_size": 1,
         "memory.keep_unnamed": False,

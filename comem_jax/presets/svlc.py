@@ -8,7 +8,8 @@ SCENES: Changes = {"data.scenes.train": 360, "data.scenes.val": 72, "data.scenes
 CHANGES: Changes = {**SCENES, "data.builtin": "svlc", "data.kind": "matching"}
 
 SMOKE: Changes = {"train.epochs": 4, "fusion.hidden": 64, "fusion.learning_rate": 3e-3}
-PRESETS: dict[str, Changes] = {"smoke": SMOKE, "paper": {}}
+PAPER: Changes = {"train.epochs": 4, "train.epochs_for": ""}
+PRESETS: dict[str, Changes] = {"smoke": SMOKE, "paper": PAPER}
 
 
 def get_config(preset: str = "") -> ConfigDict:
