@@ -6,7 +6,7 @@ Every host runs the same program, and so makes these calls in the same order. Th
 
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -114,15 +114,19 @@ def started_together(jitted: Any) -> Callable[..., Any]:
     compiled = set()
 
     def call(*arguments: Any) -> Any:
-        leaves, tree = jax.tree.flatten(arguments)
-        signature = tree, tuple(getattr(leaf, "shape", leaf) for leaf in leaves)
-        if signature not in compiled:
-            jitted.lower(*arguments).compile()
-            compiled.add(signature)
+        if (key := signature(arguments)) not in compiled:
+            jitted.trace(*arguments).lower().compile()
+            compiled.add(key)
             _meet()
         return jitted(*arguments)
 
     return call
+
+
+def signature(arguments: Any) -> Hashable:
+    """Differs between any two sets of arguments that a jitted function is compiled anew for."""
+    leaves, tree = jax.tree.flatten(arguments)
+    return tree, tuple(getattr(leaf, "shape", leaf) for leaf in leaves)
 
 
 def _meet() -> None:

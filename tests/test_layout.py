@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import REPOSITORY
 
-LEAVES = {"types", "randomness", "trees", "display", "ranking", "hosts"}
+LEAVES = {"types", "randomness", "trees", "display", "ranking", "hosts", "compiling"}
 LOWER = {"data", "backbones", "memory", "losses", "concepts", "replay", "tasks"}
 MAY_IMPORT = {
     "data": set(),

@@ -7,6 +7,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 
 import filelock
 import pytest
@@ -25,6 +27,7 @@ from tests.support import (
     python,
     quick_config,
     quick_flags,
+    slow,
 )
 
 OFTEN = {"checkpoint__every_steps": 2}
@@ -146,6 +149,48 @@ def test_a_signal_saves_that_very_step(
     assert '"task": "b"' not in (tmp_path / "branch/metrics.jsonl").read_text()
     assert main(quick_flags(stream, tmp_path)) == 0
     assert_same_run(tmp_path, unbroken)
+
+
+# Runs the main job, and never gets through the second task's call of one function.
+STUCK = """
+import pkgutil, sys, time
+from comem_jax.main import main
+from comem_jax.training.stage import Stage
+
+place, *flags = sys.argv[1:]
+holder, name = place.rsplit(".", 1)
+finish = Stage.finish
+
+def stuck(*arguments):
+    print("stuck", flush=True)
+    time.sleep(600)
+
+def closing(stage):
+    if stage.name == "b":
+        setattr(pkgutil.resolve_name(holder), name, stuck)
+    return finish(stage)
+
+Stage.finish = closing
+sys.exit(main(flags))
+"""
+
+
+@pytest.mark.parametrize("place", ["comem_jax.methods.comem.CoMem.end_task", slow(IN_EVALUATION)])
+def test_a_signal_in_a_tasks_closing_work_leaves_a_checkpoint_within_ten_seconds(
+    stream, unbroken, tmp_path, place
+):
+    command = [sys.executable, "-c", STUCK, place, *quick_flags(stream, tmp_path)]
+    with subprocess.Popen(command, cwd=REPOSITORY, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            assert job.stdout.readline() == "stuck\n"
+            job.terminate()
+            assert job.wait(timeout=10) == 128 + signal.SIGTERM
+        finally:
+            job.kill()
+    assert Workdir(tmp_path).checkpoints.marks() == [Mark(1), Mark(1, 6)]
+    assert main(quick_flags(stream, tmp_path)) == 0
+    assert_same_run(tmp_path, unbroken)
+    assert Workdir(tmp_path).checkpoints.marks() == [Mark(1), Mark(2), Mark(3)]
 
 
 def test_a_learner_that_failed_in_mid_task_can_try_again(stream, unbroken, monkeypatch, tmp_path):

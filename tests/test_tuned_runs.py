@@ -101,7 +101,7 @@ def test_the_trunks_see_an_image_once_before_a_task_and_once_after(tiny, stream,
     list(stage.train())
     stage.finish()
     assert len(seen) == 2 * len(task.train)
-    assert np.abs(stage.final_split(0).images - expected.images).max() > 1e-3
+    assert np.abs(stage.current_split(0).images - expected.images).max() > 1e-3
 
 
 def test_a_fusion_head_trains_through_the_trunks(tiny):

@@ -18,7 +18,8 @@ def attend(
         return _attend_with_cudnn(q, k, v, causal).reshape(query.shape)
     # On a CPU, heads-first matrix products beat `jax.nn.dot_product_attention`'s layout.
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    logits = jnp.matmul(q, k.swapaxes(2, 3), preferred_element_type=jnp.float32)
+    exactness = None if q.dtype == jnp.float32 else "default"  # the backward pass inherits it
+    logits = jnp.matmul(q, k.mT, precision=exactness, preferred_element_type=jnp.float32)
     visible = jnp.tri(q.shape[2], dtype=bool) if causal else None
     weights = _softmax(logits * q.shape[-1] ** -0.5, visible)
     return (weights.astype(v.dtype) @ v).swapaxes(1, 2).reshape(query.shape)

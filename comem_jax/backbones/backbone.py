@@ -16,6 +16,7 @@ from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ModelShape
 from comem_jax.backbones.model import DualEncoder, Family
 from comem_jax.backbones.preprocess import ImageRules, tokenize
+from comem_jax.compiling import Jitted, float32_precision
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,12 @@ class Backbone:
         described = ascii((self.fingerprints["trunks"], inputs))
         if self.compute.dtype != PLAIN.dtype:
             described += self.compute.dtype
+        if jax.default_backend() != "cpu" and float32_precision() not in ("highest", "float32"):
+            described += float32_precision()
         return hashlib.sha256(described.encode()).hexdigest()[:24]
 
 
-@partial(jax.jit, static_argnames=("rules", "shape", "compute"))
+@partial(Jitted, static_argnames=("rules", "shape", "compute"))
 def _run_image_trunk(
     trunk: Any, pixels: jax.Array, rules: ImageRules, shape: ModelShape, compute: Compute
 ) -> tuple[jax.Array, jax.Array]:
@@ -85,6 +88,6 @@ def region_means(tokens: jax.Array, shape: ModelShape) -> jax.Array:
     return members / members.sum(axis=1, keepdims=True) @ tokens
 
 
-@partial(jax.jit, static_argnames="compute")
+@partial(Jitted, static_argnames="compute")
 def _run_text_trunk(trunk: Any, ids: jax.Array, compute: Compute) -> jax.Array:
     return trunk(ids, compute)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import jax
+from jax.sharding import NamedSharding
 
 from comem_jax.types import UserError
 
@@ -18,18 +19,32 @@ class Compute:
         fused_attention: use cuDNN's kernel, which needs bfloat16 and an Ampere GPU or later.
         unroll: compile each block on its own instead of scanning, which takes longer to compile.
         remat: keep only each block's input, and run the block again for the backward pass.
+        batch_layout: how a batch's rows are spread over several devices.
     """
 
     dtype: Literal["float32", "bfloat16"] = "float32"
     fused_attention: bool = False
     unroll: bool = False
     remat: bool = False
+    batch_layout: NamedSharding | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in ("float32", "bfloat16"):
             raise UserError(f"The trunks cannot run in {self.dtype!r}. Use float32 or bfloat16.")
         if self.fused_attention and self.dtype == "float32":
             raise UserError("Fused attention has no float32 kernel. Use bfloat16, or turn it off.")
+
+    @property
+    def devices(self) -> int:
+        return self.batch_layout.num_devices if self.batch_layout else 1
+
+    def by_rows(self, x: jax.Array) -> jax.Array:
+        """[B, ...], held to the batch's layout.
+
+        Else the layout of sharded weights spreads to the activations: every device then gathers
+        the whole batch, and cuDNN is asked to split heads that the devices do not divide.
+        """
+        return jax.lax.with_sharding_constraint(x, self.batch_layout) if self.batch_layout else x
 
     @classmethod
     def for_device(cls, device: Any = None) -> Self:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from comem_jax.backbones.model import Heads
+from comem_jax.compiling import Jitted
 
 _CHUNK = 128
-_embed_images, _embed_texts = jax.jit(Heads.embed_images), jax.jit(Heads.embed_texts)
+_embed_images, _embed_texts = Jitted(Heads.embed_images), Jitted(Heads.embed_texts)
 
 
 def image_embeddings(heads: Heads, features: np.ndarray) -> np.ndarray:

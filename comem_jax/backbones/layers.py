@@ -68,9 +68,10 @@ class Mlp(nnx.Module):
         self.fc1 = nnx.Linear(shape.width, shape.mlp_width, rngs=rngs)
         self.fc2 = nnx.Linear(shape.mlp_width, shape.width, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = precision.activate(ACTIVATIONS[self.activation], precision.linear(self.fc1, x))
-        return precision.linear(self.fc2, hidden)
+    def __call__(self, x: jax.Array, compute: Compute = PLAIN) -> jax.Array:
+        hidden = compute.by_rows(precision.linear(self.fc1, x))
+        hidden = precision.activate(ACTIVATIONS[self.activation], hidden)
+        return compute.by_rows(precision.linear(self.fc2, hidden))
 
 
 class SelfAttention(nnx.Module):
@@ -81,9 +82,11 @@ class SelfAttention(nnx.Module):
         self.v_proj = nnx.Linear(shape.width, shape.width, rngs=rngs)
         self.out_proj = nnx.Linear(shape.width, shape.width, rngs=rngs)
 
-    def __call__(self, x: jax.Array, fused: bool) -> jax.Array:
-        q, k, v = (precision.linear(layer, x) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        return precision.linear(self.out_proj, attend(q, k, v, self.heads, self.causal, fused))
+    def __call__(self, x: jax.Array, compute: Compute) -> jax.Array:
+        layers = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (compute.by_rows(precision.linear(layer, x)) for layer in layers)
+        mixed = compute.by_rows(attend(q, k, v, self.heads, self.causal, compute.fused_attention))
+        return compute.by_rows(precision.linear(self.out_proj, mixed))
 
     def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """The output [B, D] at one position [B] of each row, in float32."""
@@ -107,9 +110,9 @@ class Block(nnx.Module):
         self.layer_norm2 = layer_norm(shape, rngs)
         self.mlp = Mlp(shape, rngs)
 
-    def __call__(self, x: jax.Array, fused: bool) -> jax.Array:
-        x = x + self.self_attn(precision.normalise(self.layer_norm1, x), fused)
-        return x + self.mlp(precision.normalise(self.layer_norm2, x))
+    def __call__(self, x: jax.Array, compute: Compute) -> jax.Array:
+        x += self.self_attn(compute.by_rows(precision.normalise(self.layer_norm1, x)), compute)
+        return x + self.mlp(compute.by_rows(precision.normalise(self.layer_norm2, x)), compute)
 
     def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """The output [B, D] at one position [B] of each row, in float32."""
@@ -149,11 +152,11 @@ def _run_blocks(stacked: Block, count: int, x: jax.Array, compute: Compute) -> j
     """`x` through the first `count` blocks."""
 
     def run(block: Block, x: jax.Array) -> jax.Array:
-        return block(x, compute.fused_attention)
+        return compute.by_rows(block(x, compute))
 
     if compute.remat:
         run = jax.checkpoint(run, prevent_cse=compute.unroll)
-    x = x.astype(compute.dtype)
+    x = compute.by_rows(x.astype(compute.dtype))
     if compute.unroll:
         for block in _unstacked(stacked)[:count]:
             x = run(block, x)

@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from comem_jax.compiling import in_float32
+
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 
 Adapters = dict[str, dict[str, Any]]  # by projection: "down" [N, D, R] and "up" [N, R, D]
@@ -30,7 +32,8 @@ def adapted(trunk: Any, adapters: Adapters) -> Any:
     trunk = jax.tree.map(lambda weights: weights, trunk)
     for name, adapter in adapters.items():
         kernel = getattr(trunk.encoder.layers.self_attn, name).kernel
-        kernel.set_value(kernel.get_value() + adapter["down"] @ adapter["up"])
+        with in_float32():
+            kernel.set_value(kernel.get_value() + adapter["down"] @ adapter["up"])
     return trunk
 
 

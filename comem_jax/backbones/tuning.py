@@ -45,7 +45,8 @@ class Tuning:
         blocks: how many of each tower's top blocks train, with the final norm and pool; all of
             them in a tower that has fewer. None trains the embeddings too.
         lora_rank: above 0, only adapters of this rank train, on those blocks.
-        micro_batch: above 0, `features` runs no more than this many pairs at a time.
+        micro_batch: above 0, `features` runs no more than this many pairs at a time, or one on
+            each device if that is more.
     """
 
     rules: ImageRules
@@ -89,17 +90,29 @@ class Tuning:
         """
 
         def both(inputs: TrunkInputs) -> tuple[jax.Array, jax.Array]:
+            inputs = jax.tree.map(self.compute.by_rows, inputs)
             images = self.image_features(trained, frozen, inputs.images)
-            return images, self.text_features(trained, frozen, inputs.tokens, inputs.text_states)
+            texts = self.text_features(trained, frozen, inputs.tokens, inputs.text_states)
+            return self.compute.by_rows(images), self.compute.by_rows(texts)
 
         size = len(inputs.tokens)
-        if not 0 < self.micro_batch < size:
+        if short := -size % self.compute.devices:  # a batch that a method drew may be of any size
+            filled = jax.tree.map(lambda x: jnp.resize(x, (size + short, *x.shape[1:])), inputs)
+            return jax.tree.map(lambda x: x[:size], self.features(trained, frozen, filled))
+        if (each := self.pairs_at_once(size)) == size:
             return both(inputs)
-        each = max(n for n in range(1, self.micro_batch + 1) if size % n == 0)
         # Strided, so that every device has its share of each micro-batch.
         parts = jax.tree.map(lambda x: x.reshape(each, -1, *x.shape[1:]).swapaxes(0, 1), inputs)
         features = jax.lax.map(jax.checkpoint(both, prevent_cse=False), parts)
         return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, -1), features)
+
+    def pairs_at_once(self, size: int) -> int:
+        """The largest micro-batch within the limit that divides `size`, and the devices divide."""
+        devices = self.compute.devices
+        limit = min(self.micro_batch or size, size)
+        return max(
+            (n for n in range(devices, limit + 1, devices) if size % n == 0), default=devices
+        )
 
     def image_states(self, frozen: Frozen, pixels: Array) -> jax.Array:
         """uint8 [B, S, S, 3] to the lower part's output [B, L, Di]. Needs `blocks`."""

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from comem_jax.compiling import Jitted, in_float32
 from comem_jax.types import Array
 
 _FIT_BATCH = 64
@@ -23,7 +24,8 @@ class LowRankProjection(nnx.Module):
     def __call__(self, prompts: Array) -> Array:
         """W^T t for each prompt [C, J]. As <W z, t> = <z, W^T t>, W never has to touch a token."""
         prompts = jnp.asarray(prompts)  # else restored weights would get NumPy's rounding
-        return prompts + (prompts @ self.a[...]) @ self.b[...].T
+        with in_float32():
+            return prompts + (prompts @ self.a[...]) @ self.b[...].T
 
 
 class DenseProjection(nnx.Module):
@@ -77,7 +79,7 @@ def fit_projection(
     return projection
 
 
-@jax.jit
+@Jitted
 def _fit_step(
     projection: Any,
     state: optax.OptState,

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
+from comem_jax.compiling import Jitted
 from comem_jax.concepts.calibration import calibrate, mean_auroc
 from comem_jax.concepts.evidence import Sample, Verdict
 from comem_jax.concepts.gates import GateSettings, entropy_threshold, triplet_confidence
@@ -155,7 +156,7 @@ class Verifier:
         )
 
 
-@jax.jit
+@Jitted
 def _ground(
     heads: Heads, regions: jax.Array, queries: jax.Array, temperature: float
 ) -> tuple[jax.Array, jax.Array]:
@@ -163,7 +164,7 @@ def _ground(
     return scores, shares.mT @ regions
 
 
-@jax.jit
+@Jitted
 def _entropy(heads: Heads, features: jax.Array, prompts: jax.Array, mask: jax.Array) -> jax.Array:
     return candidate_entropy(heads.embed_images(features) @ prompts.T, mask)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from comem_jax.compiling import Jitted
 from comem_jax.losses.masking import masked_mean
 from comem_jax.types import Array
 
@@ -101,7 +102,7 @@ def coverage_radius(features: np.ndarray, anchors: np.ndarray, most: int = 512) 
     return float(_hull_distance(spaced, corners, np.arange(most) < len(anchors)).max())
 
 
-_hull_distance = jax.jit(hull_distance)
+_hull_distance = Jitted(hull_distance)
 
 
 def support_hull(distances: Array, mask: Array, margin: float) -> jax.Array:

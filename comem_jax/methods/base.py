@@ -17,6 +17,7 @@ Params = dict[str, Any]  # modules by optimizer group
 RealBatch = PairBatch | LabelledBatch
 Scalars = dict[str, jax.Array]
 Statistics = dict[str, float]
+Trunks = Callable[[Any], tuple[jax.Array, jax.Array]]  # from `Encoder.inputs` to both features
 
 
 def served(params: Params) -> Params:
@@ -24,7 +25,7 @@ def served(params: Params) -> Params:
     return {group: params[group] for group in ("student", "trunks", "fusion") if group in params}
 
 
-def through(trunks: Callable | None, pairs: Any, inputs: Any) -> Any:
+def through(trunks: Trunks | None, pairs: Any, inputs: Any) -> Any:
     """`pairs` with their features from `trunks`. Without those, they are right as they are."""
     if trunks is None:
         return pairs
@@ -39,12 +40,16 @@ class Step(NamedTuple):
     teacher: Model
     kind: str
     pairs: RealBatch
-    before: RealBatch  # the same pairs at the cut as the task began, which is the teacher's view
+    before: RealBatch  # the same pairs, as the teacher's trunks give them
     drawn: Any = None  # from `Method.draw`
     carried: Any = None  # from `Method.carry`, and then from `Method.advance`
     ends_epoch: Array | bool = False
-    # From `Encoder.inputs` to image and text features, where the trunks train.
-    trunks: Callable[[Any], tuple[jax.Array, jax.Array]] | None = None
+    trunks_of: Callable[[Params], Trunks | None] = lambda _: None  # None where they do not train
+
+    @property
+    def trunks(self) -> Trunks | None:
+        """The student's, where they train."""
+        return self.trunks_of(self.params)
 
     @property
     def student(self) -> Model:

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from comem_jax import concepts, hosts
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
+from comem_jax.compiling import Jitted
 from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.methods.base import Method, Params, Scalars, Statistics, Step, Stored
@@ -21,6 +21,7 @@ from comem_jax.types import Concept, Snapshot, Task
 logger = logging.getLogger(__name__)
 
 _KEPT = ("memory", "verifier", "extractor")
+_candidate_entropy = Jitted(candidate_entropy)
 
 
 class CoMem(Method):
@@ -53,7 +54,7 @@ class CoMem(Method):
     def start_task(self, task: Task, teacher: Predictor, seeds: Seeds) -> Statistics:
         """Induction. The teacher is frozen, so once a task gives what every epoch would."""
         self._task, self._is_first, heads = task, not seeds.position, teacher.model.heads
-        self._sample = self._observe(seeds)
+        self._sample = self._observe(teacher, seeds)
         warning = concepts.parser_warning(self._sample.triplet_share)
         if warning and task.kind != "vqa":  # a question seldom states a relation
             logger.warning("%r: %s", task.name, warning)
@@ -104,7 +105,7 @@ class CoMem(Method):
         """Rechecks the queue with the next teacher, then lets go of everything per image."""
         settings, statistics = self.verifier.settings, {}
         if has_moved := self.config.tune != "head":  # what is stored must be the new trunks'
-            self._sample = self._observe(seeds)
+            self._sample = self._observe(student, seeds)
         if has_moved or settings.recheck or settings.model == "student":
             second = self.verifier.verify(self._sample, student.model.heads)
             stands_alone = has_moved or settings.model == "student"
@@ -146,11 +147,11 @@ class CoMem(Method):
             for name in ("anchors", "prototypes", "edge_embeddings")
         ]
 
-    def _observe(self, seeds: Seeds) -> concepts.Sample:
+    def _observe(self, model: Predictor, seeds: Seeds) -> concepts.Sample:
         settings, kind = self.verifier.settings, KINDS[self._task.kind]
         return concepts.observe(
             self._task.train,
-            self.encoder,
+            model.trunks or self.encoder,
             self.extractor,
             seeds.rng("induction"),
             max_images=settings.images,
@@ -204,7 +205,5 @@ class CoMem(Method):
             logits = (
                 self.config.train.logit_scale * images @ text_embeddings(teacher, self._prompts).T
             )
-            entropies = np.asarray(
-                jax.jit(candidate_entropy)(logits, np.ones(logits.shape[1], bool))
-            )
+            entropies = np.asarray(_candidate_entropy(logits, np.ones(logits.shape[1], bool)))
         return np.float32(concepts.entropy_threshold(entropies, self.verifier.gates))

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
 
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
+from comem_jax.compiling import Jitted
 from comem_jax.data.pairs import Pairs
 from comem_jax.tasks.fusion import Fusion
 from comem_jax.tasks.hubs import Hubs
 from comem_jax.types import Encoder
 
 _CHUNK = 256
-_fuse = jax.jit(Fusion.__call__)
+_fuse = Jitted(Fusion.__call__)
 
 
 class Model(NamedTuple):

@@ -34,6 +34,8 @@ def keep_compiled_code() -> None:
 
     Code for a CPU is tied to the processor that compiled it, and home folders are often shared.
     """
+    # cuDNN's attention on several GPUs puts an address in the program, which differs every time.
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     if jax.default_backend() != "cpu" and jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
 

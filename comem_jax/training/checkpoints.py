@@ -84,6 +84,7 @@ class Checkpoints:
         path = self.folder / "revision"
         return path.read_text() if path.exists() else ""
 
+    @hosts.from_lead
     def remove(self, mark: Mark) -> None:
         self._remove(self.folder / str(mark))
 

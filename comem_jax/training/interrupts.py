@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -17,30 +17,52 @@ class Interrupted(KeyboardInterrupt):
         self.exit_code = 128 + number
 
 
-@contextmanager
-def deferred_signals() -> Iterator[Callable[[], list[int]]]:
-    """Yields a way to ask what signals any host has had. With one, the block ends in `Interrupted`.
+class Signals:
+    """Those that were held back."""
 
-    A second Ctrl-C stops at once. A second SIGTERM does not: schedulers often send several.
-    """
-    received: list[int] = []
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._stops_at_once = False
 
-    def note(number: int, _: FrameType | None) -> None:
-        if number == signal.SIGINT and number in received:
+    def anywhere(self) -> list[int]:
+        """What any host has had. All of them must ask."""
+        return [number for numbers in hosts.from_each(self.received.copy) for number in numbers]
+
+    @contextmanager
+    def let_through(self) -> Iterator[None]:
+        """For slow work that has nothing to save. A signal cuts it short.
+
+        Several hosts finish it, since one that left would keep the others waiting.
+        """
+        self._stops_at_once = hosts.count() == 1
+        try:
+            if signals := self.anywhere():
+                raise Interrupted(signals[0])
+            yield
+        finally:
+            self._stops_at_once = False
+
+    def note(self, number: int, _: FrameType | None) -> None:
+        """A second Ctrl-C stops at once. A second SIGTERM does not: schedulers send several."""
+        if number == signal.SIGINT and number in self.received:
             raise KeyboardInterrupt
-        received.append(number)
+        self.received.append(number)
+        if self._stops_at_once:
+            self._stops_at_once = False
+            raise Interrupted(number)
 
-    def anywhere() -> list[int]:
-        return [number for numbers in hosts.from_each(received.copy) for number in numbers]
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
+@contextmanager
+def deferred_signals() -> Iterator[Signals]:
+    """If any host has a signal within this, the block ends in `Interrupted`."""
+    signals, in_main_thread = Signals(), threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
-    before = {number: signal.signal(number, note) for number in numbers}
+    before = {number: signal.signal(number, signals.note) for number in numbers}
     try:
-        yield anywhere
-        signals = anywhere()
+        yield signals
+        found = signals.anywhere()
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-    if signals := signals or received:
-        raise Interrupted(signals[0])
+    if found := found or signals.received:
+        raise Interrupted(found[0])

@@ -1,6 +1,6 @@
 """The device mesh, and how arrays are laid out on it.
 
-Whatever the layout, the step computes over the global batch, so it never changes the result.
+Whatever the layout, the step computes over the global batch, so only its rounding differs.
 """
 
 from collections.abc import Sequence
@@ -39,6 +39,11 @@ def weight_layouts(weights: Any, mesh: Mesh) -> Any:
     return jax.tree.map(layout, weights)
 
 
+def batch_layout(mesh: Mesh) -> NamedSharding:
+    """The first axis, split over all devices."""
+    return NamedSharding(mesh, PartitionSpec(_AXES))
+
+
 def placed(arrays: Any, layouts: Any) -> Any:
     """Puts arrays that every host holds whole on the mesh, with no word between the hosts."""
 
@@ -58,7 +63,7 @@ def shard(batch: Any, mesh: Mesh) -> Any:
 
     def layout(array: Any) -> NamedSharding:
         divides = np.ndim(array) > 0 and len(array) % mesh.size == 0
-        return NamedSharding(mesh, PartitionSpec(_AXES) if divides else PartitionSpec())
+        return batch_layout(mesh) if divides else NamedSharding(mesh, PartitionSpec())
 
     return placed(batch, jax.tree.map(layout, batch))
 
@@ -71,7 +76,7 @@ def own_rows(size: int, mesh: Mesh) -> np.ndarray:
 
 def shard_own_rows(rows: Any, mesh: Mesh) -> Any:
     """As `shard`, where each host has only its `own_rows`."""
-    return jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec(_AXES)), rows)
+    return jax.make_array_from_process_local_data(batch_layout(mesh), rows)
 
 
 class LocalDevices:

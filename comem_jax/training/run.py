@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from comem_jax import hosts
 from comem_jax.backbones import Backbone
+from comem_jax.compiling import require_determinism
 from comem_jax.concepts import warn_of_idle_gates
 from comem_jax.data import sources
 from comem_jax.display import progress_bar
@@ -20,7 +21,8 @@ from comem_jax.tasks import Model, Predictor
 from comem_jax.training.cache import feature_cache, keep_compiled_code
 from comem_jax.training.checkpoints import DamagedCheckpoint, Mark
 from comem_jax.training.features import FeatureExtractor
-from comem_jax.training.interrupts import deferred_signals
+from comem_jax.training.fitting import advising_on_memory
+from comem_jax.training.interrupts import Interrupted, deferred_signals
 from comem_jax.training.mesh import data_mesh
 from comem_jax.training.profiling import profiled
 from comem_jax.training.reporting import write_report
@@ -48,6 +50,8 @@ class Run:
 
     def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
         self.config, self.backbone, self.workdir = config, backbone, workdir
+        if config.deterministic:
+            require_determinism()
         if config.cache_gb:
             keep_compiled_code()
         self.cache = feature_cache(config.cache_gb)
@@ -93,7 +97,7 @@ class Run:
                 before = self.snapshot()
                 try:
                     identity = _identity(stage)
-                    with self.cache.on_behalf_of(identity["data"]):
+                    with self.cache.on_behalf_of(identity["data"]), advising_on_memory():
                         self._learn_stage(stage, identity, before, log)
                 except BaseException:
                     if hosts.count() == 1:  # else the others may be anywhere, or gone
@@ -239,7 +243,8 @@ class Run:
         self, tasks: Sequence[Task], identity: dict[str, str], before: Snapshot, log: MetricLog
     ) -> None:
         trainer, started = self.trainer, time.perf_counter()
-        stage = Stage(trainer, tasks, identity["name"])
+        checkpoints, every = self.workdir.checkpoints, self.config.checkpoint.every_steps
+        stage, position = Stage(trainer, tasks, identity["name"]), len(self.stages)
         if self.unfinished:
             stage.restore(self.unfinished)
             logger.info("Resuming %r at step %d of %d.", stage.name, stage.done, stage.total)
@@ -257,21 +262,28 @@ class Run:
                 log.write(trainer.steps + stage.done, stage.name, metrics)
                 bar.set_postfix(loss=f"{metrics['loss/total']:.3f}", refresh=False)
                 bar.update()
-                stop = bool(signals())
-                if stop or stage.done % self.config.checkpoint.every_steps == 0:
+                # The last step is always saved, since the closing work may outlast a job's notice.
+                stop, is_due = bool(signals.anywhere()), stage.done % every == 0
+                if stop or is_due or stage.done == stage.total:
                     progress = stage.snapshot()
                     progress.facts.update(identity, logged_lines=log.lines)
-                    self._save(
-                        Mark(len(self.stages), stage.done), before.with_part("stage", progress), log
-                    )
+                    self._save(Mark(position, stage.done), before.with_part("stage", progress), log)
+                    del progress  # it is as large as the optimizer's state
                 if stop:
-                    self.workdir.checkpoints.wait()
+                    checkpoints.wait()
                     return
-            self._finish(stage, identity, log, started)
+            try:
+                with signals.let_through():
+                    self._close(stage, identity, log, started)
+            except Interrupted:
+                checkpoints.wait()
+                raise
+            self._commit(log, spare=Mark(position, stage.total) if stage.total % every else None)
 
-    def _finish(
+    def _close(
         self, stage: Stage, identity: dict[str, str], log: MetricLog, started: float
     ) -> None:
+        """The work after the last step: the memory and the scores. It can be done again."""
         trainer, first, statistics = self.trainer, len(self.stages), stage.finish()
         warn_of_idle_gates(statistics, stage.name)
         self.stages.append({**identity, "statistics": statistics})
@@ -280,7 +292,7 @@ class Run:
         shares = {key: np.round(v, 3).tolist() for key, v in self.board.by_image.items()}
         self.workdir.write_json("by_image.json", {"stages": len(self.stages), "scores": shares})
         self.workdir.write_json("versions.json", versions())
-        self.board.note_cosines(trainer.predictor, first, len(stage.splits), stage.final_split)
+        self.board.note_cosines(trainer.predictor, first, len(stage.splits), stage.current_split)
 
         columns = [*self.board.tasks, *self.board.watched]
         scores = {f"score/{i + 1}-{c.name}": c.headline(first + 1) for i, c in enumerate(columns)}
@@ -290,9 +302,15 @@ class Run:
         known = {name: score for name, score in scores.items() if score is not None}
         log.write(trainer.steps, stage.name, known | memory | summary)
 
+    def _commit(self, log: MetricLog, spare: Mark | None) -> None:
+        """Saves the finished stage, and then removes the `spare` checkpoint of its last step."""
+        checkpoints, first = self.workdir.checkpoints, len(self.stages) - 1
         self.unfinished, self.logged_lines = None, log.lines
         self._save(self.mark, self.snapshot(), log)
-        self.workdir.checkpoints.prune(self.config.checkpoint.keep)
+        checkpoints.wait()
+        if spare and spare in checkpoints.marks():
+            checkpoints.remove(spare)
+        checkpoints.prune(self.config.checkpoint.keep)
         self.write_results()
         own = self.board.tasks[first]
         if None not in (old_and_new := (own.headline(0), own.headline(first + 1))):

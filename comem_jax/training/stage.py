@@ -1,5 +1,6 @@
 """One stage of training: a task, or all of them for `joint`."""
 
+import logging
 import math
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -8,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from comem_jax.backbones import Heads
 from comem_jax.backbones.flops import peak_tflops
 from comem_jax.backbones.tuning import TrunkInputs
 from comem_jax.data.pairs import Pairs
 from comem_jax.methods.base import Params, Statistics, Trained, served
 from comem_jax.randomness import Seeds
-from comem_jax.tasks import KINDS, Model
+from comem_jax.tasks import KINDS, Model, Predictor
+from comem_jax.training.epochs import epochs_of
 from comem_jax.training.mesh import own_rows, placed, shard, shard_own_rows, weight_layouts
 from comem_jax.training.prefetch import ahead
 from comem_jax.training.step import (
@@ -26,6 +27,8 @@ from comem_jax.training.step import (
 from comem_jax.training.trainer import Trainer
 from comem_jax.trees import filled_like, named_arrays, on_host
 from comem_jax.types import Snapshot, Task, UserError
+
+logger = logging.getLogger(__name__)
 
 
 class NonFiniteLoss(UserError):
@@ -39,8 +42,8 @@ class Stage:
     again and restoring its `snapshot`, and nothing per example has to be saved.
 
     Attributes:
-        splits: each task's training data, as the trunks gave it when the stage began. Where they
-            train, that is all that is needed of the teacher's, which so never run in a step.
+        splits: each task's training data, as the teacher's trunks give it when the stage begins.
+            So a step has to run those trunks only if they move, under `teacher.kind=ema`.
         done, total: steps.
     """
 
@@ -48,13 +51,14 @@ class Stage:
         self.trainer, self.name = trainer, name
         config = trainer.config
         self.seeds = Seeds(config.seed, trainer.position)
-        teacher = trainer.pretrained if config.teacher.kind == "initial" else trainer.student
-        previous = trainer.predictor._replace(model=trainer.predictor.model._replace(heads=teacher))
+        teacher = trainer.teacher
         self._opening: Statistics = {}
-        with trainer.encoding_once():
+        with trainer.encoding_once(teacher):
             for task in tasks:
-                self._opening |= trainer.method.start_task(task, previous, self.seeds)
-            self.splits = [Pairs.encode(task.train, trainer.encoder) for task in tasks]
+                self._opening |= trainer.method.start_task(task, teacher, self.seeds)
+            self.splits = [
+                Pairs.encode(task.train, teacher.trunks or trainer.encoder) for task in tasks
+            ]
         if trainer.tuned:  # only then does a step go back to the examples
             self._examples = [list(task.train) for task in tasks]
             self._texts = [list(dict.fromkeys(split.captions)) for split in self.splits]
@@ -65,7 +69,10 @@ class Stage:
             for kind, split in zip(self._kinds, self.splits, strict=True)
         ]
         self._epoch_steps = sum(s.batch_count(config.train.batch_size) for s in self._supervised)
-        self.done, self.total = 0, config.train.epochs * self._epoch_steps
+        self._epochs = max(epochs_of(task, config.train) for task in tasks)
+        if self._epochs != config.train.epochs:
+            logger.info("%r has %d epochs, by train.epochs_for.", name, self._epochs)
+        self.done, self.total = 0, self._epochs * self._epoch_steps
         self._sums: dict[str, tuple[float, int]] = {}
         self.state = self._placed(self._initial_state(teacher))
 
@@ -94,14 +101,14 @@ class Stage:
         trained = Trained(self._start, served(params), carried, self._task_gradients)
         trainer.take(params | trainer.method.consolidate(trained))
         trainer.labels = self._labels
-        with trainer.encoding_once():
+        with trainer.encoding_once(trainer.predictor):
             closing = trainer.method.end_task(trainer.predictor, self.seeds)
         trainer.position, trainer.steps = trainer.position + 1, trainer.steps + self.total
         means = {key: total / count for key, (total, count) in self._sums.items()}
         return self._opening | means | closing
 
-    def final_split(self, index: int) -> Pairs:
-        """One of `splits`, as the trunks give it once the stage is finished."""
+    def current_split(self, index: int) -> Pairs:
+        """One of `splits`, as the trainer's trunks give it now."""
         tuned = self.trainer.tuned
         return Pairs.encode(self._examples[index], tuned) if tuned else self.splits[index]
 
@@ -110,7 +117,11 @@ class Stage:
         return Snapshot(arrays, {"done": self.done, "sums": dict(self._sums)})
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.state = self._placed(filled_like(self.state, snapshot.arrays))
+        arrays = snapshot.arrays
+        if not any(name.startswith("teacher_trunks.") for name in arrays):
+            # A checkpoint may lack the average of the trunks, which then starts from here.
+            arrays = arrays | named_arrays({"teacher_trunks": self.state.teacher_trunks})
+        self.state = self._placed(filled_like(self.state, arrays))
         self.done, self._sums = snapshot.facts["done"], dict(snapshot.facts["sums"])
 
     def _grown_labels(self) -> dict[str, tuple[str, ...]]:
@@ -120,19 +131,24 @@ class Stage:
                 labels[kind.name] = grown
         return labels
 
-    def _initial_state(self, teacher: Heads) -> TrainState:
+    def _initial_state(self, teacher: Predictor) -> TrainState:
         """The student gets outputs for the new labels, and the teacher only room for them."""
         trainer, old, new = self.trainer, {}, {}
         known = trainer.predictor.model.fusions
         for kind, labels in self._labels.items():
-            first = self.splits[self._kinds.index(KINDS[kind])] if kind not in known else None
-            head = known.get(kind) or trainer.new_fusion(kind, first)
+            head = known.get(kind) or trainer.new_fusion(kind, self._first_split(kind, teacher))
             old[kind] = head.with_room_for(len(labels))
             new[kind] = head.with_labels(len(labels), self.seeds.rng(f"{kind} outputs"))
         params = trainer.params | Model(trainer.student, new).groups
         self._start = served(params)
         carried = trainer.method.carry(self._start)
-        return initial_state(trainer.config, params, Model(teacher, old), carried)
+        return initial_state(trainer.config, params, Model(teacher.model.heads, old), carried)
+
+    def _first_split(self, kind: str, teacher: Predictor) -> Pairs:
+        """Of that kind, as the student's trunks give it."""
+        index = self._kinds.index(KINDS[kind])
+        is_shared = teacher.trunks is self.trainer.tuned
+        return self.splits[index] if is_shared else self.current_split(index)
 
     def _frozen(self) -> Any:
         frozen = self.trainer.tuned.frozen if self.trainer.tuned else None
@@ -162,7 +178,7 @@ class Stage:
         """Each step's batch on the mesh, its kind, its number of pairs, and what to log of it."""
         trainer, train = self.trainer, self.trainer.config.train
         first = self.done
-        for epoch in range(first // self._epoch_steps, train.epochs):
+        for epoch in range(first // self._epoch_steps, self._epochs):
             weights = {name: np.float32(w) for name, w in trainer.method.weights(epoch).items()}
             batches = self._epoch("order", epoch)
             for step, (task, rows) in enumerate(batches, epoch * len(batches)):

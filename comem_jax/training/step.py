@@ -1,6 +1,7 @@
 """The one jitted training step, for every method."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from ml_collections import ConfigDict
 
 from comem_jax import hosts
 from comem_jax.backbones.tuning import Frozen, TrunkInputs, Tuning
-from comem_jax.methods.base import Method, Params, RealBatch, Scalars, Step, through
+from comem_jax.compiling import Jitted
+from comem_jax.methods.base import Method, Params, RealBatch, Scalars, Step, Trunks, through
 from comem_jax.tasks import KINDS, Model
 from comem_jax.training import workspace
-from comem_jax.training.mesh import weight_layouts
+from comem_jax.training.fitting import Fitted
+from comem_jax.training.mesh import batch_layout, weight_layouts
 
 
 class TrainState(NamedTuple):
@@ -25,6 +28,7 @@ class TrainState(NamedTuple):
     teacher: Model
     carried: Any = None  # the method's own
     workspace: list[jax.Array] | None = None  # see `workspace.py`; never saved
+    teacher_trunks: Any = None  # only where they move, as an average of the student's
 
 
 class Batch(NamedTuple):
@@ -75,7 +79,8 @@ def initial_state(
     optimizers = make_optimizers(config)
     shapes = {group: jax.eval_shape(optimizers[group].init, params[group]) for group in params}
     moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-    return TrainState(params, moments, teacher, carried)
+    moving = params.get("trunks") if config.teacher.kind == "ema" else None
+    return TrainState(params, moments, teacher, carried, teacher_trunks=moving)
 
 
 def cosine_rate(step: int, steps: int) -> np.float32:
@@ -89,59 +94,89 @@ def make_step(
 
     It logs terms as `loss/`, and norms as `gradient/`.
     """
-    optimizers = make_optimizers(config)
 
-    def objective(
-        params: Params, state: TrainState, frozen: Frozen | None, batch: Batch, kind: str
-    ) -> tuple[Any, tuple[Scalars, RealBatch]]:
-        trunks = _trunks(params, frozen, tuning)
-        pairs = through(trunks, batch.pairs, batch.inputs)
+    def compiled(tuning: Tuning | None) -> Any:
+        stepped = partial(_stepped, config, method, mesh, tuning)
+        if tuning and workspace.pays_off(mesh):
+            return workspace.Recycling(stepped)
+
+        def step(*arguments: Any) -> tuple[TrainState, Scalars]:
+            return stepped(*arguments)[:2]
+
+        return Jitted(step, donate_argnums=0, static_argnums=3)
+
+    return _on_mesh(compiled, tuning, mesh)
+
+
+def make_task_gradient(
+    config: ConfigDict, mesh: Mesh, tuning: Tuning | None
+) -> Callable[..., Params]:
+    """The gradient of the task loss alone, from weights, what is frozen, a batch and its kind."""
+
+    def compiled(tuning: Tuning | None) -> Jitted:
+        def loss(params: Params, frozen: Frozen | None, batch: Batch, kind: str) -> jax.Array:
+            pairs = through(_trunks(tuning, frozen, params), batch.pairs, batch.inputs)
+            return KINDS[kind].loss(Model.of(params), pairs, config.train.logit_scale)
+
+        return Jitted(jax.grad(loss), static_argnums=3)
+
+    return _on_mesh(compiled, tuning, mesh)
+
+
+def _stepped(
+    config: ConfigDict,
+    method: Method,
+    mesh: Mesh,
+    tuning: Tuning | None,
+    state: TrainState,
+    frozen: Frozen | None,
+    batch: Batch,
+    kind: str,
+) -> tuple[TrainState, Scalars, Any]:
+    """The next state, the metrics, and the largest arrays that were needed on the way."""
+    trunks_of, before = partial(_trunks, tuning, frozen), batch.pairs
+    if state.teacher_trunks is not None:
+        before = through(trunks_of({"trunks": state.teacher_trunks}), before, batch.inputs)
+
+    def objective(params: Params) -> tuple[Any, tuple[Scalars, RealBatch]]:
+        pairs = through(trunks_of(params), batch.pairs, batch.inputs)
         task = KINDS[kind].loss(Model.of(params), pairs, config.train.logit_scale)
-        step = Step(params, state.teacher, kind, pairs, batch.pairs, batch.drawn, state.carried)
-        terms, statistics = method.terms(step._replace(trunks=trunks))
+        step = Step(params, state.teacher, kind, pairs, before, batch.drawn, state.carried)
+        terms, statistics = method.terms(step._replace(trunks_of=trunks_of))
         total = task + sum(batch.weights[name] * term for name, term in terms.items())
         logged = {"task": task, **terms, "total": total}
         return total, ({f"loss/{name}": x for name, x in logged.items()} | statistics, pairs)
 
-    def stepped(
-        state: TrainState, frozen: Frozen | None, batch: Batch, kind: str
-    ) -> tuple[TrainState, Scalars, Any]:
-        loss: Any = partial(objective, state=state, frozen=frozen, batch=batch, kind=kind)
-        _, backward, (metrics, pairs) = jax.vjp(loss, state.params, has_aux=True)
-        [gradients] = backward(np.float32(1))
-        params, moments = {}, {}
-        for group, weights in state.params.items():
-            updates, moments[group] = optimizers[group].update(
-                gradients[group], state.optimizer[group], weights
-            )
-            params[group] = optax.apply_updates(weights, optax.tree.scale(batch.rate, updates))
-        teacher = state.teacher
-        if config.teacher.kind == "ema":
-            teacher = optax.incremental_update(Model.of(params), teacher, 1 - config.teacher.decay)
-        norms = {f"gradient/{group}": optax.tree.norm(tree) for group, tree in gradients.items()}
-        after = Step(params, state.teacher, kind, pairs, batch.pairs, batch.drawn, state.carried)
-        carried = method.advance(after._replace(ends_epoch=batch.ends_epoch))
-        state = TrainState(params, moments, teacher, carried)
-        state = jax.lax.with_sharding_constraint(state, weight_layouts(state, mesh))
-        return state, metrics | norms, (backward, gradients)
-
-    def step(state: TrainState, frozen: Frozen | None, batch: Batch, kind: str) -> Any:
-        return stepped(state, frozen, batch, kind)[:2]
-
-    if tuning and workspace.pays_off(mesh):
-        return workspace.recycling(stepped)
-    return hosts.started_together(jax.jit(step, donate_argnums=0, static_argnums=3))
+    loss: Any = objective  # the annotations of `vjp` do not fit `has_aux`
+    _, backward, (metrics, pairs) = jax.vjp(loss, state.params, has_aux=True)
+    [gradients] = backward(np.float32(1))
+    optimizers, params, moments = make_optimizers(config), {}, {}
+    for group, weights in state.params.items():
+        updates, moments[group] = optimizers[group].update(
+            gradients[group], state.optimizer[group], weights
+        )
+        params[group] = optax.apply_updates(weights, optax.tree.scale(batch.rate, updates))
+    teacher, teacher_trunks = state.teacher, state.teacher_trunks
+    if config.teacher.kind == "ema":
+        student = Model.of(params), params.get("trunks")
+        teacher, teacher_trunks = optax.incremental_update(
+            student, (teacher, teacher_trunks), 1 - config.teacher.decay
+        )
+    norms = {f"gradient/{group}": optax.tree.norm(tree) for group, tree in gradients.items()}
+    after = Step(params, state.teacher, kind, pairs, before, batch.drawn, state.carried)
+    carried = method.advance(after._replace(ends_epoch=batch.ends_epoch))
+    state = TrainState(params, moments, teacher, carried, teacher_trunks=teacher_trunks)
+    state = jax.lax.with_sharding_constraint(state, weight_layouts(state, mesh))
+    return state, metrics | norms, (backward, gradients)
 
 
-def make_task_gradient(config: ConfigDict, tuning: Tuning | None) -> Callable[..., Params]:
-    """The gradient of the task loss alone, from weights, what is frozen, a batch and its kind."""
-
-    def loss(params: Params, frozen: Frozen | None, batch: Batch, kind: str) -> jax.Array:
-        pairs = through(_trunks(params, frozen, tuning), batch.pairs, batch.inputs)
-        return KINDS[kind].loss(Model.of(params), pairs, config.train.logit_scale)
-
-    return hosts.started_together(jax.jit(jax.grad(loss), static_argnums=3))
+def _on_mesh(compiled: Callable[[Any], Any], tuning: Tuning | None, mesh: Mesh) -> Any:
+    if not tuning:
+        return hosts.started_together(compiled(None))
+    layout = batch_layout(mesh) if mesh.size > 1 else None
+    compute = replace(tuning.compute, batch_layout=layout)
+    return Fitted(compiled, replace(tuning, compute=compute), mesh)
 
 
-def _trunks(params: Params, frozen: Frozen | None, tuning: Tuning | None) -> Callable | None:
+def _trunks(tuning: Tuning | None, frozen: Frozen | None, params: Params) -> Trunks | None:
     return partial(tuning.features, params["trunks"], frozen) if tuning and frozen else None

@@ -57,7 +57,7 @@ class Trainer:
         self.position = self.steps = 0
         tuning = self.tuned.tuning if self.tuned else None
         self.step = make_step(config, self.method, mesh, tuning)
-        self.task_gradient = make_task_gradient(config, tuning)
+        self.task_gradient = make_task_gradient(config, mesh, tuning)
 
     @property
     def student(self) -> Heads:
@@ -66,6 +66,15 @@ class Trainer:
     @property
     def predictor(self) -> Predictor:
         return Predictor(Model.of(self.params), self.labels, self.tuned)
+
+    @property
+    def teacher(self) -> Predictor:
+        """As the next stage begins. The pretrained model borrows the student's fusion heads."""
+        now = self.predictor
+        if self.config.teacher.kind != "initial" or not self.position:
+            return now
+        trunks = self.tuned and self.tuned.with_weights(self.tuned.initial)
+        return now._replace(model=now.model._replace(heads=self.pretrained), trunks=trunks)
 
     @property
     def ranker(self) -> Predictor:
@@ -78,9 +87,10 @@ class Trainer:
         if self.tuned:
             self.tuned.trained = params["trunks"]
 
-    def encoding_once(self) -> AbstractContextManager:
+    def encoding_once(self, model: Predictor) -> AbstractContextManager:
         """Does for tuned trunks, between two trainings, what the cache does for frozen ones."""
-        return self.tuned.remembering() if self.tuned else nullcontext()
+        trunks = model.trunks
+        return trunks.remembering() if isinstance(trunks, TunedExtractor) else nullcontext()
 
     def new_fusion(self, kind: str, first: Pairs | None = None) -> Fusion:
         """An untrained head with no outputs yet, centred on the kind's `first` training split."""

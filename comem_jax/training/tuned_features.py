@@ -17,6 +17,7 @@ from comem_jax.backbones.backbone import region_means
 from comem_jax.backbones.flops import pair_flops
 from comem_jax.backbones.preprocess import tokenize
 from comem_jax.backbones.tuning import Trained, TrunkInputs, lora_rank_within
+from comem_jax.compiling import Jitted
 from comem_jax.data.images import decode_bytes, read_image_bytes
 from comem_jax.display import progress_bar
 from comem_jax.randomness import Seeds
@@ -63,9 +64,9 @@ class TunedExtractor:
             pooled, tokens = tuning.image_outputs(*arguments)
             return pooled, region_means(tokens, backbone.shape)
 
-        self._images, self._regions = jax.jit(tuning.image_features), jax.jit(regions)
-        self._texts = jax.jit(tuning.text_features)
-        self._lower = {"image": jax.jit(tuning.image_states), "text": jax.jit(tuning.text_states)}
+        self._images, self._regions = Jitted(tuning.image_features), Jitted(regions)
+        self._texts = Jitted(tuning.text_features)
+        self._lower = {"image": Jitted(tuning.image_states), "text": Jitted(tuning.text_states)}
 
     @property
     def step_flops(self) -> int:
@@ -76,7 +77,7 @@ class TunedExtractor:
 
     def with_weights(self, trained: Trained) -> Self:
         other = copy.copy(self)
-        other.trained = trained
+        other.trained, other._known = trained, None
         return other
 
     def merged(self) -> Any:

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from comem_jax.compiling import Jitted, in_float32
+
 LARGE = 2**20  # values
 
 
@@ -21,30 +23,40 @@ def pays_off(mesh: Mesh) -> bool:
     return [device.platform for device in mesh.devices.flat] == ["cpu"]
 
 
-def recycling(step: Callable[..., tuple[Any, Any, Any]]) -> Callable[..., tuple[Any, Any]]:
-    """Jits `step`, which gives a state, metrics and temporaries, into one that gives the first two.
+class Recycling:
+    """Compiles `step`, which gives a state, metrics and temporaries, to give the first two.
 
     The temporaries travel as the state's `workspace`, so they go when it does. No value in them is
     ever read.
     """
 
-    @partial(jax.jit, static_argnums=3)
-    def keeping(*arguments: Any) -> tuple[Any, Any]:
-        state, metrics, temporaries = step(*arguments)
-        given = set(map(id, jax.tree.leaves(arguments)))
-        large = {id(x): x for x in jax.tree.leaves(temporaries) if np.size(x) >= LARGE}
-        return state._replace(workspace=[large[key] for key in large if key not in given]), metrics
+    def __init__(self, step: Callable[..., tuple[Any, Any, Any]]) -> None:
+        @partial(jax.jit, static_argnums=3)  # so that it is traced once
+        def keeping(*arguments: Any) -> tuple[Any, Any]:
+            state, metrics, temporaries = step(*arguments)
+            given = set(map(id, jax.tree.leaves(arguments)))
+            large = {id(x): x for x in jax.tree.leaves(temporaries) if np.size(x) >= LARGE}
+            kept = [large[key] for key in large if key not in given]
+            return state._replace(workspace=kept), metrics
 
-    @partial(jax.jit, static_argnums=3, donate_argnums=0, keep_unused=True)
-    def recycling_step(state: Any, frozen: Any, batch: Any, kind: str) -> tuple[Any, Any]:
-        return keeping(state._replace(workspace=None), frozen, batch, kind)
+        def recycling_step(state: Any, *rest: Any) -> tuple[Any, Any]:
+            return keeping(state._replace(workspace=None), *rest)
 
-    def run(state: Any, frozen: Any, batch: Any, kind: str) -> tuple[Any, Any]:
+        self._keeping = keeping
+        self._step = Jitted(recycling_step, static_argnums=3, donate_argnums=0, keep_unused=True)
+
+    def __call__(self, state: Any, *rest: Any) -> tuple[Any, Any]:
         if state.workspace is None:
-            layout = jax.tree.leaves(state)[0].sharding  # any other would mean compiling twice
-            shapes = keeping.eval_shape(state, frozen, batch, kind)[0].workspace
-            empty = [jnp.zeros(x.shape, x.dtype, device=layout) for x in shapes]
+            empty = [jnp.zeros_like(x, device=x.sharding) for x in self._shapes(state, *rest)]
             state = state._replace(workspace=empty)
-        return recycling_step(state, frozen, batch, kind)
+        return self._step(state, *rest)
 
-    return run
+    def trace(self, state: Any, *rest: Any) -> Any:
+        """Takes no memory for the workspace, which may not fit."""
+        return self._step.trace(state._replace(workspace=self._shapes(state, *rest)), *rest)
+
+    def _shapes(self, state: Any, *rest: Any) -> list[jax.ShapeDtypeStruct]:
+        layout = jax.tree.leaves(state)[0].sharding  # any other would mean compiling twice
+        with in_float32():
+            shapes = self._keeping.eval_shape(state._replace(workspace=None), *rest)[0].workspace
+        return [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout) for x in shapes]

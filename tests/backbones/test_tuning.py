@@ -87,7 +87,10 @@ def test_a_recycled_workspace_keeps_its_memory_and_changes_no_result(monkeypatch
         monkeypatch.setattr(workspace, "pays_off", lambda mesh: recycles)
         tuning, state, frozen, pairs = start("siglip")
         step, batch = step_and_batch(tuning, pairs)
-        again = partial(step, frozen=frozen, batch=batch, kind="retrieval")
+
+        def again(state):
+            return step(state, frozen, batch, "retrieval")
+
         return again, again(jax.device_put(state, weight_layouts(state, ONE_DEVICE)))[0]
 
     def places(state):

@@ -2,6 +2,7 @@ import gc
 import os
 import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,11 +18,12 @@ from tests.training.trainers import ALL_TERMS, make_trainer, train
 
 def test_the_step_compiles_once_as_the_graph_grows(tiny, stream):
     trainer, concepts = make_trainer(tiny, quick_config(memory__budget_mb=1)), []
+    trainer.method.terms = traced = Mock(wraps=trainer.method.terms)
     for count, task in zip((3, 48, 31), read_stream(stream), strict=True):
         train(trainer, [replace(task, train=task.train[:count])])
         concepts.append(len(trainer.method.memory.concepts))
     assert concepts[0] == 0 < concepts[1] < concepts[2]
-    assert trainer.step._cache_size() == 1
+    assert traced.call_count == 1
 
 
 def recaptioned(task, caption):

@@ -16,7 +16,7 @@ class Rehearsed(NamedTuple):
     inputs: Any  # from `Encoder.inputs`
 
     def now(self, trunks: Callable | None) -> Any:
-        """The pairs at the cut, as the student's trunks give them."""
+        """The pairs at the cut, as `trunks` give them."""
         return through(trunks, self.pairs, self.inputs)
 
 

@@ -33,7 +33,7 @@ class ZAF(ReferenceRival):
 
         reference, _ = step.drawn
         fast = chance(step.student, reference.now(step.trunks))
-        slow = chance(Model.of(step.carried), reference.pairs)
+        slow = chance(Model.of(step.carried), reference.now(step.trunks_of(step.carried)))
         return {"stability": masked_mean(jnp.abs(fast - slow), reference.pairs.mask)}, {}
 
     def advance(self, step: Step) -> Params:

@@ -1,0 +1,54 @@
+"""`jax.jit` with this package's rules, which leave the rest of a user's program as it is.
+
+Left alone, a float32 product keeps 8 bits of each factor on a TPU, and 11 on a GPU from Ampere on.
+Here it keeps all 24, so that losses and scores mean the same on every device.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, wraps
+from typing import Any
+
+import jax
+
+_options: dict[str, bool] = {}
+
+
+def float32_precision() -> str:
+    """Of products, as JAX names it. A user's own `jax_default_matmul_precision` comes first."""
+    return jax.config.values["jax_default_matmul_precision"] or "highest"
+
+
+def in_float32() -> AbstractContextManager:
+    """For products outside a `Jitted` function."""
+    return jax.default_matmul_precision(float32_precision())
+
+
+def require_determinism() -> None:
+    """For the rest of the process, a GPU adds up in a fixed order and times no kernels."""
+    _options["xla_gpu_exclude_nondeterministic_ops"] = True
+
+
+def compiler_options() -> dict[str, bool]:
+    if not jax.distributed.is_initialized():
+        return dict(_options)
+    # Hosts that share out the tuning of kernels wait for one that finds the code in its cache.
+    return _options | {"xla_gpu_shard_autotuning": False}
+
+
+class Jitted:
+    """A compiled `function`, to be called from the host. `options` are those of `jax.jit`."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        @wraps(function)
+        def precise(*arguments: Any) -> Any:
+            with in_float32():
+                return function(*arguments)
+
+        self._variant = cache(lambda **xla: jax.jit(precise, compiler_options=xla, **options))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._variant(**compiler_options())(*arguments)
+
+    def trace(self, *arguments: Any) -> Any:
+        return self._variant(**compiler_options()).trace(*arguments)
