@@ -123,13 +123,14 @@ def test_the_papers_settings_train_a_clip_model(stream, tmp_path):
         tmp_path / "run",
         data__tasks="a,b",
         backbone=write_clip(tmp_path),
-        gate__entropy_nats=2.1,
     )
     assert (
         main(["--config=configs/retrieval.py:paper", *flags[1:], "--config.gate.confidence", "0.4"])
         == 0
     )
     statistics = json.loads((tmp_path / "run/results.json").read_text())["statistics"][1]
+    assert 0 < statistics["gate/entropy_pass"] < 1 and 0 < statistics["gate/replay_pass"] < 1
+    assert statistics["gradient/trunks"] > 0
     assert all(
         statistics[f"loss/{name}"] > 0
         for name in ("distillation", "replay_contrast", "poe", "relation")

@@ -3,13 +3,17 @@
 import os
 import shutil
 import signal
+from dataclasses import replace
+from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
 from comem_jax import Learner, UserError
 from comem_jax.data.pairs import Pairs
 from comem_jax.data.scene_questions import question_task
+from comem_jax.methods.rivals.base import blend
 from comem_jax.training.stage import Stage
 from tests.support import (
     assert_same_state,
@@ -111,6 +115,39 @@ def test_a_fusion_head_trains_through_the_trunks(tiny):
     assert next(stage.train())["gradient/trunks"] > 0
 
 
+@pytest.mark.parametrize("kind", ["initial", "ema"])
+def test_a_teacher_sees_the_pairs_through_its_own_trunks(tiny, stream, kind):
+    config = quick_config(**FULL, method="modx", teacher__kind=kind, teacher__decay=0.75)
+    first, second, _ = read_stream(stream)
+    trainer = make_trainer(tiny, config)
+    trainer.method.terms = lambda step: ({}, {"seen": step.before.images.std(axis=0).sum()})
+    stage = Stage(train(trainer, [first]), [replace(second, train=second.train[:16])], "b")
+
+    def seen_by(trunks):
+        images = [example.image for example in second.train[:16]]
+        return trainer.tuned.with_weights(trunks).images(images).std(axis=0).sum()
+
+    teacher = trainer.tuned.initial if kind == "initial" else trainer.params["trunks"]
+    for metrics in stage.train():
+        assert metrics["seen"] == pytest.approx(seen_by(teacher), rel=1e-5)
+        if kind == "ema":
+            teacher = blend(teacher, stage.state.params["trunks"], 0.25)
+    assert metrics["seen"] != pytest.approx(seen_by(trainer.params["trunks"]), rel=1e-4)
+
+
+def test_the_initial_teacher_verifies_with_the_pretrained_trunks(tiny, stream):
+    task, samples = read_stream(stream)[0], []
+    for weights in (1, 2):
+        trainer = make_trainer(tiny, quick_config(**FULL, teacher__kind="initial"))
+        moved = jax.tree.map(partial(np.multiply, weights), trainer.params["trunks"])
+        trainer.take(trainer.params | {"trunks": moved})
+        trainer.position = 1
+        Stage(trainer, [task], task.name)
+        samples.append(trainer.method._sample)
+    np.testing.assert_array_equal(samples[0].regions, samples[1].regions)
+    np.testing.assert_array_equal(samples[0].prompt_features, samples[1].prompt_features)
+
+
 def test_a_profile_is_written_when_asked_for(stream, tmp_path):
     config = quick_config(stream, data__tasks="a", profile_steps=2, **LORA)
     assert Learner(config, tmp_path).learn_stream()["stages"] == ["a"]
@@ -130,6 +167,7 @@ ON_EIGHT_DEVICES = """
 import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
+from comem_jax.methods.rivals.base import blend
 from comem_jax.training.stage import Stage
 from comem_jax.trees import named_arrays
 from tests.support import quick_config, read_stream

@@ -1,7 +1,11 @@
 """Multi-head attention, for all positions and for one."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+
+from comem_jax.backbones.compute import PLAIN, Compute
 
 
 def attend(
@@ -10,12 +14,12 @@ def attend(
     value: jax.Array,
     heads: int,
     causal: bool = False,
-    fused: bool = False,
+    compute: Compute = PLAIN,
 ) -> jax.Array:
     """Attention of `query` [B, Q, D] over `key` and `value` [B, L, D]."""
     q, k, v = (x.reshape(*x.shape[:2], heads, -1) for x in (query, key, value))
-    if fused and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128:  # the head widths that cuDNN takes
-        return _attend_with_cudnn(q, k, v, causal).reshape(query.shape)
+    if compute.fused_attention and q.shape[-1] in range(8, 129, 8):  # the widths that cuDNN takes
+        return _attend_with_cudnn(q, k, v, causal, compute).reshape(query.shape)
     # On a CPU, heads-first matrix products beat `jax.nn.dot_product_attention`'s layout.
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     exactness = None if q.dtype == jnp.float32 else "default"  # the backward pass inherits it
@@ -37,17 +41,23 @@ def _softmax_change(inputs: tuple, changes: tuple) -> tuple[jax.Array, jax.Array
     return weights, weights * (changes[0] - (weights * changes[0]).sum(-1, keepdims=True))
 
 
-def _attend_with_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:
+def _attend_with_cudnn(
+    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, compute: Compute
+) -> jax.Array:
     """Self-attention of [B, L, heads, C]."""
     rows, length = q.shape[:2]
-    key_lengths = None
+    lengths: dict[str, Any] = {}
     if length % 2:  # JAX refuses the backward pass at odd lengths, such as CLIP's 197 and 77
         q, k, v = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in (q, k, v))
-        key_lengths = None if causal else jnp.full(rows, length, jnp.int32)
+        if not causal:
+            for name, count in (("query", length + 1), ("key_value", length)):
+                lengths[f"{name}_seq_lengths"] = compute.by_rows(jnp.full(rows, count, jnp.int32))
+    # cuDNN's rules take each operand's layout as it comes, so all of them must have the same.
+    q, k, v = map(compute.by_rows, (q, k, v))
     mixed = jax.nn.dot_product_attention(
-        q, k, v, is_causal=causal, key_value_seq_lengths=key_lengths, implementation="cudnn"
+        q, k, v, is_causal=causal, implementation="cudnn", **lengths
     )
-    return mixed[:, :length]
+    return compute.by_rows(mixed)[:, :length]
 
 
 def attend_once(

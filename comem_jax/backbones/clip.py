@@ -27,7 +27,8 @@ class ImageTrunk(nnx.Module):
         return tokens[:, 0], tokens[:, 1:]
 
     def stem(self, pixels: jax.Array, compute: Compute) -> jax.Array:
-        return self.pre_layernorm(self.embeddings(pixels, compute))
+        embeddings, norm = compute.gathered((self.embeddings, self.pre_layernorm))
+        return norm(embeddings(pixels, compute))
 
     def pooled(self, states: jax.Array, compute: Compute) -> jax.Array:
         return self.post_layernorm(self.encoder.at(states, jnp.zeros(len(states), int), compute))

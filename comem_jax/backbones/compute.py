@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from comem_jax.types import UserError
 
@@ -45,6 +45,13 @@ class Compute:
         the whole batch, and cuDNN is asked to split heads that the devices do not divide.
         """
         return jax.lax.with_sharding_constraint(x, self.batch_layout) if self.batch_layout else x
+
+    def gathered(self, weights: Any) -> Any:
+        """`weights`, whole on every device, for a layer that would else gather the batch."""
+        if not self.batch_layout:
+            return weights
+        everywhere = NamedSharding(self.batch_layout.mesh, PartitionSpec())
+        return jax.lax.with_sharding_constraint(weights, everywhere)
 
     @classmethod
     def for_device(cls, device: Any = None) -> Self:

@@ -85,7 +85,7 @@ class SelfAttention(nnx.Module):
     def __call__(self, x: jax.Array, compute: Compute) -> jax.Array:
         layers = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (compute.by_rows(precision.linear(layer, x)) for layer in layers)
-        mixed = compute.by_rows(attend(q, k, v, self.heads, self.causal, compute.fused_attention))
+        mixed = compute.by_rows(attend(q, k, v, self.heads, self.causal, compute))
         return compute.by_rows(precision.linear(self.out_proj, mixed))
 
     def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
@@ -145,7 +145,7 @@ class Encoder(nnx.Module):
     def at(self, x: jax.Array, positions: jax.Array, compute: Compute = PLAIN) -> jax.Array:
         """The output [B, D] at one position [B] of each row, which spares most of the top block."""
         x = _run_blocks(self.layers, self.depth - 1, x, compute)
-        return _unstacked(self.layers)[-1].at(x, positions)
+        return compute.gathered(_unstacked(self.layers)[-1]).at(x, positions)
 
 
 def _run_blocks(stacked: Block, count: int, x: jax.Array, compute: Compute) -> jax.Array:
@@ -233,7 +233,7 @@ class TextTransformer(nnx.Module):
         return states[jnp.arange(len(ids)), self.feature_positions(ids)]
 
     def stem(self, ids: jax.Array, compute: Compute) -> jax.Array:
-        return self.embeddings(ids)
+        return compute.gathered(self.embeddings)(ids)
 
     def pooled(self, states: jax.Array, ids: jax.Array, compute: Compute) -> jax.Array:
         return self.final_layer_norm(self.encoder.at(states, self.feature_positions(ids), compute))

@@ -50,11 +50,12 @@ class ImageTrunk(nnx.Module):
         return self.pool(self.post_layernorm(self.encoder(states, compute)))
 
     def stem(self, pixels: jax.Array, compute: Compute) -> jax.Array:
-        return self.embeddings(pixels, compute)
+        return compute.gathered(self.embeddings)(pixels, compute)
 
     def pooled(self, states: jax.Array, compute: Compute) -> jax.Array:
         states = self.encoder(states, compute)
-        return self.pool.pooled(precision.normalise(self.post_layernorm, states))
+        pool, norm = compute.gathered((self.pool, self.post_layernorm))
+        return pool.pooled(precision.normalise(norm, states))
 
 
 class ImageHead(nnx.Module):

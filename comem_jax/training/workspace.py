@@ -20,7 +20,7 @@ LARGE = 2**20  # values
 
 def pays_off(mesh: Mesh) -> bool:
     """An accelerator has a pool of memory already, and several CPU devices serve only in tests."""
-    return [device.platform for device in mesh.devices.flat] == ["cpu"]
+    return mesh.size == 1 and [device.platform for device in jax.devices()] == ["cpu"]
 
 
 class Recycling:

@@ -11,7 +11,7 @@ from comem_jax import Learner, UserError
 from comem_jax.data.scene_questions import question_task
 from comem_jax.data.scene_statements import FAMILIES, matching_task
 from comem_jax.methods import METHODS
-from comem_jax.methods.base import Step, Trained, served
+from comem_jax.methods.base import Step, Trained, served, through
 from comem_jax.methods.rivals.reference import reference_examples
 from comem_jax.methods.rivals.reservoir import Item, packed_texts
 from comem_jax.randomness import Seeds
@@ -253,6 +253,22 @@ def test_zaf(second_step):
     assert_weights(method.advance(step), old.get)
     moved = method.advance(step._replace(ends_epoch=True))
     assert_weights(moved, lambda name: 0.85 * old[name] + 0.15 * new[name])
+
+
+def test_zafs_slow_copy_runs_its_own_trunks(second_step):
+    method, step = second_step("zaf")
+    pairs = step.drawn[0].pairs
+    step = step._replace(
+        params=step.params | {"trunks": 1},
+        carried=step.carried | {"trunks": 2},
+        trunks_of=lambda params: lambda _: shaken((pairs.images, pairs.texts), params["trunks"], 1),
+    )
+
+    def chance(params):
+        seen = through(step.trunks_of(params), pairs, None)
+        return softmax(outputs(Model.of(params), "matching", seen, 16), 1)[:, 1]
+
+    assert_terms(method, step, stability=np.abs(chance(step.params) - chance(step.carried)).mean())
 
 
 def replay_loss(model, pairs):
