@@ -61,7 +61,8 @@ def test_a_page_names_only_files_and_settings_that_exist(page):
         assert (page.parent / link).exists(), link
     sections = "|".join({key.partition(".")[0] for key in settings if "." in key})
     for key in re.findall(rf"(?:`|--config\.)((?:{sections})\.(?!py|csv|json)[a-z_.]+)", text):
-        assert any(setting.startswith(key) for setting in settings), key
+        key = key.rstrip(".")
+        assert any(f"{setting}.".startswith(f"{key}.") for setting in settings), key
 
 
 def test_every_format_is_documented():
