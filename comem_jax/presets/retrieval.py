@@ -93,7 +93,7 @@ DEFAULTS = {
         "kind": "previous",  # the model after the last task; or "initial", or "ema" of the student
         "decay": 0.999,  # for "ema"
     },
-    "loss": {  # the weights of Eq. 12; 0 removes a term and its cost
+    "loss": {  # the weights of Eq. 12; 0 removes a term
         "distillation": 10.0,  # Eq. 14
         "feature_weight": 0.5,  # beta, within Eq. 14
         "outputs": 10.0,  # Eq. 14 on the outputs of the fusion heads

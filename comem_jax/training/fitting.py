@@ -40,6 +40,8 @@ class Need(NamedTuple):
             if not _is_out_of_memory(error):
                 raise
             return cls(0, math.inf)  # a TPU's compiler refuses what does not fit
+        if sizes is None:  # the back end does not say
+            return cls(0, 0)
         results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         return cls(sizes.argument_size_in_bytes, sizes.temp_size_in_bytes + results)
 
