@@ -5,7 +5,9 @@ import os
 import re
 import shutil
 import subprocess
+from unittest.mock import Mock
 
+import jax
 import numpy as np
 import pytest
 
@@ -36,17 +38,47 @@ def test_the_python_examples_run(stream, tmp_path, monkeypatch):
     assert names["cosines"].shape == names["probabilities"].shape == (3, 2)
 
 
-def test_the_notebook_runs(tmp_path, monkeypatch):
+def notebook_cells():
     notebook = json.loads((REPOSITORY / "notebooks/comem.ipynb").read_text())
-    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    return ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+
+
+def test_the_notebook_runs_twice(tmp_path, monkeypatch):
+    form, *cells = notebook_cells()
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(cells[0], names)
+    names, cosines = {}, []
+    exec(form, names)
     names |= {"CONFIG": "retrieval:smoke", "TASKS": "studio,neon", "EPOCHS": 1, "TUNE": "head"}
-    for cell in cells[1:]:
-        exec(cell, names)
-    assert [results["method"] for results in names["results"].values()] == ["finetune", "comem"]
-    assert names["cosines"].shape == (3, 3) and (tmp_path / "model/model.safetensors").exists()
+    for _ in range(2):
+        for cell in cells:
+            exec(cell, names)
+        assert [results["method"] for results in names["results"].values()] == ["finetune", "comem"]
+        cosines.append(names["cosines"])
+    assert cosines[0].shape == (3, 3)
+    np.testing.assert_allclose(*cosines, atol=1e-6)
+    assert list(tmp_path.glob("model*/model.safetensors")) == [
+        tmp_path / names["model"] / "model.safetensors"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("present", "choice", "expected"),
+    [
+        ("jax_plugins", {"ACCELERATOR": "cuda"}, ["./comem-jax", f"jax=={jax.__version__}"]),
+        ("libtpu", {}, ["./comem-jax", f"jax=={jax.__version__}"]),
+        ("jax", {}, ["./comem-jax"]),
+        ("jax", {"ACCELERATOR": "cuda"}, ["./comem-jax[cuda]"]),
+    ],
+)
+def test_the_notebook_keeps_an_accelerators_jax(monkeypatch, present, choice, expected):
+    form, install, *_ = notebook_cells()
+    names, pip = {}, Mock(return_value=Mock(returncode=0))
+    exec(form, names)
+    with monkeypatch.context() as patch:
+        patch.setattr("subprocess.run", pip)
+        patch.setattr("importlib.util.find_spec", lambda name: name == present)
+        exec(install, names | choice)
+    assert pip.call_args.args[0][1:] == ["-m", "pip", "install", *expected]
 
 
 def test_the_vocabulary_example_is_valid():
