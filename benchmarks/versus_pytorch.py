@@ -62,6 +62,12 @@ class Contender(NamedTuple):
     run: Callable[[], Any]
 
 
+def configure_pytorch(on_gpu: bool) -> None:
+    transformers.logging.set_verbosity_error()
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # as JAX does
+    torch.backends.cudnn.benchmark = True
+
+
 def load_workload(name: str, batch: int) -> Workload:
     torch.manual_seed(0)
     configs = {
@@ -240,9 +246,7 @@ def main() -> None:
     batch, calls = arguments.batch or (256 if on_gpu else 8), 10 if on_gpu else 1
     print(f"{arguments.model}, batch {batch}, on {device.device_kind}; {compute}")
     print(", ".join(f"{lib.__name__} {lib.__version__}" for lib in (jax, torch, transformers)))
-    transformers.logging.set_verbosity_error()
-    torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # as JAX does
-    torch.backends.cudnn.benchmark = True
+    configure_pytorch(on_gpu)
 
     work = load_workload(arguments.model, batch)
     results: dict[str, dict[str, Any]] = {"encode": {}, "train": {}}
