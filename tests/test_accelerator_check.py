@@ -66,8 +66,9 @@ def test_every_step_passes_on_a_cpu(tmp_path):
 
 def test_a_crash_and_a_failure_stop_no_other_step_and_a_skip_gives_its_reason(tmp_path):
     sabotage = f"""
-import os, sys
-sys.modules["torch"] = None
+import importlib.util, os, sys
+find_spec = importlib.util.find_spec
+importlib.util.find_spec = lambda name, *rest: None if name == "torch" else find_spec(name, *rest)
 if any('"step": "precision"' in word for word in sys.orig_argv):
     os.kill(os.getpid(), {int(signal.SIGKILL)})
 """

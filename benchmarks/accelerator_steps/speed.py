@@ -21,6 +21,9 @@ from .job import Failed, Job
 
 WARM_STEPS = 4  # the first compiles, and meanwhile the next few batches are read ahead
 FED_STEPS, PROFILED_STEPS, ROUNDS = 10, 3, 5
+# Adam's first steps move every weight by the whole rate. These are too low to overshoot.
+SETTINGS = {"trunk.learning_rate": 2e-7, "train.learning_rate": 2e-6}
+SETTINGS |= {"train.epochs": WARM_STEPS + FED_STEPS}
 
 
 class _Watched:
@@ -35,7 +38,7 @@ class _Watched:
 
 
 def run(job: Job) -> str:
-    trainer = tuned_trainer(job.model, job.batch, {"train.epochs": WARM_STEPS + FED_STEPS})
+    trainer = tuned_trainer(job.model, job.batch, SETTINGS)
     devices, trainer.step = trainer.mesh.size, (watched := _Watched(trainer.step))
     said = BufferingHandler(capacity=1000)  # what the package chooses in order to fit in memory
     logging.getLogger("comem_jax").addHandler(said)
