@@ -116,6 +116,7 @@ def sweep(options: Namespace) -> None:
     if options.dry_run:
         print("\n".join(f"{out}/{t.folder}\t{printable(t.variant)}" for t in trials))
         return
+    trials = sweeps.part_of(sweeps.as_begun(everything, out), options.part)
     sweeps.run_trials(trials, out, lambda _: not options.discard_models)
     if len(trials) == len(everything):
         groups = _groups(list(dict.fromkeys(f"{out}/{trial.folder}" for trial in trials)))

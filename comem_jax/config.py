@@ -118,6 +118,11 @@ def overridden(config: ConfigDict) -> set[str]:
     return vars(config).get(_OVERRIDDEN, set())
 
 
+def naming_all(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
+    """A changed copy, of which every setting counts as named."""
+    return _with_overrides(copy.deepcopy(config), settings_of(config) | dict(changes))
+
+
 def settings_of(config: ConfigDict) -> dict[str, Any]:
     """Every setting by its dotted key."""
     return flatten_dict(config.to_dict(), sep=".")
@@ -213,11 +218,10 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
 
 
 def _with_overrides(config: ConfigDict, overrides: Mapping[str, Any] | None) -> ConfigDict:
-    overrides = dict(overrides or {})
-    if "train.epochs" in overrides:  # they are meant for every task, whatever a preset says of some
-        overrides.setdefault("train.epochs_for", "")
-    for key, value in overrides.items():
-        config.update_from_flattened_dict({key: _converted(key, value)})
+    overrides = {key: _converted(key, value) for key, value in (overrides or {}).items()}
+    if overrides.get("train.epochs", config.train.epochs) != config.train.epochs:
+        overrides.setdefault("train.epochs_for", "")  # they are meant for every task
+    config.update_from_flattened_dict(overrides)
     vars(config)[_OVERRIDDEN] = overridden(config) | overrides.keys()
     check_config(config)
     return config

@@ -61,7 +61,6 @@ class Learner:
             config = with_own_settings(config, stored)
             if changes := configs.changed_settings(stored, config):
                 raise _other_settings(folder, changes)
-            configs.check_config(config)
         self._open(config, folder, marks, newest[1] if newest else None)
 
     @classmethod

@@ -19,7 +19,7 @@ from comem_jax import hosts
 from comem_jax.display import printable
 from comem_jax.learner import Learner
 from comem_jax.report.runs import VARIANT_FILE, is_finished
-from comem_jax.resuming import with_own_settings
+from comem_jax.resuming import former_values, listing
 from comem_jax.training.workdir import Workdir
 from comem_jax.types import UserError
 
@@ -65,10 +65,28 @@ def read_sweep(
     return trials
 
 
+def as_begun(trials: Sequence[Trial], out: str) -> list[Trial]:
+    """Where a preset has changed since the sweep in `out` began, every trial keeps the old values.
+
+    Any other difference from a saved run is refused, since a table would mislabel that run.
+    """
+    former: dict[str, Any] = {}
+    for trial in trials:
+        if stored := Workdir(_folder(out, trial)).read_json("config.json"):
+            former |= former_values(trial.config, stored)
+    if former:
+        logger.warning("The sweep keeps the values that it began with: %s.", listing(former))
+
+    def kept(config: ConfigDict) -> ConfigDict:
+        named = configs.overridden(config)
+        return configs.naming_all(config, {k: v for k, v in former.items() if k not in named})
+
+    return [trial._replace(config=kept(trial.config)) for trial in trials]
+
+
 def differences(stored: Mapping[str, Any], config: ConfigDict) -> list[str]:
     """What keeps a finished run from standing for `config`. Its inputs are not read again."""
     before = configs.DEFAULT_SETTINGS | flatten_dict(stored, sep=".")
-    config = with_own_settings(config, stored)
     inputs = {
         key: f"{key} ({before[key]!r} there, {value!r} here)"
         for key, value in configs.settings_of(config).items()
@@ -91,7 +109,7 @@ def run_trials(trials: Sequence[Trial], out: str, keeps_model: Callable[[Trial],
     for number, trial in enumerate(trials, start=1):
         logger.info("[%d/%d] %s", number, len(trials), trial.folder)
         try:
-            _run(trial, Workdir(epath.Path(out) / trial.folder), keeps_model(trial))
+            _run(trial, Workdir(_folder(out, trial)), keeps_model(trial))
         except Exception as error:  # a device may run out of memory, for one
             if hosts.count() > 1:  # they may be out of step
                 raise
@@ -109,13 +127,17 @@ def _run(trial: Trial, workdir: Workdir, keep_models: bool) -> None:
                 f"It was run with other settings: {', '.join(changed)}. Use a new --out."
             )
     else:
-        Learner(trial.config, workdir.path).learn_stream()
+        Learner(configs.naming_all(trial.config, {}), workdir.path).learn_stream()
     if workdir.read_json(VARIANT_FILE) != (variant := {"name": trial.variant}):
         with workdir.writing():
             workdir.write_json(VARIANT_FILE, variant)
     if not keep_models and hosts.is_lead():
         for checkpoint in workdir.checkpoints.folder.glob("task-*"):
             checkpoint.rmtree()
+
+
+def _folder(out: str, trial: Trial) -> epath.Path:
+    return epath.Path(out) / trial.folder
 
 
 def _warn_of_twins(trials: Sequence[Trial]) -> None:

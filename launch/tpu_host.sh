@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # tpu_pod.sh runs this on each host, again and again, as: tpu_host.sh STEP COMMAND...
 # It starts COMMAND, apart from the connection, unless STEP is running or has run. It prints what is
-# new in STEP's log, and exits with 75 while STEP runs, 76 if it failed, and 0 if it succeeded.
+# new in STEP's log, and exits with 75 while STEP runs, 76 if it failed, 77 if SIGTERM stopped it,
+# and 0 if it succeeded.
 step=comem-steps/$1
 shift
 mkdir -p comem-steps
@@ -22,5 +23,6 @@ head -c "$size" "$step.log" | tail -c "+$((shown + 1))" && echo "$size" >"$step.
 case $status in
   '') exit 75 ;;
   0) exit 0 ;;
+  143) exit 77 ;;
   *) echo "$HOSTNAME: ${step#*/} ended with status $status." && exit 76 ;;
 esac

@@ -33,7 +33,7 @@ done
 
 # A label on the TPU. One without it is not ours to use or delete.
 mark=$(printf '%s\0' "$setup" "${flags[@]}" | cksum | tr -cd 0-9)
-RUNNING=75 FAILED=76 # as tpu_host.sh exits
+RUNNING=75 FAILED=76 STOPPED=77 # as tpu_host.sh exits
 
 queue() { run gcloud compute tpus queued-resources "$1" "$name" "$zone" "${@:2}"; }
 on_hosts() { run gcloud compute tpus tpu-vm "$@" "$zone" --worker=all </dev/null; }
@@ -73,6 +73,7 @@ persist() {
     case $status in
       "$RUNNING") misses=0 && sleep 20 && continue ;;
       "$FAILED") sleep 120 && return 1 ;; # the state lags behind a preemption
+      "$STOPPED") stopped=1 && return 1 ;;
     esac
     cat "$staging/output" >&2
     case $(state) in SUSPEND* | FAILED | DELETING | ABSENT | TAKEN) return 1 ;; esac
@@ -132,7 +133,9 @@ held='' staging=$(mktemp -d)
 trap leave EXIT
 trap 'exit 130' INT
 run git -C "$here/.." archive "--output=$staging/comem.tar" HEAD
+stops=0
 while :; do
+  stopped=''
   acquire
   # All hosts end a step before any starts the next, since JAX waits only minutes for a late one.
   persist on_hosts scp "$staging/comem.tar" "$here/tpu_host.sh" "$name:" &&
@@ -142,6 +145,11 @@ while :; do
     SUSPEND*) echo "$name was preempted. Asking for another." >&2 && release ;;
     ABSENT | DELETING | TAKEN) gone ;;
     UNKNOWN) fail "The job has stopped, and $name cannot be reached to learn why." ;;
-    *) release && fail 'The job failed, as shown above.' ;;
+    *)
+      release
+      [[ -n $stopped ]] || fail 'The job failed, as shown above.'
+      ((++stops <= 3)) || fail 'SIGTERM has stopped the job four times. Repeat this to go on.'
+      echo "SIGTERM stopped the job on $name. Asking for another." >&2
+      ;;
   esac
 done

@@ -316,8 +316,12 @@ def test_a_pod_runs_each_step_once_however_often_gcloud_repeats_it(pod):
 
 @pytest.mark.parametrize(
     "preemption",
-    ["printf SUSPENDED >tpu/state", ends(143, 143, then="printf SUSPENDING >tpu/state")],
-    ids=["at once", "the state lags"],
+    [
+        "printf SUSPENDED >tpu/state",
+        ends(137, 137, then="printf SUSPENDING >tpu/state"),
+        ends(143, 143),
+    ],
+    ids=["at once", "the state lags", "a host restarts"],
 )
 def test_a_preempted_pod_is_replaced(pod, preemption):
     result = pod.follow(preemption, ends(0, 0))
@@ -341,7 +345,7 @@ def test_a_failed_request_is_deleted(pod):
 
 
 def test_a_failure_that_may_be_a_preemption_deletes_nothing(pod):
-    result = pod.follow(ends(143, 143, then="touch offline"))
+    result = pod.follow(ends(137, 137, then="touch offline"))
     assert result.returncode == 1 and "not deleted" in result.stderr
     assert "cannot be reached" in result.stderr and pod.lifetime() == "create"
 

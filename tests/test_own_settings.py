@@ -9,10 +9,10 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from comem_jax import Learner, UserError, load_config
-from comem_jax.config import changed_settings, settings_of
+from comem_jax.config import changed_settings, naming_all, settings_of
 from comem_jax.main import main
-from comem_jax.resuming import with_own_settings
-from comem_jax.sweeps import differences
+from comem_jax.resuming import former_values, with_own_settings
+from comem_jax.sweeps import as_begun, differences, read_sweep
 from tests.support import REPOSITORY, slow
 
 STORED = REPOSITORY / "tests/fixtures/format-2-commands"  # never regenerate these
@@ -54,7 +54,7 @@ def test_every_released_preset_keeps_its_settings(spec, flags):
     for given in (config, copy.deepcopy(config)):
         found = with_own_settings(given, stored)
         assert own.items() <= settings_of(found).items() and not changed_settings(stored, found)
-    assert not differences(stored, config)
+    assert not differences(stored, naming_all(config, former_values(config, stored)))
 
 
 @pytest.mark.parametrize("spec", ["retrieval", "retrieval:smoke"])
@@ -93,6 +93,32 @@ def test_the_list_of_tasks_goes_with_the_data():
     assert data({}) == ("/data", "a")
     assert data({"data.root": "/data"}) == ("/data", "")
     assert data({}, **{"data.caption_column": "title"}) == ("", "")
+
+
+def test_secret_noise_is_never_dropped():
+    nearly = {"memory.pool_size": 20, "memory.noise": 1.0, "loss.distillation": 3.0}
+    assert resumed(load_config("retrieval:private"), "retrieval", **nearly)[1] == [
+        "memory.secret_noise"
+    ]
+
+
+def test_naming_the_runs_own_epochs_changes_nothing():
+    assert not resumed(load_config("retrieval:paper", {"train.epochs": 5}), "retrieval:paper")[1]
+
+
+@pytest.mark.parametrize(
+    ("spec", "own", "refused"),
+    [("retrieval:paper", {}, []), ("retrieval", {"train.batch_size": 8}, ["train.batch_size"])],
+)
+def test_a_sweep_keeps_what_its_preset_was_and_nothing_else(tmp_path, spec, own, refused):
+    (path := tmp_path / "sweep.toml").write_text(f'config = "{spec}"\nseeds = [42, 43]')
+    stored = unflatten_dict(RELEASED_DEFAULTS | RELEASED[spec] | own, sep=".")
+    (begun := tmp_path / "default/seed-42").mkdir(parents=True)
+    (begun / "config.json").write_text(json.dumps(stored))
+    first, second = as_begun(read_sweep(path), str(tmp_path))
+    assert [change.split()[0] for change in differences(stored, first.config)] == refused
+    assert list(changed_settings(stored, with_own_settings(first.config, stored))) == refused
+    assert list(changed_settings(first.config.to_dict(), second.config)) == ["seed"]
 
 
 def test_a_learner_refuses_a_named_default(tmp_path):

@@ -89,10 +89,13 @@ def test_the_vocabulary_example_is_valid():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_names_only_files_and_settings_that_exist(page):
     text, settings = page.read_text(), settings_of(load_config())
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
     sections = "|".join({key.partition(".")[0] for key in settings if "." in key})
-    for key in re.findall(rf"(?:`|--config\.)((?:{sections})\.(?!py|csv|json)[a-z_.]+)", text):
+    for key in re.findall(rf"(?:`|--config\.)((?:{sections})\.(?!py|csv|json)[a-z0-9_.]+)", text):
         key = key.rstrip(".")
         assert any(f"{setting}.".startswith(f"{key}.") for setting in settings), key
 

@@ -14,6 +14,7 @@ from comem_jax import Learner, UserError
 from comem_jax.data.pairs import Pairs
 from comem_jax.data.scene_questions import question_task
 from comem_jax.methods.rivals.base import blend
+from comem_jax.randomness import Seeds
 from comem_jax.training.stage import Stage
 from tests.support import (
     assert_same_state,
@@ -135,8 +136,8 @@ def test_a_teacher_sees_the_pairs_through_its_own_trunks(tiny, stream, kind):
     assert metrics["seen"] != pytest.approx(seen_by(trainer.params["trunks"]), rel=1e-4)
 
 
-def test_the_initial_teacher_verifies_with_the_pretrained_trunks(tiny, stream):
-    task, samples = read_stream(stream)[0], []
+def test_the_initial_teacher_verifies_and_reads_prompts_with_the_pretrained_trunks(tiny, stream):
+    task, samples, replays = read_stream(stream)[0], [], []
     for weights in (1, 2):
         trainer = make_trainer(tiny, quick_config(**FULL, teacher__kind="initial"))
         moved = jax.tree.map(partial(np.multiply, weights), trainer.params["trunks"])
@@ -144,6 +145,9 @@ def test_the_initial_teacher_verifies_with_the_pretrained_trunks(tiny, stream):
         trainer.position = 1
         Stage(trainer, [task], task.name)
         samples.append(trainer.method._sample)
+        replays.append(trainer.method.draw(Seeds(0, 1), 0)[0])
+    np.testing.assert_array_equal(replays[0].for_teacher, replays[1].for_teacher)
+    assert (replays[0].prompts != replays[1].prompts).any()
     np.testing.assert_array_equal(samples[0].regions, samples[1].regions)
     np.testing.assert_array_equal(samples[0].prompt_features, samples[1].prompt_features)
 
@@ -168,6 +172,7 @@ import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
 from comem_jax.methods.rivals.base import blend
+from comem_jax.randomness import Seeds
 from comem_jax.training.stage import Stage
 from comem_jax.trees import named_arrays
 from tests.support import quick_config, read_stream

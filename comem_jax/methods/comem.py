@@ -60,11 +60,13 @@ class CoMem(Method):
             logger.warning("%r: %s", task.name, warning)
         self.verifier.fit(self._sample, heads, seeds)
         self._verdict = self.verifier.verify(self._sample, heads)
-        self._remember(heads, seeds)
+        self._remember(teacher, seeds)
 
         sampling = SamplerSettings(**self.config.sampler)
         self._sampler = Sampler(self.memory, sampling, seeds.position, self.anchor_width)
-        self._prompts = self._prompt_features(self.memory.concepts)
+        self._prompts = self._teacher_prompts = self._prompt_features(self.memory.concepts)
+        if teacher.trunks not in (None, self.encoder):
+            self._teacher_prompts = self._prompt_features(self.memory.concepts, teacher)
         relations = self.encoder.texts([relation.prompt for relation in self.extractor.relations])
         self._relations = np.resize(
             relations, (self.config.concepts.max_relations, relations.shape[1])
@@ -74,11 +76,18 @@ class CoMem(Method):
 
     def draw(self, seeds: Seeds, step: int) -> tuple[Replay, Statistics]:
         subgraphs, statistics = self._sampler.sample(seeds.rng("subgraphs", step))
-        prompts = np.zeros((len(subgraphs.vocabulary), self.shape.text.width), np.float32)
-        used = subgraphs.vocabulary_mask
-        prompts[used] = self._prompts[subgraphs.vocabulary[used]]
+
+        def drawn(features: np.ndarray) -> np.ndarray:
+            prompts = np.zeros((len(subgraphs.vocabulary), self.shape.text.width), np.float32)
+            used = subgraphs.vocabulary_mask
+            prompts[used] = features[subgraphs.vocabulary[used]]
+            return prompts
+
         key = seeds.key("replay", step)
-        return Replay(subgraphs, prompts, self._relations, self._threshold, key), statistics
+        replay = Replay(subgraphs, drawn(self._prompts), self._relations, self._threshold, key)
+        if self._teacher_prompts is not self._prompts:
+            replay = replay._replace(teacher_prompts=drawn(self._teacher_prompts))
+        return replay, statistics
 
     def weights(self, epoch: int) -> dict[str, float]:
         """A warm-up phase has no consistency terms, and little distillation."""
@@ -111,7 +120,7 @@ class CoMem(Method):
             stands_alone = has_moved or settings.model == "student"
             self._verdict = second if stands_alone else self._verdict.rechecked(second)
             statistics = self._verdict.statistics
-            self._remember(student.model.heads, seeds)
+            self._remember(student, seeds)
         if not len(self.memory.episodes[-1].anchors):
             logger.warning(
                 "Nothing of %r is in the memory, so it will not be rehearsed. That takes at least "
@@ -162,7 +171,7 @@ class CoMem(Method):
             label=kind.label,
         )
 
-    def _remember(self, heads: Heads, seeds: Seeds) -> None:
+    def _remember(self, model: Predictor, seeds: Seeds) -> None:
         """Devices may round differently, so one host writes the memory, and the others copy it."""
         # Unseeded, NumPy takes 128 bits from the system.
         is_secret = self.config.memory.secret_noise
@@ -173,7 +182,9 @@ class CoMem(Method):
                 seeds.position,
                 self._task.name,
                 self._verdict.evidence(self._sample),
-                lambda words: text_embeddings(heads, self._prompt_features(words)),
+                lambda words: text_embeddings(
+                    model.model.heads, self._prompt_features(words, model)
+                ),
                 np.random.default_rng() if is_secret else seeds.rng("anchor noise"),
             )
             return self.memory.snapshot()
@@ -192,8 +203,11 @@ class CoMem(Method):
             "memory/coverage_radius": coverage_radius(features[:, : self.anchor_width], anchors)
         }
 
-    def _prompt_features(self, words: Sequence[Concept]) -> np.ndarray:
-        return self.encoder.texts([concepts.prompt(word) for word in words])
+    def _prompt_features(
+        self, words: Sequence[Concept], model: Predictor | None = None
+    ) -> np.ndarray:
+        encoder = (model and model.trunks) or self.encoder
+        return encoder.texts([concepts.prompt(word) for word in words])
 
     @hosts.from_lead
     def _replay_threshold(self, teacher: Heads, position: int) -> np.float32:
@@ -203,7 +217,9 @@ class CoMem(Method):
         if anchors and len(self._prompts):
             images = image_embeddings(teacher, np.concatenate(anchors)[:, : self.shape.image.width])
             logits = (
-                self.config.train.logit_scale * images @ text_embeddings(teacher, self._prompts).T
+                self.config.train.logit_scale
+                * images
+                @ text_embeddings(teacher, self._teacher_prompts).T
             )
             entropies = np.asarray(_candidate_entropy(logits, np.ones(logits.shape[1], bool)))
         return np.float32(concepts.entropy_threshold(entropies, self.verifier.gates))

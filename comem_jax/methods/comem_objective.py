@@ -36,6 +36,11 @@ class Replay(NamedTuple):
     relations: Array  # [R, Dt] the relations' prompts at the cut
     entropy_threshold: np.float32
     key: jax.Array
+    teacher_prompts: Array | None = None  # `prompts` by the teacher's trunks, if those are others
+
+    @property
+    def for_teacher(self) -> Array:
+        return self.prompts if self.teacher_prompts is None else self.teacher_prompts
 
 
 class GraphNetworks(nnx.Module):
@@ -94,7 +99,7 @@ class _Rehearsal:
         batch, count = self.batch, config.replay.samples
 
         self.prompts = self.student.embed_texts(replay.prompts)
-        self.teacher_prompts = teacher.embed_texts(replay.prompts)
+        self.teacher_prompts = teacher.embed_texts(replay.for_teacher)
         self.relations = self.student.embed_texts(replay.relations)
         # [M, E, 2] the vocabulary positions of each edge's head and tail
         self.ends = jax.vmap(jnp.take)(batch.nodes, batch.edges[..., ::2])
@@ -155,11 +160,14 @@ class _Rehearsal:
         """
         batch, count = self.batch, self.config.replay.samples
         if self.config.memory.paired:
-            texts = self.replayed[:, self.image_width :]
+            texts = old_texts = self.replayed[:, self.image_width :]
         else:  # the subgraph's prompts stand in for the text that its anchors lack
-            prompts = jnp.asarray(self.replay.prompts)[batch.nodes]
-            texts = losses.masked_mean(prompts, batch.node_mask[..., None], 1).repeat(count, 0)
-        old = self._embed(teacher.heads, self.replayed), teacher.heads.embed_texts(texts)
+            mask = batch.node_mask[..., None]
+            texts, old_texts = (
+                losses.masked_mean(jnp.asarray(prompts)[batch.nodes], mask, 1).repeat(count, 0)
+                for prompts in (self.replay.prompts, self.replay.for_teacher)
+            )
+        old = self._embed(teacher.heads, self.replayed), teacher.heads.embed_texts(old_texts)
         new = self.images, student.heads.embed_texts(texts)
         total = jnp.zeros(())
         for kind, head in student.fusions.items():

@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 VARIANT_FILE = "variant.json"  # what a sweep calls the run
 _NO_EFFECT = tuple(
-    """seed cache_gb keep_features report profile_steps checkpoint. mesh. trunk.micro_batch
+    """seed cache_gb keep_features report profile_steps deterministic checkpoint.
+    mesh. trunk.micro_batch
     trunk.remat data.root evaluate.watch""".split()  # noqa: SIM905
 )
 

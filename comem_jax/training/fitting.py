@@ -4,9 +4,10 @@ import logging
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -21,8 +22,8 @@ logger = logging.getLogger(__name__)
 _STEP_SHARE = 0.85  # the rest is for the batches ahead, the encoder's weights and fragments
 _HOST_SHARE = 0.75  # as JAX takes of a GPU
 _ADVICE = (
-    "Train less, with trunk.blocks=4 or tune=lora; share the weights among N devices, with "
-    "mesh.fsdp=N; or lower trunk.micro_batch or train.batch_size."
+    "Set trunk.remat=true and a small trunk.micro_batch, or share the weights among N devices "
+    "with mesh.fsdp=N. Or start a new workdir that trains less, with trunk.blocks=4 or tune=lora."
 )
 
 
@@ -104,8 +105,7 @@ def step_room(mesh: Mesh) -> float:
         return room_within(min(hosts.from_each(lambda: limit)))
     if device.platform != "cpu" or not hasattr(os, "sysconf"):
         return math.inf
-    memory = min(hosts.from_each(lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
-    return room_within(_HOST_SHARE * memory / len(mesh.local_devices))
+    return room_within(_HOST_SHARE * min(hosts.from_each(_host_memory)) / len(mesh.local_devices))
 
 
 def room_within(limit: float) -> float:
@@ -114,7 +114,7 @@ def room_within(limit: float) -> float:
 
 
 @contextmanager
-def advising_on_memory() -> Iterator[None]:
+def advising_on_memory(trunks_train: bool) -> Iterator[None]:
     """Turns a device's running out of memory into what to set."""
     try:
         yield
@@ -122,7 +122,15 @@ def advising_on_memory() -> Iterator[None]:
         if not _is_out_of_memory(error):
             raise
         cause = str(error).partition("\n")[0][:200]
-        raise UserError(f"The device is out of memory ({cause}). {_ADVICE}") from error
+        advice = _ADVICE if trunks_train else "Lower train.batch_size, in a new workdir."
+        raise UserError(f"The device is out of memory ({cause}). {advice}") from error
+
+
+def _host_memory() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # it is there only in a container, and may read "max"
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
 
 
 def _is_out_of_memory(error: Exception) -> bool:

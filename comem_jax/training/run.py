@@ -97,7 +97,8 @@ class Run:
                 before = self.snapshot()
                 try:
                     identity = _identity(stage)
-                    with self.cache.on_behalf_of(identity["data"]), advising_on_memory():
+                    advice = advising_on_memory(trunks_train=trainer.tuned is not None)
+                    with self.cache.on_behalf_of(identity["data"]), advice:
                         self._learn_stage(stage, identity, before, log)
                 except BaseException:
                     if hosts.count() == 1:  # else the others may be anywhere, or gone
