@@ -14,13 +14,14 @@ from tests.support import REPOSITORY, python, quick_config, slow
 A_RUN = """
 import sys
 from comem_jax import Learner
+from comem_jax.data.images import decode_image
 from comem_jax.data.scene_questions import question_task
 from tests.support import quick_config
 
 learner = Learner(quick_config(tune=sys.argv[1], hub_discount=0.5, data__tasks="studio,neon"))
 learner.learn_stream()
 questions = question_task("color", "studio", ["color"], train=16, val=0, test=0).train
-rows = [(image.read_bytes(), text, text.answers[0]) for image, texts in questions for text in texts]
+rows = [(decode_image(image), text, text.answers[0]) for image, [text, *_] in questions]
 learner.learn(rows, test=rows)
 learner.export(sys.argv[2])
 """
