@@ -143,20 +143,21 @@ def test_every_term_of_comem_has_float32_products(backbone, assert_within):
     ids=["siglip-image", "siglip-text", "clip-image", "clip-text"],
 )
 def test_the_device_s_attention_matches_the_plain_path(length, heads, causal, assert_within):
-    rng, fused = np.random.default_rng(0), Compute.for_device().fused_attention
+    rng, compute = np.random.default_rng(0), Compute.for_device()
     q, k, v, upstream = rng.normal(size=(4, 2, length, 64 * heads))
     # Every logit is then far below 0, so a padded key that is not masked takes all the weight.
     inputs = [x.astype(jnp.bfloat16) for x in (q + 1, k - 1, v, upstream)]
 
     @partial(jax.jit, static_argnums=0)
-    def outputs(fused, q, k, v, upstream):
-        mixed, backward = jax.vjp(partial(attend, heads=heads, causal=causal, fused=fused), q, k, v)
+    def outputs(compute, q, k, v, upstream):
+        attention = partial(attend, heads=heads, causal=causal, compute=compute)
+        mixed, backward = jax.vjp(attention, q, k, v)
         return [x.astype(jnp.float32) for x in (mixed, *backward(upstream))]
 
-    compiled = outputs.lower(fused, *inputs).compile()
-    assert not fused or "cudnn" in compiled.as_text()
+    compiled = outputs.lower(compute, *inputs).compile()
+    assert not compute.fused_attention or "cudnn" in compiled.as_text()
     with jax.default_matmul_precision("highest"):
-        expected = outputs(False, *(x.astype(np.float32) for x in inputs))
+        expected = outputs(Compute(), *(x.astype(np.float32) for x in inputs))
     errors = map(relative_error, compiled(*inputs), expected)
     assert_within(BFLOAT16_ERROR, **dict(zip(("output", "q", "k", "v"), errors, strict=True)))
 
