@@ -129,7 +129,7 @@ def test_the_papers_settings_train_a_clip_model(stream, tmp_path):
         == 0
     )
     statistics = json.loads((tmp_path / "run/results.json").read_text())["statistics"][1]
-    assert 0 < statistics["gate/entropy_pass"] < 1 and 0 < statistics["gate/replay_pass"] < 1
+    assert 0 < statistics["gate/confidence_pass"] < 1 and 0 < statistics["gate/replay_pass"] < 1
     assert statistics["gradient/trunks"] > 0
     assert all(
         statistics[f"loss/{name}"] > 0
