@@ -1,5 +1,6 @@
 """Pytrees to named arrays and back. The names are part of the checkpoint format."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ Tree = TypeVar("Tree")
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     """Copies of the leaves, on the host, under names such as `student.text.kernel`."""
-    return {_name(path): on_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name: on_host(leaf) for name, leaf in _named(tree).items()}
 
 
 def on_host(array: Any) -> np.ndarray:
@@ -39,7 +40,16 @@ def filled_like(tree: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
     return jax.tree.map_with_path(fetch, tree)
 
 
+def _named(tree: Any) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if (name := _name(path)) in leaves:
+            raise ValueError(f"Two arrays would be stored as {name}. Rename one.")
+        leaves[name] = leaf
+    return leaves
+
+
 def _name(path: jax.tree_util.KeyPath) -> str:
-    # Positions in optax's tuples and NNX's `value` belong to those libraries, and may change.
-    words = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-    return ".".join(word for word in words if word != "value" and not word.isdigit())
+    # NNX's `value`, and where Adam stands in optax's chains, are theirs to change.
+    name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+    return re.sub(r"(?<![^.])(\d+\.)+(?=(count|mu|nu)(\.|$))", "", name)

@@ -21,6 +21,9 @@ from comem_jax.training import workspace
 from comem_jax.training.fitting import Fitted
 from comem_jax.training.mesh import batch_layout, weight_layouts
 
+# A fusion head's centres are constants, and the last row of its output is a bias.
+_NEVER_DECAY = {"bias", "scale", "centres", "output"}
+
 
 class TrainState(NamedTuple):
     params: Params
@@ -58,9 +61,19 @@ def make_optimizers(config: ConfigDict) -> dict[str, optax.GradientTransformatio
     }
     clip, decay = _clipping(config.train.clip_norm), config.train.weight_decay
     return {
-        group: optax.chain(clip, optax.adamw(rate, weight_decay=decay))
+        group: optax.chain(clip, optax.adamw(rate, weight_decay=decay, mask=_decaying))
         for group, rate in rates.items()
     }
+
+
+def _decaying(weights: Any) -> Any:
+    """Weight decay is for matrices. A stack of blocks has an axis more, so names decide too."""
+
+    def decays(path: jax.tree_util.KeyPath, array: jax.Array) -> bool:
+        names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+        return array.ndim > 1 and _NEVER_DECAY.isdisjoint(names)
+
+    return jax.tree.map_with_path(decays, weights)
 
 
 def _clipping(limit: float) -> optax.GradientTransformation:

@@ -15,6 +15,7 @@ from comem_jax import UserError, load_config
 from comem_jax.backbones import Compute, Tuning
 from comem_jax.backbones.tuning import lora_rank_within
 from comem_jax.methods.base import Method
+from comem_jax.tasks.fusion import Fusion
 from comem_jax.training import workspace
 from comem_jax.training.mesh import data_mesh, weight_layouts
 from comem_jax.training.step import Batch, initial_state, make_optimizers, make_step
@@ -103,6 +104,18 @@ def test_a_recycled_workspace_keeps_its_memory_and_changes_no_result(monkeypatch
     assert before and places(state) == before
     found, wanted = jax.tree.map(float, (metrics, plain(expected)[1]))
     assert found == pytest.approx(wanted, rel=1e-4)
+
+
+def test_weight_decay_reaches_matrices_only():
+    config, rng = load_config(overrides={"train.weight_decay": 1}), np.random.default_rng(0)
+    fusion = Fusion(np.ones((2, 4)), 3, False, rng).with_labels(2, rng)
+    params = start("siglip")[1].params | {"fusion": fusion}
+    for group, weights in jax.tree.map(np.ones_like, params).items():
+        optimizer, still = make_optimizers(config)[group], jax.tree.map(np.zeros_like, weights)
+        updates, _ = jax.jit(optimizer.update)(still, jax.jit(optimizer.init)(weights), weights)
+        for name, update in named_arrays(updates).items():
+            is_matrix = name.endswith(("kernel", "embedding", "probe", "image", "text", "product"))
+            assert update.any() == is_matrix, name
 
 
 def test_clipping_is_optaxs():
