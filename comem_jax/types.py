@@ -23,6 +23,8 @@ Array = np.ndarray | jax.Array  # built on the host, then used on the device
 KIND_NAMES = ("retrieval", "matching", "vqa")
 Scoring = Literal["vqa", "vqacl", "normalised", "tdiuc"]  # `tasks/answers.py` has each one's rules
 
+REPEATED = "repeated captions"  # a retrieval score that is there only if many are
+
 
 class UserError(Exception):
     """A mistake in the input. Its message names the cause and the fix, and needs no traceback."""

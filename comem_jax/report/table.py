@@ -6,9 +6,14 @@ from typing import Any
 from comem_jax.display import printable
 from comem_jax.report.continual import Score, continual_metrics
 from comem_jax.report.formats import as_text
+from comem_jax.types import REPEATED
 
 _SUMMARY = ("last", "average", "transfer", "forgetting", "bwt", "fwt")
 _RUNNING = ("last", "forgetting", "bwt", "fwt")
+_REPEATS = (
+    "many images share a caption, and mR credits a text only for its own image. "
+    "See text_to_any_image"
+)
 _WIDEST = 8  # tasks; a longer stream gets a row for each in place of a column
 
 
@@ -19,7 +24,14 @@ def score_table(results: Mapping[str, Any]) -> str:
         f"memory {results['memory_bytes'] / 1e6:.2f} MB   "
         f"trainable parameters {results['trainable_parameters']:,}"
     )
-    return "\n".join([as_text(rows), "", _listed(results, _SUMMARY), *_by_kind(results), cost])
+    repeating = [
+        printable(name)
+        for name, details in zip(results["tasks"], results["details"], strict=True)
+        if any(REPEATED in (scores or ()) for scores in details)
+    ]
+    notes = [f"{', '.join(repeating)}: {_REPEATS} in results.json."] if repeating else []
+    summary = [_listed(results, _SUMMARY), *_by_kind(results), cost]
+    return "\n".join([as_text(rows), "", *summary, *notes])
 
 
 def scores_text(scores: Mapping[str, float]) -> str:
@@ -29,7 +41,7 @@ def scores_text(scores: Mapping[str, float]) -> str:
     for label, name in rows.items():
         count = scores.get(name.replace("VQA accuracy", "questions")) if "VQA" in name else None
         lines.append(f"{label:<{width}}{scores[name]:6.2f}" + (f"  of {count:,}" if count else ""))
-    return "\n".join(lines)
+    return "\n".join(lines + [f"Here {_REPEATS}."] * (REPEATED in scores))
 
 
 def _matrix(results: Mapping[str, Any]) -> list[list[str]]:

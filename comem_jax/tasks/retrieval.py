@@ -1,6 +1,7 @@
 """Image-text retrieval: its loss and its scores."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +11,9 @@ from comem_jax.losses import info_nce
 from comem_jax.tasks.base import Kind, Scores, by_image
 from comem_jax.tasks.hubs import Hubs
 from comem_jax.tasks.model import Model, Predictor
-from comem_jax.types import PairBatch
+from comem_jax.types import REPEATED, PairBatch
 
+_MANY_REPEATS = 0.1  # the share of captions that several images have
 _CUTOFFS = (1, 5, 10)
 _QUERY_CHUNK = 256
 _TIE = 1e-6  # equal embeddings can differ by rounding after a matrix product
@@ -27,60 +29,84 @@ class Retrieval(Kind):
 
     def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
         images, texts = predictor.embedded(pairs)
-        return _assessed(images, texts[pairs.caption_texts], pairs.caption_images, predictor.hubs)
+        words = [text.lower() for text in pairs.captions] or pairs.caption_texts  # as it is read
+        return _assessed(
+            images, texts[pairs.caption_texts], pairs.caption_images, words, predictor.hubs
+        )
 
 
-def retrieval_scores(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> Scores:
+def retrieval_scores(
+    images: np.ndarray, texts: np.ndarray, owners: np.ndarray, words: Any = None
+) -> Scores:
     """R@1, R@5, R@10 and mAP in both directions, and their means mR and mAP, as percentages.
 
-    An image's query is a hit when any of its captions is in the top K. A wrong item that ties with
-    a right one ranks above it, so a model that cannot tell items apart earns nothing.
+    An image's query is a hit when a text that equals one of its captions is in the top K. A text's
+    query is a hit only with its own image, as in the published protocol. A wrong item that ties
+    with a right one ranks above it, so a model that cannot tell items apart earns nothing.
 
     Args:
         images: [N, J] unit vectors.
         texts: [captions, J] unit vectors.
         owners: [captions] the image of each.
+        words: [captions] values that are equal where the captions are; by default none is.
     """
-    return _assessed(images, texts, owners)[0]
+    return _assessed(images, texts, owners, range(len(texts)) if words is None else words)[0]
 
 
 def _assessed(
-    images: np.ndarray, texts: np.ndarray, owners: np.ndarray, hubs: Hubs | None = None
+    images: np.ndarray, texts: np.ndarray, owners: np.ndarray, words: Any, hubs: Hubs | None = None
 ) -> tuple[Scores, np.ndarray]:
-    scores, image_ids, shares = {}, np.arange(len(images)), np.zeros(len(images))
+    numbers: dict[Any, int] = {}
+    ids = np.array([numbers.setdefault(word, len(numbers)) for word in words])
     off_images = hubs.image_discounts(images) if hubs else 0.0
     off_texts = hubs.text_discounts(texts) if hubs else 0.0
+    for_images = _ranks(images, texts, off_texts, lambda i: np.isin(ids, ids[owners == i]))
+    for_texts = _ranks(texts, images, off_images, lambda t: owners[t])
+
+    scores, shares = {}, np.zeros(len(images))
     for direction, askers, ranks in (
-        ("image_to_text", image_ids, list(_ranks(images, image_ids, texts, owners, off_texts))),
-        ("text_to_image", owners, list(_ranks(texts, owners, images, image_ids, off_images))),
+        ("image_to_text", np.arange(len(images)), list(for_images)),
+        ("text_to_image", owners, list(for_texts)),
     ):
-        best = np.array([query[0] for query in ranks])
-        shares += by_image((best[:, None] <= _CUTOFFS).mean(axis=1), askers) / 2
-        for cutoff in _CUTOFFS:
-            scores[f"{direction}/R@{cutoff}"] = 100 * float(np.mean(best <= cutoff))
+        hits = _hits(ranks)
+        shares += by_image(hits.mean(axis=1), askers) / 2
         precisions = [np.mean(np.arange(1, len(query) + 1) / query) for query in ranks]
-        scores[f"{direction}/mAP"] = 100 * float(np.mean(precisions))
-    return {
+        scores |= _recalls(direction, hits) | {f"{direction}/mAP": 100 * float(np.mean(precisions))}
+    means = {
         Retrieval.metric: float(np.mean([value for name, value in scores.items() if "R@" in name])),
         "mAP": float(np.mean([value for name, value in scores.items() if "mAP" in name])),
-        **scores,
-    }, shares
+    }
+    images_with = np.bincount(np.unique([ids, owners], axis=1)[0])
+    if (repeated := float(np.mean(images_with[ids] > 1))) >= _MANY_REPEATS:
+        ranks = list(_ranks(texts, images, off_images, lambda t: owners[ids == ids[t]]))
+        scores |= _recalls("text_to_any_image", _hits(ranks)) | {REPEATED: 100 * repeated}
+    return means | scores, shares
+
+
+def _hits(ranks: list[np.ndarray]) -> np.ndarray:
+    """[queries, cutoffs]"""
+    return np.array([query[0] for query in ranks])[:, None] <= _CUTOFFS
+
+
+def _recalls(direction: str, hits: np.ndarray) -> Scores:
+    shares = zip(_CUTOFFS, hits.mean(axis=0).tolist(), strict=True)
+    return {f"{direction}/R@{cutoff}": 100 * share for cutoff, share in shares}
 
 
 def _ranks(
     queries: np.ndarray,
-    query_ids: np.ndarray,
     items: np.ndarray,
-    item_ids: np.ndarray,
     discounts: np.ndarray | float,
+    right_for: Callable[[int], Any],
 ) -> Iterator[np.ndarray]:
-    """For each query, the ranks (from 1, rising) of the items that share its id."""
+    """For each query, the ranks (from 1, rising) of the items that `right_for` it selects."""
     for start in range(0, len(queries), _QUERY_CHUNK):
-        rows = slice(start, start + _QUERY_CHUNK)
-        table = queries[rows] @ items.T - discounts
-        for similarities, query_id in zip(table, query_ids[rows], strict=True):
-            right = item_ids == query_id
+        table = queries[start : start + _QUERY_CHUNK] @ items.T - discounts
+        for query, similarities in enumerate(table, start):
+            right = np.zeros(len(items), bool)
+            right[right_for(query)] = True
             targets = -np.sort(-similarities[right])
             # Counting what is not clearly below also ranks a NaN last.
-            wrong_above = ~(similarities[~right] < targets[:, None] - _TIE)
-            yield wrong_above.sum(axis=1) + np.arange(1, len(targets) + 1)
+            wrong = np.sort(similarities[~right])
+            below = np.searchsorted(wrong, np.nan_to_num(targets - _TIE, nan=-np.inf))
+            yield len(wrong) - below + np.arange(1, len(targets) + 1)
