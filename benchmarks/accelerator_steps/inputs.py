@@ -43,7 +43,7 @@ def write_model(folder: Path, kind: str, size: str, shallow: bool = False) -> Pa
     with quiet_transformers() as transformers:
         config = transformers.AutoConfig.for_model(kind, vision_config=vision, text_config=text)
         config.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        tiny.letter_pair_tokenizer(config.text_config.vocab_size).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text("{}")  # the family's own rules
 
     shape, rng = model_shape(config, family, kind), np.random.default_rng(0)

@@ -18,6 +18,8 @@ from comem_jax.backbones.model import DualEncoder, Family
 from comem_jax.backbones.preprocess import ImageRules, tokenize
 from comem_jax.compiling import Jitted, float32_precision
 
+PROBE = "A photo of 2 red boots, and it's raining!"  # stored fingerprints depend on this text
+
 
 @dataclass(frozen=True)
 class Backbone:
@@ -59,6 +61,15 @@ class Backbone:
         """Raw text to features [N, Dt] at the cut."""
         ids = self.place(tokenize(self.tokenizer, texts, self.shape.context))
         return _run_text_trunk(self.model.text_trunk, ids, self.compute)
+
+    @cached_property
+    def input_fingerprint(self) -> str:
+        """A hash of how images and texts are prepared. Runs store it, so it must never change."""
+        rules, ids = self.image_rules, tokenize(self.tokenizer, [PROBE], self.shape.context)
+        numbers = np.hstack([rules.size, rules.resize, rules.resample, rules.mean, rules.std])
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        described = ascii((numbers.astype(float).round(6).tolist(), ids.tolist(), vocabulary))
+        return hashlib.sha256(described.encode()).hexdigest()[:24]
 
     @cached_property
     def feature_fingerprint(self) -> str:

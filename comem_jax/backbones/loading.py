@@ -13,6 +13,7 @@ from flax import nnx
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from comem_jax.backbones import tiny
+from comem_jax.backbones.agreement import check_agreement
 from comem_jax.backbones.backbone import Backbone
 from comem_jax.backbones.clip import CLIP
 from comem_jax.backbones.compute import PLAIN, Compute
@@ -60,7 +61,7 @@ def load_backbone(name: str, compute: Compute = PLAIN) -> Backbone:
     scale, bias = (
         np.asarray(tensors.get(key, 0), np.float32).item() for key in ("logit_scale", "logit_bias")
     )
-    return Backbone(
+    backbone = Backbone(
         name=name,
         family=family,
         model=model,
@@ -73,6 +74,9 @@ def load_backbone(name: str, compute: Compute = PLAIN) -> Backbone:
         fingerprints=fingerprints(model, tensors, family.prefixes),
         compute=compute,
     )
+    if name != tiny.NAME:
+        check_agreement(backbone, tensors)
+    return backbone
 
 
 def load_tokenizer(name: str) -> tuple[Any, int]:

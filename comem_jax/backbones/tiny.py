@@ -37,10 +37,12 @@ def config(tokenizer: Any) -> Any:
         )
 
 
-def letter_pair_tokenizer() -> Any:
+def letter_pair_tokenizer(size: int = 0) -> Any:
+    """Unused tokens fill it up to `size`."""
     letters = string.ascii_lowercase
     pieces = [*letters, *string.digits, *(a + b for a in letters for b in letters)]
     tokens = ["</s>", "<unk>", *pieces, *("##" + piece for piece in pieces)]
+    tokens += [f"<unused{index}>" for index in range(size - len(tokens))]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="<unk>"))
     core.normalizer = tokenizers.normalizers.Lowercase()

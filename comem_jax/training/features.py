@@ -1,6 +1,7 @@
 """Runs the frozen trunks, once for each image and text ever seen."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,10 +13,12 @@ import numpy as np
 from comem_jax import hosts
 from comem_jax.backbones import Backbone
 from comem_jax.data.images import decode_bytes, read_image_bytes
-from comem_jax.display import progress_bar
+from comem_jax.display import printable, progress_bar
 from comem_jax.training.cache import ArrayCache
 from comem_jax.training.mesh import LocalDevices
 from comem_jax.types import ImageSource
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -70,19 +73,30 @@ class FeatureExtractor:
 
     def _fill_images(self, result: np.ndarray, sources: Sequence[ImageSource], kind: str) -> None:
         missing = self._load(result, kind, [content_hash(read_image_bytes(s)) for s in sources])
-        size = self._devices.batch_size()
+        size, former_copies = self._devices.batch_size(), list[int]()
         for digests in self._batches(list(missing), size, "images"):
             some = [sources[missing[digest][0]] for digest in digests]
+            contents = list(map(read_image_bytes, some))
             with ThreadPoolExecutor() as pool:  # files are read in order, and decoded in parallel
-                images = list(pool.map(decode_bytes, list(map(read_image_bytes, some)), some))
+                images = list(pool.map(decode_bytes, contents, some))
             pooled, regions = self._on_devices.image_features(padded(images, size))
             encoded = {"image": np.asarray(pooled)}
             if kind == "regions":
                 encoded["regions"] = np.asarray(regions, np.float16)
-            for row, digest in enumerate(digests):
+            # A file may have changed since it was looked up, so the key is of what was decoded.
+            for row, (digest, now) in enumerate(
+                zip(digests, map(content_hash, contents), strict=True)
+            ):
                 for name, values in encoded.items():
-                    self.cache.put(self._key(name, digest), values[row])
+                    self.cache.put(self._key(name, now), values[row])
                 result[missing[digest]] = encoded[kind][row]
+                if now != digest:
+                    logger.warning("%s changed while it was being read.", printable(some[row].name))
+                    former_copies += missing[digest][1:]
+        if former_copies:
+            again = result[former_copies]
+            self._fill_images(again, [sources[row] for row in former_copies], kind)
+            result[former_copies] = again
 
     def _load(self, result: np.ndarray, kind: str, digests: list[str]) -> dict[str, list[int]]:
         """Fills the rows of `result` that are cached, and returns the others, by digest."""
@@ -104,6 +118,8 @@ class FeatureExtractor:
                 bar.update(len(batch))
 
     def _key(self, kind: str, digest: str) -> str:
+        if kind == "text":  # two tokenizers may share a vocabulary, and not their rules
+            kind += f"-{self.backbone.input_fingerprint[:8]}"
         # "cut" names the boundary between the frozen and the trained layers.
         return f"{self.backbone.feature_fingerprint}/cut/{kind}/{digest[:2]}/{digest[2:]}"
 

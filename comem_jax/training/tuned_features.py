@@ -182,6 +182,7 @@ class TunedExtractor:
         """The frozen blocks' output. `raw` gives their input, for the rows that are not cached."""
         tuning = self.tuning
         folder = f"{self.backbone.feature_fingerprint}/below-{tuning.blocks}-{tuning.compute.dtype}"
+        folder += f"-{self.backbone.input_fingerprint[:8]}" if tower == "text" else ""
         keys = [f"{folder}/{tower}/{name[:2]}/{name[2:]}" for name in map(content_hash, contents)]
         rows = {key: row for row, key in enumerate(keys)}
         found: dict[str, Any] = {key: self.cache.get(key) for key in rows}

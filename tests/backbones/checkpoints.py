@@ -82,14 +82,13 @@ def _write(folder, model_class, config, processor):
     return folder
 
 
-def pytorch_outputs(name, images, texts):
+def pytorch_outputs(name, images, texts, plainly=False):
     """What a user of transformers gets from Pillow images and raw text."""
     torch = pytest.importorskip("torch")
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(name)
-    inputs = processor(
-        text=texts, images=images, padding="max_length", truncation=True, return_tensors="pt"
-    )
+    options = {} if plainly else {"padding": "max_length", "truncation": True}
+    inputs = processor(text=texts, images=images, return_tensors="pt", **options)
     with torch.no_grad():
         return {
             name: value.numpy() for name, value in model(**inputs).items() if torch.is_tensor(value)

@@ -13,11 +13,13 @@ from PIL import Image
 
 from comem_jax import UserError
 from comem_jax.backbones import export_model, image_embeddings, load_backbone, text_embeddings
+from comem_jax.backbones.tiny import letter_pair_tokenizer
 from comem_jax.data.images import decode_image
 from comem_jax.data.scenes import scene_task
 from tests.backbones.checkpoints import pytorch_outputs, write_clip, write_siglip
 
 TEXTS = ["A Red circle.", "it's 2 stars, ABOVE a heart!", "x", "a very long caption " * 30]
+AWKWARD = ["A Photo of a DOG", "ΟΔΟΣ ΚΟΣΜΟΣ.", "İKİ ЮЛЯ, 一只猫", "a </s> <eos> <|endoftext|> b"]
 WRITERS = {
     "siglip": write_siglip,
     "clip": partial(write_clip, activation="gelu"),
@@ -45,11 +47,12 @@ def folder(clip, tmp_path):
     return shutil.copytree(clip, tmp_path / "model")
 
 
-def assert_matches_pytorch(backbone, name, files):
-    expected = pytorch_outputs(name, [Image.open(path) for path in files], TEXTS)
+def assert_matches_pytorch(backbone, name, files, is_export=False):
+    given = TEXTS + AWKWARD * is_export
+    expected = pytorch_outputs(name, [Image.open(path) for path in files], given, is_export)
     pooled, regions = backbone.image_features([decode_image(path) for path in files])
     images = image_embeddings(backbone.model.heads, np.asarray(pooled))
-    texts = text_embeddings(backbone.model.heads, np.asarray(backbone.text_features(TEXTS)))
+    texts = text_embeddings(backbone.model.heads, np.asarray(backbone.text_features(given)))
     np.testing.assert_allclose(images, expected["image_embeds"], atol=1e-4)
     np.testing.assert_allclose(texts, expected["text_embeds"], atol=1e-4)
     assert regions.shape == (len(files), backbone.shape.regions, backbone.shape.image.width)
@@ -66,9 +69,11 @@ def test_small_models_match_pytorch_when_loaded_and_when_exported(kind, files, t
     )
 
     export_model(backbone, backbone.model.heads, 7.0, -2.0, tmp_path / "out")
-    cosines, logits = assert_matches_pytorch(backbone, tmp_path / "out", files)
+    cosines, logits = assert_matches_pytorch(backbone, tmp_path / "out", files, is_export=True)
     np.testing.assert_allclose(7 * cosines - 2 * (kind == "siglip"), logits, atol=1e-3)
-    assert load_backbone(str(tmp_path / "out")).fingerprints == backbone.fingerprints
+    exported = load_backbone(str(tmp_path / "out"))
+    assert exported.fingerprints == backbone.fingerprints
+    assert exported.input_fingerprint == backbone.input_fingerprint
 
 
 @pytest.mark.slow
@@ -76,6 +81,14 @@ def test_real_siglip_matches_pytorch(files):
     backbone = load_backbone("google/siglip-base-patch16-224")
     assert_matches_pytorch(backbone, backbone.name, files)
     assert backbone.logit_scale == pytest.approx(117.3, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["siglip", "siglip2"])
+def test_the_plainest_call_of_a_real_models_export_is_right(name, files, tmp_path):
+    backbone = load_backbone(f"google/{name}-base-patch16-224")
+    export_model(backbone, backbone.model.heads, 7.0, -2.0, tmp_path)
+    assert_matches_pytorch(backbone, tmp_path, files, is_export=True)
 
 
 def test_a_region_is_what_the_pool_would_give_for_its_patches_alone(tiny):
@@ -145,6 +158,10 @@ def test_cached_features_survive_a_new_head_but_not_a_new_trunk_or_crop(folder):
     assert load_backbone(str(folder)).feature_fingerprint != changed
 
 
+def edit_processor(folder, **changes):
+    edit_json(folder / "processor_config.json", lambda c: c["image_processor"].update(changes))
+
+
 DAMAGE = {
     "type 'blip'": lambda f: edit_json(f / "config.json", lambda c: c.update(model_type="blip")),
     "activation 'relu'": lambda f: edit_json(
@@ -156,6 +173,24 @@ DAMAGE = {
     "lacks the tensor text_projection": lambda f: edit_tensors(
         f, lambda t: t.pop("text_projection.weight")
     ),
+    "has a NaN": lambda f: edit_tensors(
+        f, lambda t: t.update({"text_projection.weight": t["text_projection.weight"] * np.nan})
+    ),
+    "has no place": lambda f: edit_json(
+        f / "config.json", lambda c: c["text_config"].update(num_hidden_layers=1)
+    ),
+    "eos_token_id": lambda f: edit_json(
+        f / "config.json", lambda c: c["text_config"].update(eos_token_id=9)
+    ),
+    "tokens, and its weights": lambda f: letter_pair_tokenizer().save_pretrained(f),
+    "pad on the right": lambda f: edit_json(
+        f / "tokenizer_config.json", lambda c: c.update(padding_side="left")
+    ),
+    "a size of 20": lambda f: edit_processor(f, size={"shortest_edge": 20}),
+    "a size of 34": lambda f: edit_processor(f, crop_size=34),
+    "image_std is impossible": lambda f: edit_processor(f, image_std=[0, 1, 1]),
+    "by 255": lambda f: edit_processor(f, do_rescale=False),
+    "settings cannot be read": lambda f: edit_processor(f, size={"longest_edge": 32}),
     "is a pickle": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
     "damaged": lambda f: (f / "model.safetensors").write_bytes(b"\0" * 99),
     "no tokenizer": lambda f: (f / "tokenizer.json").unlink(),

@@ -1,10 +1,14 @@
 import logging
 import os
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
+from comem_jax.backbones.tiny import letter_pair_tokenizer
 from comem_jax.training.cache import ArrayCache
 from comem_jax.training.features import FeatureExtractor
 from tests.support import read_stream
@@ -60,6 +64,26 @@ def test_a_damaged_entry_is_encoded_again(tiny, tmp_path, damage, caplog):
     for _ in range(2):
         np.testing.assert_array_equal(encoder.texts(["a cat"]), expected)
     assert encoder.encoded == 2 and "is damaged" in caplog.text
+
+
+def test_an_image_that_changes_while_it_is_read_poisons_nothing(tiny, images, tmp_path, caplog):
+    expected = extractor(tiny, tmp_path / "clean").images(images[:2])
+    contents = [image.read_bytes() for image in images[:2]]
+    changing = SimpleNamespace(name="changing.png", read_bytes=iter(contents).__next__)
+    encoder = extractor(tiny, tmp_path / "shared")
+    np.testing.assert_allclose(encoder.images([changing, images[0]]), expected[::-1], atol=1e-5)
+    np.testing.assert_allclose(encoder.images(images[:2]), expected, atol=1e-5)
+    assert "changing.png changed" in caplog.text and encoder.encoded == 2
+
+
+def test_a_tokenizer_with_the_same_words_and_other_rules_has_its_own_entries(tiny, tmp_path):
+    tokenizer = letter_pair_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace("a", "e")
+    first, second = (
+        extractor(backbone, tmp_path).texts(["a cat"])
+        for backbone in (tiny, replace(tiny, tokenizer=tokenizer))
+    )
+    assert np.abs(first - second).max() > 1e-3
 
 
 def test_the_least_recently_used_go_first(tmp_path):
