@@ -41,6 +41,11 @@ def _parser() -> argparse.ArgumentParser:
         )
         return group
 
+    def overwriting(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument(
+            "--overwrite", action="store_true", help="replace files that this did not write"
+        )
+
     sub = command(commands.check, on_a_run=False)
     sub.add_argument("data", help="a task's folder or file, or a folder of tasks")
     sub.add_argument("--config", default="retrieval", metavar="FILE[:PRESET]")
@@ -71,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command(commands.embed)
     collection(sub)
     sub.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
+    overwriting(sub)
 
     sub = command(commands.search)
     query = sub.add_mutually_exclusive_group(required=True)
@@ -103,12 +109,14 @@ def _parser() -> argparse.ArgumentParser:
         "--show", action="append", default=[], metavar="KEY", help="a column for another figure"
     )
     sub.add_argument("--out", metavar="DIR", help="write the table in every format, and plots")
+    overwriting(sub)
 
     command(commands.report, on_a_run=False, has_settings=False).add_argument(
         "workdir", help=_WORKDIR
     )
 
-    view = command(commands.memory, has_settings=False).add_mutually_exclusive_group()
+    overwriting(sub := command(commands.memory, has_settings=False))
+    view = sub.add_mutually_exclusive_group()
     view.add_argument("--concept", metavar="NAME", help="its tasks, neighbours and anchors")
     view.add_argument("--sample", type=int, metavar="N", help="N rehearsed subgraphs, in words")
     view.add_argument("--graphml", type=Path, metavar="FILE", help="export the graph")

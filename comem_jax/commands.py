@@ -5,12 +5,14 @@ import logging
 from argparse import Namespace
 from collections.abc import Sequence
 
+from etils import epath
+
 from comem_jax import auditing, forgetting, hosts, inspecting, sweeps
 from comem_jax.checking import check_data, report_text
 from comem_jax.config import load_config, settings_of
 from comem_jax.data.sources import read_options
 from comem_jax.display import printable
-from comem_jax.files import write_files
+from comem_jax.files import check_replaceable, write_files
 from comem_jax.index import Index
 from comem_jax.learner import Learner
 from comem_jax.memory import SamplerSettings
@@ -70,6 +72,8 @@ def embed(options: Namespace) -> None:
     """Write embeddings, with the fingerprint of the model that made them."""
     if options.out.suffix != ".npz":
         raise UserError(f"--out {options.out} must end in .npz.")
+    if not options.overwrite:
+        hosts.from_lead(check_replaceable)(options.out, Index.is_at)
     index = _collection(_load(options), options)
     hosts.from_lead(index.write)(options.out)
     print(f"Wrote {len(index.names)} {index.kind} to {options.out}, by model {index.fingerprint}.")
@@ -119,14 +123,16 @@ def sweep(options: Namespace) -> None:
     trials = sweeps.part_of(sweeps.as_begun(everything, out), options.part)
     sweeps.run_trials(trials, out, lambda _: not options.discard_models)
     if len(trials) == len(everything):
-        groups = _groups(list(dict.fromkeys(f"{out}/{trial.folder}" for trial in trials)))
-        print(as_text(comparison.comparison(groups)))
+        with runs.blaming_results([out]):
+            groups = _groups(list(dict.fromkeys(f"{out}/{trial.folder}" for trial in trials)))
+            print(as_text(comparison.comparison(groups)))
 
 
 def compare(options: Namespace) -> None:
     """Put runs side by side: the mean and deviation over seeds, and a test of each difference."""
-    groups = _groups(options.workdirs)
-    rows = comparison.comparison(groups, options.against, options.show)
+    with runs.blaming_results(options.workdirs):
+        groups = _groups(options.workdirs)
+        rows = comparison.comparison(groups, options.against, options.show)
     print(FORMATS[options.format][1](rows))
     if options.out:
         from comem_jax.report.comparison_plots import (
@@ -134,7 +140,13 @@ def compare(options: Namespace) -> None:
         )  # Matplotlib is slow to import
 
         tables = {f"table.{suffix}": write(rows) + "\n" for suffix, write in FORMATS.values()}
-        write_files(options.out, {**tables, **comparison_plots(groups)})
+        with runs.blaming_results(options.workdirs):
+            files = {**tables, **comparison_plots(groups)}
+        folder = epath.Path(options.out).expanduser()
+        is_ours = all((folder / name).exists() for name in tables)  # in all four formats
+        for name in () if options.overwrite else files:
+            check_replaceable(folder / name, lambda _: is_ours)
+        write_files(folder, files)
 
 
 def report(options: Namespace) -> None:
@@ -158,6 +170,8 @@ def memory(options: Namespace) -> None:
             if is_graph
             else as_csv(memory_views.concept_rows(atlas)) + "\n"
         )
+        if not options.overwrite:
+            check_replaceable(path, lambda old: memory_views.is_export(old.read_bytes()))
         write_files(path.parent, {path.name: content})
         print(f"Wrote {len(atlas.concepts):,} concepts to {path}.")
     else:

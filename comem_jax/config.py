@@ -32,6 +32,7 @@ BUILT_IN = [module.name for module in pkgutil.iter_modules(presets.__path__)]
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _ACCEPTED = {bool: bool, int: numbers.Integral, float: numbers.Real, str: Path}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_LARGEST = 3e38  # in float32
 _OVERRIDDEN = "_overridden"  # an attribute beside a config's fields, and so no setting
 
 _CHOICES = {
@@ -83,6 +84,13 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         rivals.reference_images rivals.lwf.temperature rivals.cclip.hidden""",
     ),
     "at least 2": (lambda value: value >= 2, "sampler.max_nodes replay.samples"),
+    "at most 1,048,576": (  # each of these is the length of an array
+        lambda value: value <= 2**20,
+        """train.batch_size fusion.hidden trunk.lora_rank verifier.rank concepts.max_relations
+        sampler.subgraphs sampler.max_nodes sampler.max_edges sampler.max_anchors replay.samples
+        replay.rank replay.relation_rank replay.aggregator_hidden replay.edge_hidden
+        replay.generator_hidden rivals.ctp.queue rivals.cclip.hidden data.length""",
+    ),
     "below 1": (lambda value: value < 1, "sampler.current_share"),
     "at most 5": (lambda value: value <= 5, "data.vqacl.unseen_group"),
     "at most 64": (lambda value: value <= 64, "sampler.negatives"),
@@ -141,6 +149,8 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(f"{key}={value} is not available. Choose from: {choices}.")
         if not isinstance(value, str) and not 0 <= value < math.inf:
             raise UserError(f"{key}={value} must be a finite number, 0 or more.")
+        if not isinstance(value, str) and value > _LARGEST and key != "seed":
+            raise UserError(f"{key}={value} is more than can be computed with. Give a smaller one.")
     for wanted, (holds, keys) in _RANGES.items():
         for key in keys.split():
             if not holds(settings[key]):
@@ -277,6 +287,6 @@ def _converted(key: str, value: Any) -> Any:
             return _BOOLEANS[value.lower()] if kind is bool else kind(value)
         if isinstance(value, _ACCEPTED[kind]) and isinstance(value, bool) == (kind is bool):
             return kind(value)
-    except (KeyError, ValueError):
+    except (KeyError, ValueError, OverflowError):
         pass
     raise UserError(f"{key} takes {_TYPE_NAMES[kind]}, not {value!r}.")

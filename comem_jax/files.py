@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,15 @@ def read_json(path: epath.Path) -> dict[str, Any]:
         return {**json.loads(path.read_bytes())}
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def check_replaceable(path: str | os.PathLike, is_ours: Callable[[Any], bool]) -> None:
+    """Refuses to let a command write over a file that no command of ours has written."""
+    if (path := epath.Path(path).expanduser()).exists() and (path.is_dir() or not is_ours(path)):
+        raise UserError(
+            f"{path} exists, and this command did not write it. Choose another place, or add "
+            "--overwrite."
+        )
 
 
 def write_whole(path: epath.Path, content: str | bytes) -> None:

@@ -40,7 +40,6 @@ def forget(workdir: Workdir, words: Sequence[str], tasks: Sequence[str]) -> list
         raise UserError(f"{workdir.path} holds no saved run. Give the workdir of one that does.")
     with workdir.writing():
         checkpoints, is_named = workdir.checkpoints, _matcher(words)
-        checkpoints.finish_replacing()
         newest = workdir.newest()[1]
         _check_editable(workdir, newest)
         positions = _positions(tasks, newest)
@@ -69,6 +68,11 @@ def _check_editable(workdir: Workdir, newest: Snapshot) -> None:
         raise UserError(
             f"{folder} has {', '.join(damaged)}, which cannot be edited and may hold the same. "
             "Delete them or move them away, and run this again."
+        )
+    if lost := workdir.finished_stages()[len(newest.facts["run"]["stages"]) :]:
+        raise UserError(
+            f"The checkpoint after {lost[0]!r} is damaged or missing, and may hold the same. "
+            "Restore it, or learn that task again."
         )
     if METHODS[method].stores_data and method != "comem":
         raise UserError(f"The store of method={method} cannot be edited. Delete the run.")

@@ -1,5 +1,6 @@
 """Embeddings with names, tied to the model that made them."""
 
+import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -55,12 +56,20 @@ class Index(NamedTuple):
             raise UserError(
                 f"{path} is not a readable index. Make one with `comem embed`."
             ) from error
-        if index.fingerprint != learner.fingerprint:
+        # A stored index may name the weights alone.
+        if index.fingerprint not in (learner.fingerprint, learner._weights_fingerprint):
             raise UserError(
                 f"{path} is stale: model {index.fingerprint} made it, and this is "
                 f"{learner.fingerprint}. Run `comem embed` again, or pick that model with --after."
             )
         return index
+
+    @classmethod
+    def is_at(cls, path: Path) -> bool:
+        """Whether the file there is an index, of any model."""
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return set(archive.namelist()) == {f"{name}.npy" for name in cls._fields}
+        return False
 
     def write(self, path: Path) -> None:
         partial = path.with_name(f".{path.name}.partial")

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from comem_jax.config import stored_config
 from comem_jax.memory import MemorySettings
 from comem_jax.report.atlas import Atlas
+from comem_jax.report.runs import blaming_results
 from comem_jax.training.reporting import write_report
 from comem_jax.training.workdir import Workdir
 from comem_jax.types import UserError
@@ -33,4 +34,5 @@ def rebuild_report(workdir: Workdir) -> None:
             "if this is one, repeat its last command to write them again."
         )
     checkpoint = workdir.newest()[1] if workdir.checkpoints.marks() else None
-    write_report(workdir, stored_config(stored), checkpoint)
+    with blaming_results([workdir.path]):
+        write_report(workdir, stored_config(stored), checkpoint)

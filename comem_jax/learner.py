@@ -201,12 +201,12 @@ class Learner:
 
     @property
     def fingerprint(self) -> str:
-        """Names the model's weights. Embeddings are comparable only under the same fingerprint."""
-        digest = hashlib.sha256(self._run.backbone.fingerprints["trunks"].encode())
-        for part in (self._heads, self._run.trainer.params.get("trunks")):
-            for _, weights in sorted(named_arrays(part).items()):
-                digest.update(weights.tobytes())
-        return digest.hexdigest()[:24]
+        """Names the weights, the tokenizer and the image processing.
+
+        Embeddings are comparable only under the same fingerprint.
+        """
+        parts = self._weights_fingerprint + self._run.backbone.input_fingerprint
+        return hashlib.sha256(parts.encode()).hexdigest()[:24]
 
     def __str__(self) -> str:
         return score_table(self.results)
@@ -217,6 +217,14 @@ class Learner:
 
         logged, budget = logged_metrics(self._run.workdir), self._run.config.memory.budget_mb
         return notebook_html(self.results, logged, budget, str(self))
+
+    @property
+    def _weights_fingerprint(self) -> str:
+        digest = hashlib.sha256(self._run.backbone.fingerprints["trunks"].encode())
+        for part in (self._heads, self._run.trainer.params.get("trunks")):
+            for _, weights in sorted(named_arrays(part).items()):
+                digest.update(weights.tobytes())
+        return digest.hexdigest()[:24]
 
     @property
     def _heads(self) -> backbones.Heads:
@@ -260,7 +268,7 @@ class Learner:
                     f"{run.workdir.path} has a finished run's scores, but its checkpoints are "
                     "gone, so it cannot go on. Use a new workdir."
                 )
-            run.check_nothing_is_lost(self._marks, tasks)
+            run.check_nothing_is_lost(tasks)
             try:
                 for mark in self._marks:
                     if mark > run.mark:

@@ -60,6 +60,10 @@ def run_command(command: Callable[[], None]) -> int:
     except UserError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
+    except MemoryError as error:
+        advice = "Lower train.batch_size, or whichever size you have raised."
+        print(f"error: Out of memory ({str(error) or 'on the host'}). {advice}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return getattr(stop, "exit_code", 130)

@@ -12,6 +12,8 @@ from comem_jax.memory import Sampler, SamplerSettings
 from comem_jax.report.atlas import Atlas
 from comem_jax.report.formats import Cell, Rows, as_text
 
+_COLUMNS = ("concept", "kind", "position", "task", "images", "anchors")
+
 
 def summary(atlas: Atlas) -> str:
     rows: list[list[Cell]] = [
@@ -68,7 +70,7 @@ def subgraphs(atlas: Atlas, settings: SamplerSettings, count: int, seed: int) ->
 
 def concept_rows(atlas: Atlas) -> Rows:
     """A row for each concept in each task."""
-    rows: list[list[Cell]] = [["concept", "kind", "position", "task", "images", "anchors"]]
+    rows: list[list[Cell]] = [list(_COLUMNS)]
     for concept, showings in zip(atlas.concepts, atlas.showings, strict=True):
         for task, images, anchors in showings:
             rows.append([*concept, task + 1, atlas.episodes[task].domain, images, len(anchors)])
@@ -100,6 +102,12 @@ def graphml(atlas: Atlas) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         exported.write_graphml(str(path := Path(folder) / "graph"))
         return path.read_bytes()
+
+
+def is_export(content: bytes) -> bool:
+    """Whether a file is one of `concept_rows` or of `graphml`."""
+    is_graph = b"Created by igraph" in content and b'attr.name="npmi"' in content
+    return is_graph or content.splitlines()[:1] == [",".join(_COLUMNS).encode()]
 
 
 def _task(atlas: Atlas, position: int) -> str:

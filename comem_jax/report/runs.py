@@ -4,6 +4,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -16,6 +17,12 @@ from comem_jax.types import UserError
 logger = logging.getLogger(__name__)
 
 VARIANT_FILE = "variant.json"  # what a sweep calls the run
+_FORMS = {
+    "stages": [str],
+    "tasks": [str],
+    "scores": [[int | float | None]],
+    "watched": [{"path": str}],
+}
 _NO_EFFECT = tuple(
     """seed cache_gb keep_features report profile_steps deterministic checkpoint.
     mesh. trunk.micro_batch
@@ -41,6 +48,25 @@ class SavedRun(NamedTuple):
 Groups = dict[str, list[SavedRun]]  # by label, each in the order of its seeds
 
 
+def read_results(workdir: epath.Path) -> dict[str, Any]:
+    """A run's `results.json`; empty if it is missing, or if it is not what a run writes."""
+    results = read_json(workdir / "results.json")
+    fits = (_has_form(results[key], form) for key, form in _FORMS.items() if key in results)
+    return results if all(fits) and results.keys() >= {"stages", "tasks", "scores"} else {}
+
+
+@contextmanager
+def blaming_results(folders: Sequence[Any]) -> Iterator[None]:
+    """For work on what `read_results` gave, which may be damaged in any of its details."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"A results.json or config.json in {', '.join(map(str, folders))} seems damaged "
+            f"({type(error).__name__}: {error}). Repeat that run's last command to write it again."
+        ) from error
+
+
 def is_finished(results: Mapping[str, Any]) -> bool:
     rows = len(results.get("scores", ()))
     return rows > 0 and (results.get("method") == "joint" or rows == len(results.get("tasks", ())))
@@ -56,7 +82,7 @@ def find_runs(folders: Sequence[str], defaults: Mapping[str, Any]) -> list[Saved
         if not (paths := list(_workdirs(root))):
             raise UserError(f"{root} holds no run. Give workdirs, or the folder of a sweep.")
         for path in paths:
-            results, config = read_json(path / "results.json"), read_json(path / "config.json")
+            results, config = read_results(path), read_json(path / "config.json")
             if not is_finished(results) or "seed" not in config:
                 logger.warning(
                     "%s is unfinished or damaged, and is left out.", printable(str(path))
@@ -96,6 +122,14 @@ def differing(runs: Sequence[SavedRun]) -> list[str]:
     """The settings that affect a result and are not the same in all of `runs`."""
     first, *others = map(_effective, runs)
     return [key for key, value in first.items() if any(o.get(key) != value for o in others)]
+
+
+def _has_form(value: Any, form: Any) -> bool:
+    if isinstance(form, list):
+        return isinstance(value, list) and all(_has_form(item, form[0]) for item in value)
+    if isinstance(form, dict):
+        return isinstance(value, dict) and all(_has_form(value.get(k), f) for k, f in form.items())
+    return isinstance(value, form)
 
 
 def _name(run: SavedRun) -> str:

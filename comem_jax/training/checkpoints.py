@@ -1,7 +1,9 @@
 """Snapshots on disk, through Orbax: written in the background, and whole or not at all."""
 
+import errno
 import json
 import logging
+import os
 import re
 import uuid
 import zlib
@@ -21,6 +23,8 @@ from comem_jax.types import Snapshot, UserError
 logger = logging.getLogger(__name__)
 
 _NAME = r"task-(\d+)(?:-step-(\d+))?"
+_MISPLACED = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+_OF_DAMAGE = {errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL}
 
 
 class Mark(NamedTuple):
@@ -65,11 +69,19 @@ class Checkpoints:
         self.wait()
         self.finish_replacing()
 
+    def is_half_replaced(self) -> bool:
+        return any(self.folder.glob("new-task-*")) or any(self.folder.glob("old-task-*"))
+
     def finish_replacing(self) -> None:
         """Also after a `replace` that was killed at any point."""
         for new in list(self.folder.glob("new-task-*")):
             if not re.fullmatch(_NAME, name := new.name.removeprefix("new-")):
                 new.rmtree()  # Orbax had not finished it
+                continue
+            if (self.folder / name).exists() and (self.folder / f"old-{name}").exists():
+                # The run went on without it, and has since made another of that name.
+                logger.warning("%s is left from an edit that was cut short, and set aside.", new)
+                self._set_aside(new, name)
                 continue
             (self.folder / "revision").write_text(uuid.uuid4().hex)
             if (self.folder / name).exists():
@@ -108,9 +120,12 @@ class Checkpoints:
                 snapshot = _verified(header, self._restore(local, arrays=ocp.args.PyTreeRestore()))
         except (UserError, MemoryError):
             raise
-        except PermissionError as error:
-            raise UserError(f"Cannot read {path} ({error.strerror}). Check its rights.") from error
         except Exception as error:  # damage shows as almost any error, from several libraries
+            if cause := _failure_to_read(error):
+                raise UserError(
+                    f"Cannot read {path} ({cause}). Nothing was changed: check its rights and "
+                    "its disk, and run the same command again."
+                ) from error
             raise DamagedCheckpoint(
                 f"The checkpoint {path} is damaged ({_brief(error)})."
             ) from error
@@ -134,8 +149,7 @@ class Checkpoints:
     @hosts.from_lead
     def set_aside(self, mark: Mark) -> None:
         """Renames a checkpoint that could not be read. It may yet be of use to someone."""
-        copies = len(list(self.folder.glob(f"damaged-{mark}-*")))
-        (self.folder / str(mark)).rename(self.folder / f"damaged-{mark}-{copies + 1}")
+        self._set_aside(self.folder / str(mark), str(mark))
 
     @hosts.from_lead
     def prune(self, keep: int) -> None:
@@ -146,6 +160,10 @@ class Checkpoints:
             disposable = re.fullmatch(rf"task-\d+-step-\d+|{_NAME}\.orbax-.*", path.name)
             if disposable and path.name not in kept:
                 self._remove(path)
+
+    def _set_aside(self, path: epath.Path, name: str) -> None:
+        copies = len(list(self.folder.glob(f"damaged-{name}-*")))
+        path.rename(self.folder / f"damaged-{name}-{copies + 1}")
 
     def _save(self, name: str, snapshot: Snapshot) -> None:
         self.wait()
@@ -224,6 +242,16 @@ def _verified(header: dict[str, Any], stored: dict[str, Any]) -> Snapshot:
 
 def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.tobytes())
+
+
+def _failure_to_read(error: BaseException) -> str | None:
+    """What the system said, if the fault is not in the files. TensorStore passes on only that."""
+    for code in errno.errorcode.keys() - _OF_DAMAGE:
+        if os.strerror(code) in str(error):
+            return os.strerror(code)
+    if isinstance(error, OSError) and not isinstance(error, _MISPLACED):
+        return _brief(error)
+    return _failure_to_read(error.__cause__) if error.__cause__ else None
 
 
 def _brief(error: BaseException) -> str:

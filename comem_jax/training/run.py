@@ -145,6 +145,7 @@ class Run:
         }
 
     def write_results(self) -> None:
+        self.workdir.note_finished([stage["name"] for stage in self.stages])
         self.workdir.write_json("config.json", self.config.to_dict())
         self.workdir.write_json("results.json", self.results())
 
@@ -153,6 +154,7 @@ class Run:
         facts = {
             "config": self.config.to_dict(),
             "backbone": self.backbone.fingerprints,
+            "inputs": self.backbone.input_fingerprint,
             "stages": list(self.stages),
             "logged_lines": self.logged_lines,
         }
@@ -165,6 +167,11 @@ class Run:
             raise UserError(
                 f"The weights of backbone={self.backbone.name} are not those that this run was "
                 f"made with, from {facts['config']['backbone']}. Point to the original ones."
+            )
+        if facts.get("inputs") not in (None, self.backbone.input_fingerprint):
+            raise UserError(
+                f"The tokenizer or image processor of backbone={self.backbone.name} is not the one "
+                "that this run was made with. Point to the original folder."
             )
         self.trainer.restore(snapshot.part("trainer"))
         self.board.restore(snapshot.part("scores"))
@@ -212,21 +219,16 @@ class Run:
             logger.warning("This data was task %d too, and is now learned again.", same[-1])
         return repeated
 
-    def check_nothing_is_lost(self, marks: Sequence[Mark], tasks: Sequence[Task]) -> None:
-        """After falling back past a finished task, only that task may come next."""
-        if not marks or marks[-1].tasks <= len(self.stages):
+    def check_nothing_is_lost(self, tasks: Sequence[Task]) -> None:
+        """Where a finished task's checkpoint is damaged or gone, only that task may come next."""
+        lost = self.workdir.finished_stages()[len(self.stages) :]
+        if not lost or self.trainer.method.all_at_once or lost[:1] == [t.name for t in tasks[:1]]:
             return
-        lost = self.workdir.last_results().get("stages", [])[len(self.stages) :]
-        if (
-            lost
-            and not self.trainer.method.all_at_once
-            and lost[0] not in [task.name for task in tasks[:1]]
-        ):
-            raise UserError(
-                f"The checkpoint after {lost[0]!r} is damaged. Restore it; or learn that task "
-                "again; or go on without it, with "
-                f"`comem learn NEW_WORKDIR --start-from {self.workdir.path} --data ...`."
-            )
+        branch = f"`comem learn NEW_WORKDIR --start-from {self.workdir.path} --data ...`"
+        raise UserError(
+            f"The checkpoint after {lost[0]!r} is damaged or missing. Restore it; or learn that "
+            f"task again; or go on without it, with {branch if self.stages else 'a new workdir'}."
+        )
 
     def _write_report(self) -> None:
         if self.config.report:

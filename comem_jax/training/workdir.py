@@ -1,6 +1,7 @@
 """A run's folder, which may be local or in a bucket."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,9 +12,16 @@ from etils import epath
 
 from comem_jax import hosts
 from comem_jax.files import is_remote, read_json, write_whole
+from comem_jax.report.runs import read_results
 from comem_jax.training.buckets import BucketCheckpoints, reaching
 from comem_jax.training.checkpoints import Checkpoints, Mark
 from comem_jax.types import Snapshot, UserError
+
+logger = logging.getLogger(__name__)
+
+_FINISHED = "checkpoints/finished.json"
+_WRITTEN = """config.json results.json metrics.jsonl versions.json by_image.json variant.json
+    report.html plots""".split()  # noqa: SIM905
 
 
 class Workdir:
@@ -23,6 +31,8 @@ class Workdir:
         self.path = epath.Path(path) if self.remote else epath.Path(path).expanduser().resolve()
         kind = BucketCheckpoints if self.remote else Checkpoints
         self.checkpoints = kind(self.path / "checkpoints")
+        if not self.remote:  # a bucket's checkpoints are never replaced
+            self._finish_editing()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -38,6 +48,15 @@ class Workdir:
             ) from error
 
     @hosts.from_lead
+    def _finish_editing(self) -> None:
+        """A `forget` that was killed may have left a checkpoint under another name."""
+        if self.checkpoints.is_half_replaced():
+            with self.writing():
+                pass
+        if (self.checkpoints.folder / "forgetting").exists():
+            logger.warning("A `comem forget` on %s has not finished. Run it again.", self.path)
+
+    @hosts.from_lead
     def _take(self, held: ExitStack) -> None:
         if self.remote:
             with reaching(self.path):
@@ -51,13 +70,13 @@ class Workdir:
             raise UserError(
                 f"Another run is using {self.path}. Wait for it to end, or use another workdir."
             ) from error
+        self.checkpoints.finish_replacing()
 
     def _claim(self) -> None:
         """Other programs also keep a `config.json` beside a `checkpoints` folder."""
         if (mark := self.checkpoints.folder / "comem-run").exists():
             return
-        names = ("config.json", "results.json", "metrics.jsonl")
-        taken = [name for name in names if (self.path / name).exists()]
+        taken = [name for name in _WRITTEN if (self.path / name).exists()]
         if taken and not self.checkpoints.marks():
             raise UserError(f"{self.path} holds no run, but has a {taken[0]}. Use a new workdir.")
         self.checkpoints.folder.mkdir(parents=True, exist_ok=True)
@@ -72,11 +91,24 @@ class Workdir:
             raise UserError(f"{self.path} has no model after task {after}. It has: {finished}.")
         newest = self.checkpoints.load_newest(marks if after is None else [Mark(after)])
         assert newest is not None
+        if after is None and (lost := self.finished_stages()[newest[0].tasks :]):
+            logger.warning("The checkpoint after %r is lost, so the model is without it.", lost[0])
         return newest
 
+    def finished_stages(self) -> list[str]:
+        """The name of every stage that was ever finished here, even if its checkpoint is gone."""
+        noted = self.read_json(_FINISHED).get("stages")
+        lists = [noted if isinstance(noted, list) else [], self.last_results().get("stages", [])]
+        return max(lists, key=len)
+
+    def note_finished(self, stages: list[str]) -> None:
+        """Outlives `results.json`, which is rewritten for whichever checkpoint is in use."""
+        self.write_json(_FINISHED, {"stages": max(stages, self.finished_stages(), key=len)})
+
+    @hosts.from_lead
     def last_results(self) -> dict[str, Any]:
         """`results.json`, which may know of more than the newest whole checkpoint does."""
-        return self.read_json("results.json")
+        return read_results(self.path)
 
     @hosts.from_lead
     def read_json(self, name: str) -> dict[str, Any]:
