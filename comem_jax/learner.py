@@ -14,7 +14,7 @@ from scipy import special
 
 from comem_jax import backbones, hosts
 from comem_jax import config as configs
-from comem_jax.data.in_memory import Captioned, ImageLike, as_image_source
+from comem_jax.data.in_memory import ImageLike, as_image_source
 from comem_jax.data.pairs import Pairs
 from comem_jax.files import new_folder
 from comem_jax.report.runs import is_finished
@@ -103,10 +103,10 @@ class Learner:
 
     def learn(
         self,
-        data: PathLike | Captioned,
+        data: PathLike | intake.InMemory,
         *,
         name: str | None = None,
-        test: Captioned = (),
+        test: intake.InMemory = (),
         watch: Sequence[PathLike] = (),
     ) -> dict[str, Any]:
         """Learns one more task, scores every task whose data is still there, and saves.
@@ -114,10 +114,12 @@ class Learner:
         A task that was interrupted is resumed. One that has just been learned is not repeated.
 
         Args:
-            data: a task's folder or file, or rows of (image, caption or captions), of
-                (image, statement, True or False), or of (image, question, answer or answers).
+            data: a task's folder or file; a table with a file's columns, as a DataFrame, an Arrow
+                table, a Hugging Face dataset or a list of dicts; or rows of (image, caption or
+                captions), of (image, statement, True or False), or of (image, question, answer or
+                answers). An image is a path, bytes, a Pillow image or uint8 pixels.
             name: by default the folder's. A name that comes again is a new step of that domain.
-            test: held-out rows to score the task on, in place of the folder's.
+            test: a table or rows to score the task on, in place of the data's own.
             watch: evaluation-only sets, to be scored from now on beside `evaluate.watch`.
 
         Returns:
@@ -131,10 +133,12 @@ class Learner:
         """Learns the tasks that the config's `data` names, less those that are finished."""
         return self._learn(intake.rest_of_stream(self._run), ())
 
-    def evaluate(self, data: PathLike | Captioned, *, split: str = "test") -> dict[str, float]:
-        """All the scores of the data's kind, on a task's folder, one file, or rows as in `learn`.
+    def evaluate(
+        self, data: PathLike | intake.InMemory, *, split: str = "test"
+    ) -> dict[str, float]:
+        """All the scores of the data's kind, on a folder, a file, a table or rows, as in `learn`.
 
-        Data without splits is scored whole, unless this run has learned from it.
+        Data without splits is scored whole, unless this run has learned from that file.
         """
         examples = intake.examples_to_score(self._run, data, split)
         pairs = Pairs.encode(examples, self._run.encoder)

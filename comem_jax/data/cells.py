@@ -4,11 +4,17 @@ import re
 import sys
 from typing import Any
 
+from comem_jax.data import chats
+from comem_jax.data.images import SUFFIXES
 from comem_jax.data.reading import BadRecord, Reading
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import parse_json
 from comem_jax.types import ImageSource, Question, Scoring, Statement
 
+TEXT_KEYS = ("raw", "caption", "text")  # of a text that comes with facts about it
+_IMAGE_KEYS = ("path", "file_name", "filename", "url", "src")
+_IMAGE_END = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})([?#&]\S*)?$", re.IGNORECASE)
+_BETWEEN_IMAGES = re.compile(r"[,;|\n]")
 _TRUTHS = {
     **dict.fromkeys(("1", "1.0", "true", "yes"), True),
     **dict.fromkeys(("0", "0.0", "false", "no"), False),
@@ -17,10 +23,15 @@ _TRUTHS = {
 
 def texts_in(value: Any, what: str = "a caption") -> list[str]:
     """A caption, or a list of them, less the blank ones. "NA" and "null" are captions."""
+    if type(value) is str and value.isascii():  # as most are
+        return [text] if (text := value.strip()) else []
     texts = []
     for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, dict):  # a sentence with its tokens, as in Karpathy's files
-            item = next((item[key] for key in ("raw", "caption", "text") if key in item), item)
+        if isinstance(item, dict):  # a sentence with its tokens, or a turn of a chat
+            if key := next((key for key in TEXT_KEYS if key in item), None):
+                texts += texts_in(item[key], what)
+                continue
+            item = chats.reply_in(item) if chats.is_turn(item) else item
         if item is None or item != item:  # pandas writes NaN for a missing value
             continue
         if type(item) not in (str, int, float):
@@ -93,9 +104,23 @@ def answers_in(value: Any) -> tuple[str, ...]:
     return tuple(map(sys.intern, texts_in(list(map(spelled, items)), "an answer")))
 
 
+def looks_like_image(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_IMAGE_END.search(value.strip()[-2000:]))
+    return hasattr(value, "read_bytes")
+
+
+def images_in(value: Any) -> list[str | ImageSource | None]:
+    """An image, a list of them, or a gallery as shops write it: `a.jpg, b.jpg`."""
+    if type(value) is str and _BETWEEN_IMAGES.search(value):
+        gallery = [name for name in _BETWEEN_IMAGES.split(value) if name.strip()]
+        value = gallery if all(map(looks_like_image, gallery)) else value
+    return list(map(image_in, value)) if value and isinstance(value, list) else [image_in(value)]
+
+
 def image_in(value: Any) -> str | ImageSource | None:
-    if isinstance(value, dict) and "path" in value:  # as Hugging Face datasets writes an image
-        value = value["path"]
+    if isinstance(value, dict):  # as Hugging Face datasets and web APIs write an image
+        value = next((value[key] for key in _IMAGE_KEYS if key in value), value)
     if type(value) in (str, int):
         return _whole(str(value).strip()) or None
     if value is None or value != value or value == []:

@@ -11,7 +11,8 @@ from comem_jax.types import AnnotatedCaption
 
 # In order of preference, and without case, spaces or punctuation: "File Name" is "filename".
 IMAGE_NAMES = """image filepath filename imagepath imagefile imagename image.*filename .+filename
-    imgpath img path file filenames images photo picture jpg png imageid""".split()  # noqa: SIM905
+    imgpath img path file filenames images photo picture jpg png imageid
+    webp""".split()  # noqa: SIM905
 CAPTION_NAMES = """caption captions text texts sentences sentence caption\\d+ text\\d+
     sentence\\d+ raw title description comment alttext alt prompt txt""".split()  # noqa: SIM905
 _NAMES = {
@@ -36,6 +37,7 @@ _SETTINGS = {
     **dict.fromkeys(("caption", "question", "positive", "statement"), "caption_column"),
     **dict.fromkeys(("answer", "label"), "label_column"),
 }
+_SHOWN = 100  # names in a message
 _OPTIONAL = {
     "split": ("split",),
     "triplets": ("triplets",),
@@ -102,6 +104,11 @@ def captions_in(
     return tuple(captions)
 
 
+def named(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """The `names` that match one of `patterns`, in the order of the patterns."""
+    return [name for p in patterns for name in names if re.fullmatch(p, plain_name(name))]
+
+
 def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
@@ -125,11 +132,12 @@ def _choose(names: Sequence[str], role: str, options: ReadOptions) -> tuple[tupl
     setting = _SETTINGS.get(role)
     wanted = getattr(options, setting) if setting else ""
     listed = [wanted] if wanted in names else filter(None, wanted.split(","))
-    named = "|".join(re.escape(plain_name(name)) for name in listed)
-    patterns = [named] if wanted else _NAMES[role]
+    given = "|".join(re.escape(plain_name(name)) for name in listed)
+    patterns = [given] if wanted else _NAMES[role]
     matches = [[n for n in names if re.fullmatch(p, plain_name(n))] for p in patterns]
     if not (found := list(filter(None, matches))):
-        shown = ", ".join(map(brief, names[:20])) or "none"
+        shown = ", ".join(map(brief, names[:_SHOWN])) or "none"
+        shown += f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)
         missing = f"no column {wanted!r}" if wanted else f"no {role} column"
         fix = f"Name the one with data.{setting}." if setting else f"Call it {role!r}."
         if role == "caption" and not wanted:

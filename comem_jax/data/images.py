@@ -5,6 +5,8 @@ import io
 import stat
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +19,14 @@ MAX_ASPECT = 1000  # resizing the shorter side of a thinner image would exhaust 
 MAX_BYTES = 500_000_000
 
 # A list, since Pillow would hand some of its other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif"),
+    *(".heic", ".heif", ".hif"),
+)
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_BITS_PER_SAMPLE = 258  # a TIFF tag
+_NEARLY_BLACK = 1 / 15  # of white, which takes in 12-bit values in a 16-bit file
 
 
 class BadImage(UserError):
@@ -74,6 +82,7 @@ def decode_bytes(content: bytes, source: object, draft: bool = False) -> Image.I
     too_large = f"more than the limit of {MAX_PIXELS:,} pixels"
     if not content:
         raise BadImage(source, "empty")
+    lacks_plugin = content[4:8] == b"ftyp" and content[8:12] in _HEIF_BRANDS and not _opens_heif()
     try:
         Image.init()
         image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
@@ -88,7 +97,8 @@ def decode_bytes(content: bytes, source: object, draft: bool = False) -> Image.I
     except Image.DecompressionBombError as error:
         raise BadImage(source, too_large) from error
     except Image.UnidentifiedImageError as error:
-        raise BadImage(source, "not an image") from error
+        needs = "HEIC needs pip install 'comem-jax[heic]'; or else convert it to JPEG"
+        raise BadImage(source, needs if lacks_plugin else "not an image") from error
     except (BadImage, MemoryError):
         raise
     except Exception as error:  # each decoder fails in its own way
@@ -97,11 +107,12 @@ def decode_bytes(content: bytes, source: object, draft: bool = False) -> Image.I
 
 def as_viewed(image: Image.Image) -> Image.Image:
     """Upright, in 8-bit sRGB, with any transparency over white."""
+    white = _white(image)
     with suppress(Exception):  # viewers ignore a damaged EXIF block too
         image = ImageOps.exif_transpose(image)
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
-        image = _in_eight_bits(image)
+        image = _in_eight_bits(image, white)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     colours = image.convert({"LA": "L", "L": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
     if profile:
@@ -116,10 +127,31 @@ def as_viewed(image: Image.Image) -> Image.Image:
     return viewed
 
 
-def _in_eight_bits(image: Image.Image) -> Image.Image:
+def is_nearly_black(image: Image.Image) -> bool:
+    """Whether an image of more than 8 bits, as it was opened, uses little of its range."""
+    return image.mode[0] in "IF" and np.asarray(image).max() < _NEARLY_BLACK * _white(image)
+
+
+def _white(image: Image.Image) -> int:
+    """The value of white in an image of more than 8 bits. Pillow widens 12 to 16 unscaled."""
+    if image.mode == "F":
+        return 1
+    return 4095 if getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,) else 65535
+
+
+@cache
+def _opens_heif() -> bool:
+    """Has Pillow open HEIC, by either build of one plugin, and says whether there is one."""
+    for plugin in ("pillow_heif", "pi_heif"):
+        with suppress(ImportError):
+            import_module(plugin).register_heif_opener()
+            return True
+    return False
+
+
+def _in_eight_bits(image: Image.Image, white: int) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
     grey = Image.fromarray(np.rint(np.nan_to_num(values / white).clip(0, 1) * 255).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))

@@ -1,8 +1,9 @@
-"""Examples from Python objects."""
+"""Examples from Python objects: rows of an image and its texts, and tables."""
 
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,28 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from comem_jax.data.frames import Held, Table, records_by_split
 from comem_jax.data.images import BadImage, as_viewed
-from comem_jax.types import Example, ImageSource, Question, Statement, UserError, kind_of
+from comem_jax.data.locating import ImageLocator, Place
+from comem_jax.data.reading import Reading, ReadOptions
+from comem_jax.data.records import record_rows
+from comem_jax.data.splits import SPLITS
+from comem_jax.types import (
+    Example,
+    ImageSource,
+    Origin,
+    Question,
+    Statement,
+    Task,
+    UserError,
+    kind_of,
+)
 
-ImageLike = str | os.PathLike | Image.Image | np.ndarray
+ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
 _Texts = str | Sequence[str]
 Captioned = Iterable[tuple[ImageLike, _Texts] | tuple[ImageLike, str, bool | _Texts]]
+
+_TABLE = Path("The table")  # in a message, where a file's path would be
 
 
 @dataclass(frozen=True)
@@ -26,11 +43,16 @@ class EncodedImage:
     def read_bytes(self) -> bytes:
         return self.content
 
+    def __str__(self) -> str:
+        return self.name
+
 
 def as_image_source(image: ImageLike) -> ImageSource:
-    """A path, a Pillow image, or uint8 pixels [H, W] or [H, W, 3 or 4]."""
+    """A path, a file's bytes, a Pillow image, or uint8 pixels [H, W] or [H, W, 3 or 4]."""
     if isinstance(image, str | os.PathLike):
         return Path(image).expanduser()
+    if isinstance(image, bytes):
+        return EncodedImage(image)
     if isinstance(image, np.ndarray):
         if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,), (4,)):
             raise UserError(
@@ -39,7 +61,7 @@ def as_image_source(image: ImageLike) -> ImageSource:
         image = Image.fromarray(image)
     if not isinstance(image, Image.Image):
         raise UserError(
-            f"An image is a path, a Pillow image or an array, not {type(image).__name__}."
+            f"An image is a path, bytes, a Pillow image or an array, not {type(image).__name__}."
         )
     buffer = io.BytesIO()
     try:
@@ -69,6 +91,91 @@ def as_examples(rows: Captioned) -> list[Example]:
             )
         merged.setdefault(as_image_source(row[0]), []).extend(texts)
     return [Example(image, tuple(texts)) for image, texts in merged.items()]
+
+
+def table_task(
+    table: Table, options: ReadOptions | None = None, name: str = "the table", whole: bool = False
+) -> Task:
+    """The task in a table, by the column rules of a file. No image is screened.
+
+    It has the splits that the table gives, and no others: a table has no path by which a later
+    call could know it again, and keep the trained images out of a score.
+
+    Args:
+        table: anything for which `frames.is_table` holds.
+        whole: a table without held-out rows is all of each split.
+    """
+    reading, skipped = Reading(options or ReadOptions()), list[str]()
+    found = defaultdict[str, dict[ImageSource, list[str]]](dict)
+    for split, rows in _table_rows(table, reading, skipped).items():
+        files = _files([image for image in rows if isinstance(image, str)], split, reading)
+        for image, texts in rows.items():
+            source = files[image] if isinstance(image, str) else image
+            found[split].setdefault(source, []).extend(texts)
+    if not found:
+        first = f" {skipped[0]}." if skipped else ""
+        raise UserError(f"The table has no image with a caption.{first} Is it the right data?")
+    if found["train"] and found[""]:
+        reading.note(f"Images that are in no split are left out: {len(found['']):,}.")
+    given = found["train"] or found[""]
+    found["train"] = {
+        i: t for i, t in given.items() if not (i in found["val"] or i in found["test"])
+    }
+    if both := len(given) - len(found["train"]):
+        reading.note(f"Images that are also held out are not trained on: {both:,}.")
+    train, val, test = ([Example(i, tuple(t)) for i, t in found[s].items()] for s in SPLITS)
+    if whole and not (val or test):
+        val = test = train
+    elif val and not test:
+        reading.note("It has no test split, so val serves as both.")
+    dropped = (f"{reason}: {count:,}." for reason, count in (+reading.dropped).items())
+    origin = Origin("table", (*reading.notes, *dropped), tuple(skipped))
+    return Task(name, train, val, test or val, origin=origin)
+
+
+def _table_rows(
+    table: Table, reading: Reading, skipped: list[str]
+) -> Mapping[str, Mapping[str | ImageSource, list[str]]]:
+    """The texts by split and image. A row that cannot be used is added to `skipped`."""
+    rows = defaultdict[str, dict[str | ImageSource, list[str]]](dict)
+    held: dict[bytes, ImageSource] = {}  # so that rows with equal images are merged
+    kinds: dict[str, str] = {}
+    for split, records in records_by_split(table):
+        for row in record_rows(_placed(records, split), _TABLE, reading):
+            image, place = row.image, f"{_TABLE}, {row.place}"
+            if image is None or not row.captions:
+                skipped.append(f"{place}: no {row.lacks if image else 'image'}")
+                continue
+            kinds.setdefault(row.kind, f"{row.place} is {row.kind} data")
+            if len(kinds) > 1:
+                raise UserError(f"{_TABLE}: {', but '.join(kinds.values())}. Make two tasks.")
+            if isinstance(image, Held):
+                try:
+                    content = as_image_source(image.value).read_bytes()
+                except BadImage:
+                    skipped.append(f"{place}: truncated or damaged")
+                    continue
+                image = held.setdefault(content, EncodedImage(content, place))
+            rows[row.split or split].setdefault(image, []).extend(row.captions)
+    return rows
+
+
+def _placed(records: Iterable[Any], split: str) -> Iterator[tuple[str, Any]]:
+    return ((f"{split} row {index}".lstrip(), record) for index, record in enumerate(records))
+
+
+def _files(names: Sequence[str], split: str, reading: Reading) -> dict[str, ImageSource]:
+    """Paths start from data.images, or else from the working folder, which is not searched."""
+    folder = Path(reading.options.images).expanduser().absolute()
+    # Path.expanduser would refuse a name such as "~1.jpg".
+    paths = [n if "://" in n else os.path.normpath(os.path.expanduser(n)) for n in names]  # noqa: PTH111
+    located = {}
+    if reading.options.images:
+        located = ImageLocator(folder, reading).locate(folder / _TABLE, split, paths)
+    return {
+        name: located.get(path) or Place(folder).image(path)
+        for name, path in zip(names, paths, strict=True)
+    }
 
 
 def _texts(row: Any, index: int) -> list[str]:

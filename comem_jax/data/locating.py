@@ -1,11 +1,13 @@
 """Finds the folder that a manifest's image names start from."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from comem_jax.data.file_names import is_address, spellings, tails
 from comem_jax.data.folders import subfolders
 from comem_jax.data.images import SUFFIXES, ImageFile
 from comem_jax.data.reading import Reading, refusal
@@ -25,13 +27,17 @@ class Place(NamedTuple):
 
     def image(self, name: str) -> ImageFile:
         name = name.removeprefix(self.prefix)
-        return ImageFile(name, self.folder, name + self.suffix)
+        file, *others = spellings(name + self.suffix)
+        if others and not self._has(file) and (found := next(filter(self._has, others), None)):
+            name, file = name.partition("?")[0], found
+        return ImageFile(name, self.folder, file)
 
     def holds(self, name: str) -> bool:
-        try:
-            return Path(self.image(name)).is_file()
-        except OSError:  # too long to be a path
-            return False
+        return self._has(self.image(name).file)
+
+    def _has(self, file: str) -> bool:
+        # Unlike a Path, this takes any text, however long.
+        return os.path.isfile(os.path.join(self.folder, file))  # noqa: PTH113, PTH118
 
 
 class ImageLocator:
@@ -46,7 +52,20 @@ class ImageLocator:
 
     def locate(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
         """The file for each of `names`, which use "/". Empty if none of them is anywhere."""
-        if not (place := self._place(manifest, split, _sample(names))):
+        addresses = list(filter(is_address, names))
+        if not addresses:
+            return self._files(manifest, split, names)
+        files = self._files(manifest, split, [name for name in names if not is_address(name)])
+        for paths in tails(addresses):
+            if found := self._files(manifest, split, list(paths.values())):
+                self.reading.note("Addresses are matched to files by name. None is downloaded.")
+                files |= {address: found[path] for address, path in paths.items()}
+                break
+        missing = Place(manifest.parent).image
+        return files and {name: files.get(name) or missing(name) for name in names}
+
+    def _files(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
+        if not (names and (place := self._place(manifest, split, _sample(names)))):
             return {}
         files = {name: place.image(name) for name in names}
         found, rest = list(filter(place.holds, _sample(names))), names
@@ -92,7 +111,8 @@ class ImageLocator:
 
         if self._given:
             yield from within(self._given, self._below_given)
-        yield [Place(beside / word) for word in SPLIT_WORDS if SPLIT_WORDS[word] == split]
+        if not name.startswith("/"):  # or it would be found from any folder at all
+            yield [Place(beside / word) for word in SPLIT_WORDS if SPLIT_WORDS[word] == split]
         yield [Place(beside)]
         yield from within([self.home], self._below_home)
         yield from ([Place(self.home, prefix)] for prefix in prefixes[:-1])

@@ -2,21 +2,23 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data import cells
+from comem_jax.data import cells, reshaping
 from comem_jax.data.columns import Columns, captions_in, find_columns, plain_name
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, Row, refusal
 from comem_jax.types import Scoring, Statement
 
 Record = Mapping[str, Any]
+INFERRED = "inferred"  # a key of `Reading.shared`, once a table has needed more than its names
 
 
 def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading) -> Iterator[Row]:
     """The rows of `records`, each given after its place in the file `path`."""
     keys: tuple[str, ...] | None = None
-    for place, record in records:
+    for place, record in _plain(iter(records), path, reading):
         try:
             if not isinstance(record, Mapping):
                 raise NoColumns('not a record such as {"image": "x.jpg", "caption": "a cat"}.')
@@ -38,6 +40,30 @@ def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading
             # Earlier records had the columns, so this one merely lacks a value.
             image = str(record.get(columns.image, "")) or None
             yield Row(image, (), place, lacks=" or ".join(columns.roles))
+
+
+def _plain(
+    records: Iterator[tuple[str, Any]], path: Path, reading: Reading
+) -> Iterator[tuple[str, Any]]:
+    """The records as they are, if the first has the columns; else `reshaped`."""
+    start = list(islice(records, 1))
+    if not start or not isinstance(start[0][1], Mapping) or has_columns(start[0][1], reading):
+        return chain(start, records)
+    start += islice(records, reshaping.SAMPLE)
+    try:
+        shape = reshaping.find_shape([record for _, record in start], reading.options)
+    except BadRecord as error:
+        raise refusal(path, start[0][0], error) from error
+    reading.shared[INFERRED] = True
+    return reshaping.reshaped(chain(start, records), shape, reading)
+
+
+def has_columns(names: Iterable[str], reading: Reading) -> bool:
+    """Whether `names` include an image's and a text's, even if they then clash."""
+    try:
+        return bool(find_columns(tuple(names), reading.options))
+    except BadRecord as error:
+        return not isinstance(error, NoColumns)
 
 
 def _first_way(ways: Sequence[Columns], record: Record, reading: Reading) -> Columns:
@@ -74,9 +100,9 @@ def _rows(columns: Columns, record: Record, place: str, reading: Reading) -> Ite
     if (texts := _texts(columns, record, reading)) is None:
         return
     split = cells.split_named(record[name]) if (name := columns.optional.get("split")) else ""
-    images, lacks = record[columns.image], " or ".join(columns.roles)
-    for image in images if images and isinstance(images, list) else [images]:
-        yield Row(cells.image_in(image), texts, place, split, lacks)
+    lacks = "" if texts else " or ".join(columns.roles)
+    for image in cells.images_in(record[columns.image]):
+        yield Row(image, texts, place, split, lacks)
 
 
 def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[str, ...] | None:

@@ -1,34 +1,49 @@
 """Text and JSON as people save them, within limits that make a wrong file a quick refusal."""
 
+import gzip
+import io
 import json
+import logging
 import re
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import chardet
 import numpy as np
 
-from comem_jax.data.reading import BadRecord, refusal
+from comem_jax.data.packed import is_gzipped, open_bytes
+from comem_jax.data.reading import BadRecord, Reading, refusal
+
+logger = logging.getLogger(__name__)
 
 MAX_LINE = 1_000_000  # characters
 MAX_NESTING = 32
 
-_CHUNK = 1 << 20
-_NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding, as in data.encoding=gb18030."
-# Bytes that are not UTF-8 arrive as surrogates. Western text has no four in a row.
-_NOT_WESTERN = re.compile("[^\0-\x7f\udc80-\udcff]|[\udc80-\udcff]{4}")
+_BLOCK = 65536  # bytes
+# With more code pages to choose from, a few Western accents would be taken for another script.
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252"
+_MOST_WARNINGS = 3  # for a task, which may have a text file for each image
+_NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1250."
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
-def read_lines(path: Path, encoding: str = "", limit: int = MAX_LINE) -> Iterator[str]:
-    """Each line, with "\\n" for any line ending. `limit` is in characters; -1 for none."""
+def read_lines(path: Path, reading: Reading | str = "", limit: int = MAX_LINE) -> Iterator[str]:
+    """Each line, with "\\n" for any line ending.
+
+    Args:
+        reading: that of the file's task, which takes any warning; or else only data.encoding.
+        limit: of a line, in characters; -1 for none.
+    """
+    encoding = reading if isinstance(reading, str) else reading.options.encoding
     try:
-        encoding = encoding or _encoding_of(path)
-        with path.open(encoding=encoding) as file:
+        encoding = encoding or _encoding_of(path, reading)
+        with open_bytes(path) as content, io.TextIOWrapper(content, encoding) as file:
             read = partial(file.readline, limit + 1 if limit > 0 else -1)
             for number, line in enumerate(iter(read, ""), start=1):
-                if 0 < limit < len(line.rstrip("\n")):
+                if 0 < limit < len(line) and not line.endswith("\n"):
                     cause = f"longer than the limit of {limit:,} characters. Is it the right file?"
                     raise refusal(path, f"line {number}", cause)
                 yield line.removeprefix("\ufeff")  # files that were joined have one in each part
@@ -38,20 +53,16 @@ def read_lines(path: Path, encoding: str = "", limit: int = MAX_LINE) -> Iterato
         raise refusal(path, "", f"is not {encoding} text. {_NAME_THE_ENCODING}") from error
 
 
-def filled_lines(path: Path, encoding: str = "") -> Iterator[tuple[str, str]]:
+def filled_lines(path: Path, reading: Reading | str = "") -> Iterator[tuple[str, str]]:
     """The lines that are not blank, stripped, each after its place in the file."""
-    for number, line in enumerate(read_lines(path, encoding), start=1):
+    for number, line in enumerate(read_lines(path, reading), start=1):
         if line := line.strip():
             yield f"line {number}", line
 
 
-def read_text(path: Path, encoding: str = "") -> str:
-    return "".join(read_lines(path, encoding, limit=-1))
-
-
-def read_json(path: Path, encoding: str = "") -> Any:
+def read_json(path: Path, reading: Reading | str = "") -> Any:
     try:
-        return parse_json(read_text(path, encoding))
+        return parse_json("".join(read_lines(path, reading, limit=-1)))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise refusal(path, place, f"not JSON ({error.msg}). Fix it, or fetch it again.") from error
@@ -71,10 +82,10 @@ def parse_json(text: str) -> Any:
 def peek(path: Path, at_end: bool = False) -> str:
     """The ASCII in the first or last 64 KB, to recognise a format by. Any encoding will do."""
     try:
-        with path.open("rb") as file:
-            file.seek(max(path.stat().st_size - 65536, 0) if at_end else 0)
-            return file.read(65536).decode("ascii", "ignore").replace("\0", "").lstrip()
-    except OSError:
+        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
+            file.seek(max(path.stat().st_size - _BLOCK, 0) if at_end else 0)
+            return file.read(_BLOCK).decode("ascii", "ignore").replace("\0", "").lstrip()
+    except (OSError, EOFError, zlib.error):
         return ""
 
 
@@ -83,21 +94,36 @@ def keys_in(path: Path) -> set[str]:
     return set(re.findall(r'"(\w+)"\s*:', peek(path))) if path.suffix.lower() == ".json" else set()
 
 
-def _encoding_of(path: Path) -> str:
-    """UTF-8 or 16, or else Windows-1252 as Excel writes it. Any other would be a guess."""
-    with path.open("rb") as start:
-        encoding = json.detect_encoding(start.read(4))
-    if encoding != "utf-8":
-        return encoding
-    is_western, stray_line, lines = True, 0, 1
-    with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        for chunk in iter(partial(file.read, _CHUNK), ""):
-            if not chunk.isascii():
-                if not stray_line and (stray := re.search("[\udc80-\udcff]", chunk)):
-                    stray_line = lines + chunk.count("\n", 0, stray.start())
-                is_western = is_western and not _NOT_WESTERN.search(chunk)
-            lines += chunk.count("\n")
-    if stray_line and not is_western:
-        cause = f"not UTF-8, and the file is not all Windows-1252 either. {_NAME_THE_ENCODING}"
-        raise refusal(path, f"line {stray_line}", cause)
-    return "cp1252" if stray_line else "utf-8"
+def _encoding_of(path: Path, reading: Reading | str) -> str:
+    """The encoding that chardet finds in a sample, with a warning unless it is Unicode."""
+    sample = _sample(path)
+    found = chardet.detect(sample, include_encodings=_ENCODINGS.split(), compat_names=False)
+    if found["encoding"] == "cp1252":
+        _warn(path, sample.decode("cp1252", "replace"), reading)
+    return found["encoding"] or "utf-8"  # it names none for text with many control characters
+
+
+def _sample(path: Path) -> bytes:
+    """The first block with more than ASCII in it, as a table's first accent may come late."""
+    with open_bytes(path) as file:
+        block = first = file.read(_BLOCK)
+        while block and block.isascii():
+            block = file.read(_BLOCK)
+        return block + file.readline(_BLOCK) if block else first[:1024]
+
+
+def _warn(path: Path, text: str, reading: Reading | str) -> None:
+    """It shows the longest cell that has such a letter, which is likely to be a caption."""
+    cell = max(
+        (c for c in re.split(r'[\r\n\t,;|"<>]', text) if not c.isascii()), key=len, default=""
+    )
+    start = max(next((n for n, letter in enumerate(cell) if not letter.isascii()), 0) - 40, 0)
+    warning = (
+        f"{path} is not Unicode, so it is read as Windows-1252: {cell[start : start + 80]!r}. If "
+        "that looks wrong, name its encoding, as in data.encoding=cp1250."
+    )
+    if isinstance(reading, str):
+        logger.warning("%s", warning)
+        return
+    (files := reading.shared.setdefault("not unicode", set())).add(path)
+    reading.note(warning if len(files) <= _MOST_WARNINGS else "More files are not Unicode.")

@@ -10,7 +10,8 @@ from comem_jax import concepts
 from comem_jax.backbones import text_coverage
 from comem_jax.data import benchmarks, sources
 from comem_jax.data.arranging import ArrangedStream
-from comem_jax.data.in_memory import Captioned, as_examples
+from comem_jax.data.frames import Table, is_table, rewound
+from comem_jax.data.in_memory import Captioned, as_examples, table_task
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import admitted, unfit_to_learn
 from comem_jax.data.splits import SPLITS
@@ -22,21 +23,28 @@ from comem_jax.types import Example, Task, UserError, kind_of
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike
+InMemory = Captioned | Table
 
 
-def task_to_learn(run: Run, data: PathLike | Captioned, name: str | None, test: Captioned) -> Task:
-    options, held_out = sources.read_options(run.config.data), as_examples(test)
+def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: InMemory) -> Task:
+    options = sources.read_options(run.config.data)
+    tests = _in_memory(test, options, "the test rows", whole=True)
+    held_out = tests.test
     if isinstance(data, str | os.PathLike):
         task = read_task(Path(data), replace(options, held_out_share=0) if held_out else options)
     else:
-        task = Task(f"task {len(run.stages) + 1}", as_examples(data), [], [])
+        task = _in_memory(data, options, f"task {len(run.stages) + 1}", whole=False)
     if held_out and task.train and kind_of(held_out) != task.kind:
         raise UserError(
             f"The data makes a {task.kind} task, and the test rows a {kind_of(held_out)} one. "
             "Give both in one form."
         )
     if held_out:
-        task = replace(task, val=held_out, test=held_out, unseen=(), source={})
+        origin = task.origin._replace(
+            notes=tuple(dict.fromkeys(task.origin.notes + tests.origin.notes)),
+            skipped=task.origin.skipped + tests.origin.skipped,
+        )
+        task = replace(task, val=held_out, test=held_out, unseen=(), source={}, origin=origin)
     task = replace(task, name=str(name or task.name))
     return _trainable(run, admitted(task, options.max_skipped_share))
 
@@ -76,7 +84,7 @@ def sets_to_watch(run: Run, extra: Sequence[PathLike]) -> list[Task]:
     return [admitted(task, options.max_skipped_share, sources.HELD_OUT) for task in tasks]
 
 
-def examples_to_score(run: Run, data: PathLike | Captioned, split: str) -> Sequence[Example]:
+def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Sequence[Example]:
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from: {', '.join(SPLITS)}.")
     options = sources.read_options(run.config.data)
@@ -90,10 +98,17 @@ def examples_to_score(run: Run, data: PathLike | Captioned, split: str) -> Seque
         if split != "train":
             task = _less_trained_images(run, path, task, split)
     else:
-        task = Task("the rows", rows := as_examples(data), rows, rows)
+        task = _in_memory(data, options, "the rows", whole=True)
     if not (examples := getattr(admitted(task, options.max_skipped_share, [split]), split)):
         raise UserError(f"There are no {split} examples to score. Choose another split, or a file.")
     return examples
+
+
+def _in_memory(data: InMemory, options: ReadOptions, name: str, whole: bool) -> Task:
+    if is_table(data := rewound(data)):
+        return table_task(data, options, name, whole)
+    rows = as_examples(data)
+    return Task(name, rows, rows if whole else [], rows if whole else [])
 
 
 def _less_trained_images(run: Run, path: Path, task: Task, split: str) -> Task:

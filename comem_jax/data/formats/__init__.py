@@ -14,6 +14,7 @@ from comem_jax.data.formats.sidecar import SIDECAR
 from comem_jax.data.formats.vl_checklist import VL_CHECKLIST
 from comem_jax.data.formats.vqa import VQA, VQACL
 from comem_jax.data.formats.webdataset import WEBDATASET
+from comem_jax.data.formats.workbook import WORKBOOK
 from comem_jax.data.reading import Format
 
 # A dataset's own layouts, of which the first to claim a file reads the task.
@@ -36,6 +37,7 @@ _TABLES = {
     "parquet": PARQUET,
     "csv": CSV,
     "json": JSON,
+    "xlsx": WORKBOOK,
 }
 # These count only where no table has captions, as archives and label files look the same.
 _CONTAINERS = {"webdataset": WEBDATASET, "sidecar": SIDECAR}

@@ -47,7 +47,7 @@ def read_clove(path: Path, reading: Reading) -> Iterator[Row]:
         split = "" if named_split else SPLIT_WORDS.get(str(record.get("set_name")), "")
         return Row(image, asked, place, split, lacks="question or answer")
 
-    records = _records(read_json(path, reading.options.encoding))
+    records = _records(read_json(path, reading))
     return filter(None, each_record(records, "", path, row))
 
 

@@ -11,7 +11,7 @@ from comem_jax.data.text_files import peek, read_json
 
 
 def read_coco(path: Path, reading: Reading) -> Iterator[Row]:
-    document = read_json(path, reading.options.encoding)
+    document = read_json(path, reading)
     if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
         return read_json_file(path, reading)  # plain records with COCO's column names
     files = dict(
@@ -33,7 +33,7 @@ def read_karpathy(path: Path, reading: Reading) -> Iterator[Row]:
         captions = tuple(texts_in(image["sentences"]))
         return Row(name or None, captions, place, split_named(image.get("split")))
 
-    return each_record(read_json(path, reading.options.encoding), "images", path, row)
+    return each_record(read_json(path, reading), "images", path, row)
 
 
 def read_redcaps(path: Path, reading: Reading) -> Iterator[Row]:
@@ -41,7 +41,7 @@ def read_redcaps(path: Path, reading: Reading) -> Iterator[Row]:
         name = f"images/{post['subreddit']}/{post['image_id']}.jpg"
         return Row(name, tuple(texts_in(post["caption"])), place)
 
-    return each_record(read_json(path, reading.options.encoding), "annotations", path, row)
+    return each_record(read_json(path, reading), "annotations", path, row)
 
 
 def _has_keys(*keys: str) -> Callable[[Path], bool]:

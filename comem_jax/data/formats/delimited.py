@@ -5,14 +5,18 @@ import csv
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from comem_jax.data.columns import find_columns
+from comem_jax.data.cells import TEXT_KEYS
+from comem_jax.data.columns import Columns, find_columns
 from comem_jax.data.images import SUFFIXES
+from comem_jax.data.packed import unpacked
 from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, ReadOptions, Row, refusal
 from comem_jax.data.records import record_rows
+from comem_jax.data.reshaping import SAMPLE, find_shape
 from comem_jax.data.text_files import MAX_LINE, parse_json, peek, read_lines
 
 _DELIMITERS = "\t,;|"
@@ -25,40 +29,62 @@ class _Header(NamedTuple):
     lines: int  # up to and including it
     delimiter: str
     names: list[str]
+    ways: tuple[Columns, ...] = ()  # none if its names alone do not say what the columns hold
 
 
 def read_delimited(path: Path, reading: Reading) -> Iterator[Row]:
-    lines = read_lines(path, reading.options.encoding)
-    start = list(islice(lines, _TITLE_LINES))
-    header = _find_header(start, path, reading.options)
-    cells = _cells(chain(start[header.lines :], lines), header, path)
-    return record_rows(_records(cells, header, path, reading.options), path, reading)
+    return table_rows(read_lines(path, reading), path, reading)
 
 
-def _find_header(lines: list[str], path: Path, options: ReadOptions) -> _Header:
-    tried = []
-    for number, line in enumerate(lines, start=1):
+def table_rows(
+    lines: Iterator[str], path: Path, reading: Reading, sheet: str = ""
+) -> Iterator[Row]:
+    """The rows in the `lines` of a file, or of a workbook's `sheet`, whose cells never spill."""
+    start, unit = list(islice(lines, SAMPLE)), f"sheet {sheet!r}, row" if sheet else "line"
+    header = _find_header(start, path, reading.options, unit)
+    cells = _cells(chain(start[header.lines :], lines), header, path, unit)
+    return record_rows(_records(cells, header, path, reading, not sheet), path, reading)
+
+
+def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) -> _Header:
+    tried: list[tuple[_Header, BadRecord]] = []
+    for number, line in enumerate(lines[:_TITLE_LINES], start=1):
         for delimiter in _DELIMITERS:
-            names = [name.strip() for name in next(_reader([line], delimiter, strict=False), [])]
+            header = _Header(number, delimiter, [name.strip() for name in _split(line, delimiter)])
             try:
-                columns, *_ = find_columns(tuple(names), options)
+                ways = find_columns(tuple(header.names), options)
             except BadRecord as error:
-                tried.append((sum(map(bool, names)), -number, error))
+                tried.append((header, error))
                 continue
-            if columns.image not in columns.texts:
-                return _Header(number, delimiter, names)
+            if ways[0].image not in ways[0].texts:
+                return header._replace(ways=ways)
         if row := re.match(rf'"?[^"\t,;|]+(?:{_IMAGE})"?([\t,;|])', line, re.IGNORECASE):
-            two_columns = len(next(_reader([line], row[1], strict=False))) == 2
-            if two_columns and not "".join(lines[: number - 1]).strip():
-                return _Header(number - 1, row[1], ["image", "caption"])
+            if len(_split(line, row[1])) == 2 and not "".join(lines[: number - 1]).strip():
+                names = ["image", "caption"]
+                return _Header(number - 1, row[1], names, find_columns(tuple(names), options))
             # Rows have begun, so the header can only have been one of the lines above.
-            tried = [attempt for attempt in tried if -attempt[1] < number] or tried
+            tried = [attempt for attempt in tried if attempt[0].lines < number] or tried
             break
     if not any(map(str.strip, lines)):
         raise refusal(path, "", NoColumns("is empty. Give it the columns image and caption."))
-    same = (0, -1, BadRecord("has one column for both the images and the captions. Name two."))
-    _, negated_number, cause = max(tried, key=lambda attempt: attempt[:2], default=same)
-    raise refusal(path, f"line {-negated_number}", cause)
+    if not tried:
+        cause = "has one column for both the images and the captions. Name two."
+        raise refusal(path, f"{unit} 1", cause)
+    tried.sort(key=lambda attempt: -sum(map(bool, attempt[0].names)))
+    for header, fault in sorted(tried[:_TITLE_LINES], key=lambda attempt: attempt[0].lines):
+        rows = _reader(lines[header.lines :], header.delimiter, strict=False)
+        with suppress(BadRecord, csv.Error):
+            find_shape([dict(zip(header.names, row, strict=False)) for row in rows], options)
+            if isinstance(fault, NoColumns) and len(header.names) > 1:
+                return header
+    raise refusal(path, f"{unit} {tried[0][0].lines}", tried[0][1])
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(_reader([line], delimiter, strict=False), [])
+    except csv.Error:  # a sheet's row has a line break, and this is not its delimiter
+        return []
 
 
 def _reader(lines: Any, delimiter: str, strict: bool = True) -> Any:
@@ -67,7 +93,7 @@ def _reader(lines: Any, delimiter: str, strict: bool = True) -> Any:
 
 
 def _cells(
-    lines: Iterator[str], header: _Header, path: Path
+    lines: Iterator[str], header: _Header, path: Path, unit: str
 ) -> Iterator[tuple[str, list[str], str]]:
     """Each record's place, its cells, and the text that they came from."""
     taken: list[str] = []
@@ -94,7 +120,7 @@ def _cells(
             inside = [line for cell in cells if "\n" in cell for line in cell.split("\n")]
             if any(header.delimiter in line and another_row.search(line) for line in inside):
                 raise _open_quote(path, number)
-        yield f"line {number}", cells, taken[-1]
+        yield f"{unit} {number}", cells, taken[-1]
         number += len(taken)
         taken.clear()
 
@@ -109,28 +135,51 @@ def _with_bare_quotes(line: str, delimiter: str) -> list[str]:
 
 
 def _records(
-    rows: Iterator[tuple[str, list[str], str]], header: _Header, path: Path, options: ReadOptions
+    rows: Iterator[tuple[str, list[str], str]],
+    header: _Header,
+    path: Path,
+    reading: Reading,
+    may_spill: bool,
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    names, width = header.names, len(header.names)
-    ways = find_columns(tuple(names), options)
-    ends_in_caption = ways[0].texts == (names[-1],)
-    lists = {name for way in ways for name in way.texts} | {ways[0].optional.get("triplets")}
-    answers = ways[0].roles.get("answer", ())
+    names, ways = header.names, header.ways
+    width = max(number for number, name in enumerate(names, start=1) if name)
+    lists = {name for way in ways for name in (way.image, *way.texts)} or set(names[:width])
+    lists |= {way.optional["triplets"] for way in ways if "triplets" in way.optional}
+    answers = ways[0].roles.get("answer", ()) if ways else ()
+    said: set[str] = set()
     for place, cells, line in rows:
         if not "".join(cells).strip() or cells == names:  # files that were joined repeat the header
             continue
-        if "".join(cells[width:]).strip():
-            *before, caption = line.rstrip("\n").split(header.delimiter, width - 1)
-            # With more columns, the stray delimiter could be in any of them.
-            if width > 2 or not ends_in_caption or '"' in "".join(before) + caption.lstrip()[:1]:
-                cause = f"has {len(cells)} cells, and the header {width}. Put quotes around a cell"
-                raise refusal(path, place, f"{cause} that has {header.delimiter!r} in it.")
-            cells = [*before, caption]
-        record: dict[str, Any] = dict(zip(names, chain(cells, [""] * width), strict=False))
-        for name in filter(None, lists):
-            if record[name].startswith(("[", "(")):
+        if len(cells) > width and "".join(cells[width:]).strip():
+            if may_spill and (joined := _rejoined(line, header, width)):
+                cells, note = joined, f"A {header.delimiter!r} without quotes is read as text"
+            elif may_spill and "".join(cells[len(names) :]).strip():
+                cause = f"has {len(cells)} cells, and the header {len(names)}. Put quotes around a"
+                raise refusal(path, place, f"{cause} cell that has {header.delimiter!r} in it.")
+            else:
+                note = "Cells in a column without a name are not read"
+            if note not in said:
+                said.add(note)
+                reading.note(f"{note}, first in {path.name}, {place}.")
+        if len(cells) < width:
+            cells += [""] * (width - len(cells))
+        record: dict[str, Any] = dict(zip(names[:width], cells, strict=False))
+        for name in lists:
+            if record[name].startswith(("[", "(", "{")):
                 record[name] = _as_list(record[name], of_anything=name in answers)
         yield place, record
+
+
+def _rejoined(line: str, header: _Header, width: int) -> list[str] | None:
+    """The `width` cells of a line that has too many, if only one reading gives that number."""
+    line, delimiter = line.rstrip("\n"), header.delimiter
+    # A comma in prose has a space after it, and one between cells has none.
+    cells = re.split(f"{re.escape(delimiter)}(?! )", line)
+    if len(header.names) == 2 and header.ways and header.ways[0].texts == (header.names[1],):
+        cells = line.split(delimiter, 1)  # the caption is last, and takes the rest
+    is_quoted = any(cell.lstrip().startswith('"') for cell in cells)
+    fits = len(cells) >= width and not "".join(cells[width:]).strip()
+    return cells if fits and not is_quoted else None
 
 
 def _as_list(cell: str, of_anything: bool) -> Any:
@@ -139,6 +188,9 @@ def _as_list(cell: str, of_anything: bool) -> Any:
     Args:
         of_anything: whether it may hold numbers too, as a list of answers may.
     """
+    if cell.startswith("{"):  # as in {"text": ["a cat", "a pet"]}
+        found = _parsed(cell, cell)
+        return found if isinstance(found, dict) and found.keys() & TEXT_KEYS else cell
     marks = _LITERAL.sub("'", cell)
     if of_anything and cell.startswith("[") and re.search(r"\d", marks):
         return _parsed(cell, cell)
@@ -167,9 +219,10 @@ def _open_quote(path: Path, number: int) -> Exception:
 
 
 def _claims(path: Path) -> bool:
-    if path.suffix.lower() == ".txt" and path.is_file():  # as Excel and Kaggle name some tables
+    suffix = unpacked(path).suffix.lower()
+    if suffix == ".txt" and path.is_file():  # as Excel and Kaggle name some tables
         return bool(re.search(rf'({_IMAGE})"? ?[\t,;|]|[\t,;|]\S+({_IMAGE})', peek(path), re.I))
-    return path.suffix.lower() in (".csv", ".tsv", ".tab", ".psv")
+    return suffix in (".csv", ".tsv", ".tab", ".psv")
 
 
 CSV = Format(_claims, read_delimited)

@@ -40,7 +40,7 @@ def read_ecommerce(path: Path, reading: Reading) -> Iterator[Row]:
             return
         raise refusal(path, "", f"its images are missing. Put {table.name} beside it.")
     spans = dict(_spans(table))
-    for place, line in filled_lines(path, reading.options.encoding):
+    for place, line in filled_lines(path, reading):
         name, _, text = line.partition("\t")
         yield Row(_Field(name, table, spans.get(name)), one_caption(text), place)
 

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files that hold a list of records or map images to captions."""
+"""JSON Lines, and JSON files that hold records in a list or by key, or map images to captions."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,8 +8,10 @@ from typing import Any
 
 from comem_jax.data.cells import split_named
 from comem_jax.data.images import SUFFIXES
+from comem_jax.data.packed import unpacked
 from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, Row, refusal
-from comem_jax.data.records import record_rows
+from comem_jax.data.records import INFERRED, has_columns, record_rows
+from comem_jax.data.reshaping import SAMPLE, find_shape
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import filled_lines, parse_json, peek, read_json
 from comem_jax.types import UserError
@@ -56,7 +58,7 @@ def each_record(
 
 
 def _lines(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    for place, line in filled_lines(path, reading.options.encoding):
+    for place, line in filled_lines(path, reading):
         try:
             yield place, parse_json(line)
         except json.JSONDecodeError as error:
@@ -74,18 +76,70 @@ def _has_a_value_a_line(path: Path, reading: Reading) -> bool:
 
 
 def _document_rows(path: Path, reading: Reading) -> Iterator[Row]:
-    document = read_json(path, reading.options.encoding)
+    for split, records in _tables(read_json(path, reading), path, reading):
+        for row in record_rows(records, path, reading):
+            yield row._replace(split=row.split or split) if split else row
+
+
+def _tables(
+    document: Any, path: Path, reading: Reading, split: str = ""
+) -> Iterator[tuple[str, Iterator[tuple[str, Any]]]]:
+    """The records in a document, as one table or as one for each split."""
     if not isinstance(document, dict):
-        records = document if isinstance(document, list) else [document]
-        yield from record_rows(numbered(records), path, reading)
-    elif any(key.lower().endswith(SUFFIXES) for key in document):
-        by_image = ((ascii(name), _named(name, value)) for name, value in document.items())
-        yield from record_rows(by_image, path, reading)
+        yield split, numbered(document if isinstance(document, list) else [document])
+        return
+    if any(key.lower().endswith(SUFFIXES) for key in document):
+        yield split, ((ascii(name), _named(name, value)) for name, value in document.items())
+        return
+    lists = {k: v for k, v in document.items() if v and type(v) is list and type(v[0]) is dict}
+    nested = {key: value for key, value in document.items() if value and type(value) is dict}
+    if splits := [key for key in lists or nested if key.lower() in SPLIT_WORDS]:
+        if unread := [key for key in lists or nested if key not in splits]:
+            reading.note(f"Not read in {path.name}: {', '.join(map(repr, unread[:10]))}.")
+        for key in splits:
+            yield from _tables(document[key], path, reading, split_named(key))
+    elif len(lists) > 1:
+        cause = f"has several lists of records ({', '.join(map(repr, lists))}). Keep one of them."
+        raise refusal(path, "", NoColumns(cause))
+    elif lists:
+        yield split, numbered(*lists.values())
+    elif has_columns(document, reading):
+        yield split, numbered(_by_row(document))
     else:
-        for key, records in _lists_of_records(document, path).items():
-            split = split_named(key) if key.lower() in SPLIT_WORDS else ""
-            for row in record_rows(numbered(records), path, reading):
-                yield row._replace(split=row.split or split)
+        reading.shared[INFERRED] = True
+        rows = _by_row(document)
+        by_column = has_columns([*document, "image"], reading)
+        if (
+            not by_column
+            and nested
+            and len(nested) == len(document)
+            and (keyed := _keyed(nested, reading))
+        ):
+            yield split, iter(keyed)
+        elif len(nested) == 1 and not _is_table(rows, reading):  # an envelope around the table
+            yield from _tables(*nested.values(), path, reading, split)
+        else:
+            yield split, numbered(rows)
+
+
+def _keyed(document: dict[str, Any], reading: Reading) -> list[tuple[str, Any]]:
+    """Records under their ids; or under their images, if they name none. Empty if neither."""
+    values = list(document.values())
+    if len(values) == 1 and any(type(inner) in (dict, list) for inner in values[0].values()):
+        if not has_columns(values[0], reading):
+            return []
+    elif not _is_table(values, reading):
+        values = [_named(key, value) for key, value in document.items()]
+    return (
+        list(zip(map(ascii, document), values, strict=True)) if _is_table(values, reading) else []
+    )
+
+
+def _is_table(records: list[Any], reading: Reading) -> bool:
+    try:
+        return bool(find_shape(records[:SAMPLE], reading.options))
+    except BadRecord:
+        return False
 
 
 def _named(image: str, value: Any) -> dict[str, Any]:
@@ -94,24 +148,16 @@ def _named(image: str, value: Any) -> dict[str, Any]:
     )
 
 
-def _lists_of_records(document: dict[str, Any], path: Path) -> dict[str, list[Any]]:
-    """`{"data": [...]}`, a list for each split, or else a document that is one record."""
-    lists = {k: v for k, v in document.items() if v and type(v) is list and type(v[0]) is dict}
-    if splits := {key: lists[key] for key in lists if key.lower() in SPLIT_WORDS}:
-        return splits
-    if len(lists) > 1:
-        cause = f"has several lists of records ({', '.join(map(repr, lists))}). Keep one of them."
-        raise refusal(path, "", NoColumns(cause))
-    return lists or {"": _by_row(document)}
-
-
 def _by_row(document: dict[str, Any]) -> list[Any]:
     """The records of a table that pandas wrote column by column; else the document itself."""
+    names, rows = document.get("columns"), document.get("data")
+    if type(names) is type(rows) is list and all(type(row) is list for row in rows):
+        return [dict(zip(map(str, names), row, strict=False)) for row in rows]
     columns = [dict(enumerate(v)) if type(v) is list else v for v in document.values()]
     if not columns or any(type(c) is not dict or c.keys() != columns[0].keys() for c in columns):
         return [document]
     return [dict(zip(document, (c[row] for c in columns), strict=True)) for row in columns[0]]
 
 
-JSON_LINES = Format(lambda path: path.suffix.lower() in (".jsonl", ".ndjson"), read_json_lines)
-JSON = Format(lambda path: path.suffix.lower() == ".json", read_json_file)
+JSON_LINES = Format(lambda p: unpacked(p).suffix.lower() in (".jsonl", ".ndjson"), read_json_lines)
+JSON = Format(lambda p: unpacked(p).suffix.lower() == ".json", read_json_file)

@@ -35,7 +35,7 @@ def read_vl_checklist(path: Path, reading: Reading) -> Iterator[Row]:
         texts = paired(true, false, reading)
         return None if texts is None else Row(image, texts, place, lacks="POS or NEG")
 
-    return filter(None, each_record(read_json(path, reading.options.encoding), "", path, row))
+    return filter(None, each_record(read_json(path, reading), "", path, row))
 
 
 def _cleaned(text: str) -> str:
