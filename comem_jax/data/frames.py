@@ -59,13 +59,19 @@ def is_table(data: Any) -> bool:
 
 def records_by_split(table: Any) -> Iterator[tuple[str, Iterator[Any]]]:
     """Records of plain values, under no split unless the table is a dict of splits."""
-    if not (isinstance(table, Mapping) and any(map(is_table, table.values()))):
+    if not _has_splits(table):
         yield "", map(_plain, _records(table))
         return
     for name, part in table.items():
         if (word := str(name).lower()) not in SPLIT_WORDS:
             raise UserError(f"{name!r} is not a split. Call the tables train, val and test.")
         yield SPLIT_WORDS[word], map(_plain, _records(part))
+
+
+def _has_splits(table: Any) -> bool:
+    """A list of dicts under a key may be a column too, so the key decides."""
+    parts = table.items() if isinstance(table, Mapping) else ()
+    return any(_is_frame(p) or (is_table(p) and str(n).lower() in SPLIT_WORDS) for n, p in parts)
 
 
 def _is_frame(data: Any) -> bool:

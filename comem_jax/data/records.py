@@ -49,12 +49,12 @@ def _plain(
     start = list(islice(records, 1))
     if not start or not isinstance(start[0][1], Mapping) or has_columns(start[0][1], reading):
         return chain(start, records)
+    reading.shared[INFERRED] = True
     start += islice(records, reshaping.SAMPLE)
     try:
         shape = reshaping.find_shape([record for _, record in start], reading.options)
     except BadRecord as error:
         raise refusal(path, start[0][0], error) from error
-    reading.shared[INFERRED] = True
     return reshaping.reshaped(chain(start, records), shape, reading)
 
 

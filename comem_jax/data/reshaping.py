@@ -52,7 +52,8 @@ def find_shape(sample: Sequence[Any], options: ReadOptions) -> Shape:
         find_columns(tuple(map(".".join, seen)), replace(options, image_column=image))
         raise
     used = [name for way in ways for name in (way.image, *way.texts, *way.optional.values())]
-    moved = {name: ".".join(paths[name]) for name in used if paths[name] != (name,)}
+    said = (ways[0].image, *ways[0].texts, ways[0].optional.get("split"))
+    moved = {name: ".".join(paths[name]) for name in said if name and paths[name] != (name,)}
     notes = [f"{path!r} is read as the column {name!r}." for name, path in moved.items()]
     if chat := next(filter(None, (_chat_to_unfold(record, options) for record in records)), None):
         notes.append(
@@ -71,11 +72,14 @@ def reshaped(
         reading.note(note)
     key = next(iter(named(list(shape.paths), _PRODUCT_KEYS)), None)
     texts, first = shape.columns.texts, dict[str, Any]()
+    known = {*shape.paths, *(path[0] for path in shape.paths.values())}
     for place, record in records:
         if not isinstance(record, Mapping):
             yield place, record
             continue
         for unfolded in _without_chat(record, reading.options):
+            # A column such as the split may first appear after the sample.
+            late = {k: v for k, v in unfolded.items() if k not in known and isinstance(v, str)}
             for plain in _spread(unfolded, shape.paths):
                 # A shop gives a product's text once, and then a row for each picture or variant.
                 if key and any(cells.is_filled(plain[name]) for name in texts):
@@ -86,7 +90,7 @@ def reshaped(
                         continue
                     reading.note(f"A row without a text takes that of its {key!r}.")
                     plain |= {name: first[name] for name in texts}
-                yield place, plain
+                yield place, plain | late
 
 
 def _chat_to_unfold(record: Mapping[str, Any], options: ReadOptions) -> str | None:

@@ -27,6 +27,7 @@ WRITERS = {
     "open_clip": ("csv", ""),
     "imagefolder": ("imagefolder", ""),
     "parquet": ("parquet", ""),
+    "workbook": ("xlsx", ""),
     "webdataset": ("webdataset", ""),
     "clip_benchmark": ("webdataset", "breaks"),
     "sidecar": ("sidecar", "breaks"),
@@ -117,7 +118,6 @@ GOOD = b'{"image": "0.jpg", "captions": ["a cat"]}\n'
         (b'{"image": "0.jpg", "captions": ["\\ud800"]}', "surrogate"),
         (b'{"image": "0.jpg", "caption": "a", "split": "x"}', "'x' is not a split"),
         (b'{"image": "0.jpg", "caption": "a", "triplets": [["a"]]}', "triplets must look like"),
-        (b'{"image": "0.jpg", "captions": "caf\xe9 \xc3\xa9"}', "not UTF-8"),
         pytest.param(b"[" * 100_000, "nested deeper than the limit of 32", id="nested"),
         pytest.param(b"x" * 2_000_000, "limit of 1,000,000 characters", id="long"),
     ],
@@ -127,13 +127,14 @@ def test_a_bad_json_line_is_named_with_its_cause(tmp_path, line, cause):
         read_task(put(tmp_path / "m.jsonl", GOOD + line))
 
 
-def test_a_missing_key_is_refused_in_the_first_record_and_skipped_in_a_later_one(tmp_path):
+def test_a_missing_key_is_refused_if_no_record_has_it_and_else_skipped(tmp_path):
     put_images(tmp_path, [0])
     odd = b'{"image": "0.jpg", "Words": 1}\n'
     with pytest.raises(UserError, match=r"line 1: no caption column\. Found: 'image', 'Words'"):
-        read_task(put(tmp_path / "m.jsonl", odd + GOOD))
-    [skipped] = read_task(put(tmp_path / "m.jsonl", GOOD + odd)).origin.skipped
-    assert skipped.endswith("line 2: no caption")
+        read_task(put(tmp_path / "m.jsonl", odd + odd))
+    for line, text in enumerate((odd + GOOD, GOOD + odd), start=1):
+        [skipped] = read_task(put(tmp_path / "m.jsonl", text)).origin.skipped
+        assert skipped.endswith(f"line {line}: no caption")
 
 
 @pytest.mark.parametrize("column", [list, lambda values: dict(enumerate(values))])

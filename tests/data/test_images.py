@@ -1,5 +1,6 @@
 """Images look to the model as they do in a viewer, and bad ones are named and counted."""
 
+import base64
 import io
 import os
 import struct
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from comem_jax import UserError
+from comem_jax.data import images
 from comem_jax.data.images import decode_image
 from comem_jax.data.in_memory import as_image_source
 from comem_jax.data.screening import admitted
@@ -66,6 +68,53 @@ def test_an_image_looks_as_it_does_in_a_viewer(tmp_path, case):
     image.save(path := tmp_path / f"x.{suffix}", **options)
     for source in (path, as_image_source(Image.open(path))):
         assert np.abs(np.asarray(decode_image(source), float) - expected).max() <= 3
+
+
+# Red on the left and blue on the right, 64 by 32, with a tag that turns it clockwise.
+HEIC = base64.b64decode(
+    "AAAAHGZ0eXBoZWljAAAAAG1pZjFoZWljbWlhZgAAAchtZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAA"
+    "AAAAAAAAADRpbG9jAAAAAERAAAIAAQAAAAAB7AABAAAAAAAAAIEAAgAAAAACbQABAAAAAAAAACQAAAA4aWluZgAAAAAA"
+    "AgAAABVpbmZlAgAAAAABAABodmMxAAAAABVpbmZlAgAAAQACAABFeGlmAAAAAA5waXRtAAAAAAABAAABB2lwcnAAAADm"
+    "aXBjbwAAAHZodmNDAQNwAAAAkAAAAAAAHvAA/P34+AAADwNgAAEAGEABDAH//wNwAAADAJAAAAMAAAMAHroCQGEAAQAq"
+    "QgEBA3AAAAMAkAAAAwAAAwAeoCCBBZbq5Ka5uAhoMCAAAAMDIAAAAwAhYgABAAZEAcFzwIkAAAATY29scm5jbHgAAQAN"
+    "AAaAAAAAFGlzcGUAAAAAAAAAQAAAAEAAAAAoY2xhcAAAAEAAAAABAAAAIAAAAAEAAAAAAAAAAv///+AAAAACAAAAEHBp"
+    "eGkAAAAAAwgICAAAAAlpcm90AwAAABlpcG1hAAAAAAAAAAEAAQaBAgMFhIYAAAAaaXJlZgAAAAAAAAAOY2RzYwACAAEA"
+    "AQAAAK1tZGF0AAAAfSgBrwT4cWTTt/+LD///9Ujey/tVFvfIP7rWlL/cg5//8oqf2nLXnf2/1pzJcR/c6NTK9cVbw4ae"
+    "77oSTHoEwOSrCukAe0pDvDPnTWXjAkMZaI5kODDwDYOCrFFYp221FR+MgM0pxVUjLibMW2RjOpYTJ/RJROD8iJfrKBdc"
+    "AAAABkV4aWYAAE1NACoAAAAIAAEBEgADAAAAAQAGAAAAAAAA"
+)
+
+
+def test_a_phones_heic_is_found_and_turned_once(tmp_path):
+    put(tmp_path / "IMG_1.HEIC", HEIC)
+    put(tmp_path / "IMG_1.txt", "a flag")
+    [example] = read_task(tmp_path, whole=True).train
+    pixels = np.asarray(decode_image(example.image), int)
+    assert pixels.shape == (64, 32, 3)
+    assert np.abs(pixels[[4, 60], 16] - [(200, 30, 30), (30, 30, 200)]).max() <= 5
+
+
+def test_without_the_extra_heic_is_refused_with_its_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "_opens_heif", lambda: False)
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
+    with pytest.raises(UserError, match=r"x\.heic: .*comem-jax\[heic\].*convert"):
+        decode_image(put(tmp_path / "x.heic", HEIC))
+
+
+def twelve_bit_tiff(values):
+    """Pillow reads these, but does not write them."""
+    pixels = np.packbits(values.reshape(-1, 1) >> np.arange(11, -1, -1) & 1).tobytes()
+    height, width = values.shape
+    tags = {256: width, 257: height, 258: 12, 259: 1, 262: 1, 273: 8, 278: height, 279: len(pixels)}
+    fields = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    directory = struct.pack("<H", len(tags)) + fields + bytes(4)
+    return b"II*\0" + struct.pack("<I", 8 + len(pixels)) + pixels + directory
+
+
+def test_a_tiff_is_scaled_by_the_bits_that_it_declares(tmp_path):
+    path = put(tmp_path / "x.tif", twelve_bit_tiff(GREYS.astype(int) * 4095 // 255))
+    for source in (path, as_image_source(Image.open(path))):
+        assert np.abs(np.asarray(decode_image(source), int) - GREYS[..., None]).max() <= 1
 
 
 def png_of_size(width, height):

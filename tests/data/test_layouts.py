@@ -236,7 +236,7 @@ def test_redcaps_and_tic_are_streams_by_year(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("all.zip", "Unpack all.zip"), ("all.xlsx", "Save all.xlsx as CSV"), ("x.md", "It has: x.md")],
+    [("all.zip", "Unpack all.zip"), ("all.ods", "Save all.ods as CSV"), ("x.md", "It has: x.md")],
 )
 def test_a_folder_with_nothing_to_read_says_what_it_has(tmp_path, name, message):
     put(tmp_path / name, "x")

@@ -64,6 +64,11 @@ def test_every_way_to_save_a_table(
         ('image_name|comment_number|comment\nimg/0.jpg|0|"a ""big"" dog"', ['a "big" dog']),
         ("image_name|comment_number|comment|n\nimg/0.jpg|0|a dog|7", ["a dog"]),
         ("image,caption_1,caption 2,caption_3\nimg/0.jpg,a,,c", ["a", "c"]),
+        ("id,image,caption,year\n7,img/0.jpg,a mug, with a lid,2012", ["a mug, with a lid"]),
+        ("image,caption,,\nimg/0.jpg,a mug, with a lid,", ["a mug, with a lid"]),
+        ('image,caption\nimg/0.jpg,"{""text"": [""a"", ""b""]}"', ["a", "b"]),
+        ("image,caption\nimg/0.jpg,{1: 2} on a board", ["{1: 2} on a board"]),
+        ("Our shop\nTitle;Main Shot\na mug;img/0.jpg", ["a mug"]),
     ],
 )
 def test_what_has_one_sensible_reading_is_read(folder, text, captions):
@@ -79,10 +84,11 @@ def test_what_has_one_sensible_reading_is_read(folder, text, captions):
         ("image,caption,id\n\nimg/0.jpg,a,b,1", "line 3: has 4 cells, and the header 3"),
         ('image,caption\nimg/0.jpg,"a\nimg/1.jpg,b', "line 2: a quote opens"),
         ('image,caption\nimg/0.jpg,"a\nimg/1.jpg,b"', "line 2: a quote opens"),
-        ("image,caption\nimg/0.jpg,红色裙子".encode("gb18030"), "line 2: not UTF-8.*data.encoding"),
+        ("image,caption,id\nimg/0.jpg,a, b, 1", "line 2: has 4 cells, and the header 3"),
+        (",".join(f"c{n}" for n in range(130)), "no image column.*'c99' and 30 more"),
         ("\n\n", "is empty"),
         ("image,caption\n", "has no image with a caption"),
-        ("image,caption\nhttps://example.invalid/0.jpg,a", "download them first"),
+        ("image,caption\nhttps://example.invalid/9.jpg,a", "download them first"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_line_and_cause(folder, text, message):
@@ -96,6 +102,12 @@ def test_columns_and_the_encoding_can_be_named(folder):
     assert read(folder, text, **named, caption_column="标题,描述") == {0: ("红色", "裙子")}
     with pytest.raises(UserError, match=r"no column 'tittle'\. Found: '图片'"):
         read(folder, text, **named, caption_column="tittle")
+
+
+def test_a_remark_in_a_column_without_a_name_is_not_read_and_that_is_said(folder):
+    task = read_task(put(folder / "t.csv", "image,caption,\nimg/0.jpg,a mug,checked"), whole=True)
+    assert task.train[0].captions == ("a mug",)
+    assert "without a name are not read, first in t.csv, line 2." in task.origin.notes[0]
 
 
 def test_a_choice_between_columns_is_said_and_an_empty_cell_is_counted(folder):

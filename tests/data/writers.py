@@ -8,6 +8,7 @@ import json
 import tarfile
 from functools import cache
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 from PIL import Image
@@ -41,6 +42,19 @@ def put_tar(path, members):
             member = tarfile.TarInfo(name)
             member.size = len(content)
             shard.addfile(member, io.BytesIO(content))
+    return path
+
+
+def put_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+        for cell in (cell for row in sheet for cell in row if cell.data_type == "f"):
+            cell.data_type = "s"  # a caption may start with "="
+    book.save(path)
     return path
 
 
@@ -88,6 +102,14 @@ def imagefolder(folder, data):
         put_images(folder / split, images)
         rows = [(f"{n}.jpg", json.dumps(texts)) for n, texts in images.items()]
         put(folder / split / "metadata.csv", table([("file_name", "text"), *rows]))
+
+
+def workbook(folder, data):
+    sheets = {}
+    for split, images in data.items():
+        put_images(folder / "images", images)
+        sheets[split] = [("Photo", "Caption"), *((f"{n}.jpg", text) for n, text in pairs(images))]
+    put_workbook(folder / "captions.xlsx", **sheets)
 
 
 def parquet(folder, data):

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.cells import split_named
+from comem_jax.data.cells import looks_like_image, split_named
 from comem_jax.data.images import SUFFIXES
 from comem_jax.data.packed import unpacked
 from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, Row, refusal
@@ -102,37 +102,33 @@ def _tables(
         cause = f"has several lists of records ({', '.join(map(repr, lists))}). Keep one of them."
         raise refusal(path, "", NoColumns(cause))
     elif lists:
-        yield split, numbered(*lists.values())
+        yield split, numbered(next(iter(lists.values())))
     elif has_columns(document, reading):
         yield split, numbered(_by_row(document))
     else:
         reading.shared[INFERRED] = True
-        rows = _by_row(document)
-        by_column = has_columns([*document, "image"], reading)
-        if (
-            not by_column
-            and nested
-            and len(nested) == len(document)
-            and (keyed := _keyed(nested, reading))
-        ):
+        # Its keys may be columns all the same, of which the image's has some other name.
+        is_flat = has_columns([*document, "image"], reading) or "columns" in document
+        if is_flat or not nested or any(map(looks_like_image, document.values())):
+            yield split, numbered(_by_row(document))
+        elif len(nested) == len(document) and (keyed := _keyed(nested, reading)):
             yield split, iter(keyed)
-        elif len(nested) == 1 and not _is_table(rows, reading):  # an envelope around the table
-            yield from _tables(*nested.values(), path, reading, split)
+        elif len(nested) == 1:  # an envelope around the table
+            [inner] = nested.values()
+            yield from _tables(inner, path, reading, split)
         else:
-            yield split, numbered(rows)
+            yield split, numbered([document])
 
 
 def _keyed(document: dict[str, Any], reading: Reading) -> list[tuple[str, Any]]:
     """Records under their ids; or under their images, if they name none. Empty if neither."""
     values = list(document.values())
-    if len(values) == 1 and any(type(inner) in (dict, list) for inner in values[0].values()):
-        if not has_columns(values[0], reading):
-            return []
-    elif not _is_table(values, reading):
-        values = [_named(key, value) for key, value in document.items()]
-    return (
-        list(zip(map(ascii, document), values, strict=True)) if _is_table(values, reading) else []
-    )
+    if len(values) == 1 and not (has_columns(values[0], reading) or min(document).isdigit()):
+        return []  # one key is more likely an envelope
+    for records in (values, [_named(key, value) for key, value in document.items()]):
+        if _is_table(records, reading):
+            return list(zip(map(ascii, document), records, strict=True))
+    return []
 
 
 def _is_table(records: list[Any], reading: Reading) -> bool:
