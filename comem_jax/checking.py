@@ -73,12 +73,15 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
                 **(_labels(task) if task.kind == "matching" else {}),
                 **(_answers(task, vocabulary) if task.kind == "vqa" else {}),
                 "skipped": list(task.origin.skipped),
+                "ignored": dict(task.origin.ignored),
                 "truncated_share": coverage.truncated if coverage else None,
                 "triplet_share": share,
                 "notes": [*task.origin.notes, *filter(None, warnings)],
                 "error": stops or unfit_to_learn(task, config.evaluate.split) or None,
             }
         )
+    if stream.notes:  # they are about the whole folder, and are said once
+        reports[0]["notes"] = [*stream.notes, *reports[0].get("notes", ())]
     return reports
 
 
@@ -103,8 +106,8 @@ def report_text(report: Mapping[str, Any]) -> str:
             ("triplets", f"from {report['triplet_share']:.1%} of {noun}"),
             ("skipped", f"{len(report['skipped']):,}"),
             *(("", line) for line in report["skipped"]),
-            *(("note", note) for note in report["notes"]),
         ]
+    rows += [("note", note) for note in report.get("notes", ())]
     rows += [("error", report["error"])] if report["error"] else []
     return "\n".join(map(printable, [report["name"], *(f"  {k:<15}{text}" for k, text in rows)]))
 

@@ -61,6 +61,8 @@ NOT_REMEMBERED: dict[str, Any] = {
     f"data.{name}": ""
     for name in ("format", "image_column", "caption_column", "label_column", "images", "encoding")
 }
+NOT_REMEMBERED |= {"data.split_column": "", "data.keep_splits": False}
+NOT_REMEMBERED |= {"data.whole_texts": False, "data.one_task": False}
 # Nor does it bring these, which suit one machine or one start.
 NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
 # These may differ in a run that starts from another's state.

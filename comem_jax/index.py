@@ -7,14 +7,16 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from comem_jax.data.accounting import HIDDEN
+from comem_jax.data.folders import is_hidden, walk
 from comem_jax.data.images import SUFFIXES
-from comem_jax.data.reading import ReadOptions
-from comem_jax.data.screening import admitted
+from comem_jax.data.reading import Reading, ReadOptions
+from comem_jax.data.screening import admitted, tell
 from comem_jax.data.task_reader import read_task
 from comem_jax.data.text_files import filled_lines
 from comem_jax.learner import Learner
 from comem_jax.tasks.hubs import Hubs
-from comem_jax.types import Example, Task, UserError
+from comem_jax.types import Example, Origin, Task, UserError
 
 Kind = Literal["images", "texts"]
 
@@ -29,7 +31,10 @@ class Index(NamedTuple):
 
     @classmethod
     def of_images(cls, learner: Learner, folder: Path, options: ReadOptions) -> Self:
-        found = Task(folder.name, [], [], [Example(path, ()) for path in find_images(folder)])
+        reading = Reading(options)
+        examples = [Example(path, ()) for path in find_images(folder, reading)]
+        origin = Origin(notes=reading.all_notes(), ignored=tuple(reading.dropped.items()))
+        found = Task(folder.name, [], [], examples, origin=origin)
         paths = [Path(str(image)) for image, _ in admitted(found, options.max_skipped_share).test]
         return cls(
             "images", [str(p) for p in paths], learner.embed_images(paths), learner.fingerprint
@@ -89,15 +94,17 @@ class Index(NamedTuple):
         ]
 
 
-def find_images(folder: Path) -> list[Path]:
-    """Every picture in `folder` and below it, hidden files aside."""
-    paths = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+def find_images(folder: Path, reading: Reading) -> list[Path]:
+    """Every picture in `folder` and below it. `reading` is told of all else that is there."""
+    paths = []
+    for path in sorted(below / name for below, names in walk(folder) for name in names):
+        if is_hidden(path.name):
+            reading.drop(HIDDEN, example=str(path.relative_to(folder)))
+        elif path.suffix.lower() in SUFFIXES and path.is_file():
+            paths.append(path)
+        else:
+            cause = "Files not embedded, as they are not images in a known format"
+            reading.drop(cause, example=str(path.relative_to(folder)))
     if not paths:
         raise UserError(
             f"Found no images under {folder}. Give a folder of JPEG, PNG or WebP files."
@@ -110,7 +117,7 @@ def find_texts(path: Path, options: ReadOptions) -> list[str]:
     if path.suffix.lower() in (".txt", "") and not path.is_dir():
         texts = [line for _, line in filled_lines(path, options.encoding)]
     else:
-        task = read_task(path, options, whole=True)
+        tell(task := read_task(path, options, whole=True))
         texts = [
             t for split in (task.train, task.val, task.test) for e in split for t in e.captions
         ]

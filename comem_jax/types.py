@@ -107,12 +107,14 @@ class Origin(NamedTuple):
         notes: the choices that were made on the user's behalf.
         skipped: each image or row that cannot be used, with the cause.
         usable: how many images were opened and found whole.
+        ignored: how many files and records are left out for each cause. Each cause has a note.
     """
 
     format: str = ""
     notes: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     usable: int = 0
+    ignored: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)

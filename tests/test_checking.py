@@ -49,9 +49,13 @@ def test_check_counts_what_is_there_and_goes_on_past_a_bad_task(root):
         "duplicates": {"images": 1, "captions": 1},
         "overlap": {"val": 0, "test": 1},
         "skipped": [f"{root}/shop/gone.jpg: missing"],
+        "ignored": {"Images not read, as no caption was found for them": 2},
         "truncated_share": 1 / 19,
         "triplet_share": 17 / 19,
-        "notes": ["Test images with a copy in train, which flatters the scores: 1."],
+        "notes": [
+            "Images not read, as no caption was found for them: 2 (16.jpg, 19.jpg).",
+            "Test images with a copy in train, which flatters the scores: 1.",
+        ],
         "error": None,
     }
     assert "Found: 'photo', 'words'" in wrong["error"]
@@ -94,6 +98,17 @@ def test_check_stops_where_a_run_does(root):
     with pytest.raises(UserError) as stop:
         Learner(quick_config(evaluate__split="val")).learn(root / "shop")
     assert report["error"] == str(stop.value)
+
+
+def test_learn_refuses_a_folder_in_which_check_finds_several_tasks(tmp_path):
+    for name in ("hats", "mugs"):
+        put_images(tmp_path / name, [0])
+        put(tmp_path / name / "0.txt", name)
+    put(tmp_path / "socks.zip", "")
+    hats, _ = check_data(tmp_path, quick_config())
+    assert "Files in no task" in hats["notes"][0] and "(socks.zip)" in report_text(hats)
+    with pytest.raises(UserError, match=r"holds 2 tasks \(hats, mugs\).*data\.one_task=true"):
+        Learner(quick_config()).learn(tmp_path)
 
 
 def test_a_bad_later_task_stops_the_run_before_any_training(root):

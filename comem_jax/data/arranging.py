@@ -11,6 +11,7 @@ import numpy as np
 
 from comem_jax.data.sources import Stream
 from comem_jax.data.streamed import select
+from comem_jax.display import printable
 from comem_jax.types import Task, UserError
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class ArrangedStream:
     def __init__(self, data: Any, learned: Mapping[str, Mapping[str, Any]]) -> None:
         learned = {source.get("part_of", name): source for name, source in learned.items()}
         first, second = Stream(data, learned), _second_stream(data, learned)
+        for note in (*first.notes, *(second.notes if second else ())):
+            logger.warning("%s", printable(note))
         others = [_Part(second, name) for name in second.names] if second else []
         parts = _cut(first, data.length - len(others))
         places = [(i + 0.5) / len(group) for group in (parts, others) for i in range(len(group))]

@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from comem_jax.data.accounting import account_for
 from comem_jax.data.discovery import Source, contents, home_of, is_plain, recognise, tables
 from comem_jax.data.formats import BENCHMARKS
 from comem_jax.data.protocols import PROTOCOLS
 from comem_jax.data.protocols.assembly import Download
-from comem_jax.data.reading import ReadOptions
+from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.types import Task, UserError
 
 _LARGE = 32_000_000  # bytes. Visual Genome's own JSON is too large to parse on the off chance.
@@ -41,7 +42,9 @@ def find_benchmark(
         if name not in data or options.format not in ("", *protocol.formats):
             continue
         if (sources := protocol.find(download)) and not _has_other_tasks(download, sources):
-            return _read(name, download, sources, dict(data[name]))
+            benchmark = _read(name, download, sources, dict(data[name]))
+            account_for(root, rest := Reading(used=download.used, uncaptioned=download.uncaptioned))
+            return replace(benchmark, notes=benchmark.notes + rest.all_notes())
     return None
 
 

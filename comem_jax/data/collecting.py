@@ -15,8 +15,14 @@ from comem_jax.data.reading import Reading, Row
 from comem_jax.data.streamed import Shard, StreamedExamples
 from comem_jax.types import Example, ImageSource, Origin, UserError
 
+KEEP_SPLITS = " If the data is split by text and not by image, set data.keep_splits=true."
+
 _Captions = dict[ImageSource, list[str]]
 _Rows = dict[str, dict[str | ImageSource, list[str]]]  # captions by split and image
+
+
+class NoImages(UserError):
+    """None of the images that a task's files name is there."""
 
 
 class Collector:
@@ -25,12 +31,13 @@ class Collector:
     def __init__(self, layout: Layout, reading: Reading) -> None:
         self.layout, self.reading = layout, reading
         self.skipped: list[str] = []
+        self.folders: set[str] = set()  # those that the images are in
         self._kinds: dict[str, str] = {}  # where each was first seen
 
     def origin(self) -> Origin:
         formats = dict.fromkeys(source.format for source in self.layout.sources)
-        dropped = (f"{reason}: {count:,}." for reason, count in (+self.reading.dropped).items())
-        return Origin(", ".join(formats), (*self.reading.notes, *dropped), tuple(self.skipped))
+        notes, ignored = self.reading.all_notes(), tuple((+self.reading.dropped).items())
+        return Origin(", ".join(formats), notes, tuple(self.skipped), ignored=ignored)
 
     def merged(self) -> dict[str, Sequence[Example]]:
         """Rows that share an image are its captions."""
@@ -50,6 +57,10 @@ class Collector:
                     splits[split].setdefault(located, []).extend(captions)
         if lost and not any_found:
             raise self._no_images(*lost)
+        for image in (image for images in splits.values() for image in images):
+            self.folders.add((path := path_of(image)).rpartition("/")[0])
+            if isinstance(image, ImageFile):
+                self.reading.used.add(path)
         self._keep_held_out_apart(splits)
         return {
             split: [Example(image, tuple(captions)) for image, captions in images.items()]
@@ -59,24 +70,36 @@ class Collector:
     def streamed(self) -> dict[str, Sequence[Example]]:
         shards = defaultdict(list)
         for source in self.layout.sources:
-            count = len(self._rows(source)[source.split])
+            count = len(images := self._rows(source)[source.split])
+            self.folders |= {folder_of(image) for image in images if not isinstance(image, str)}
             shards[source.split].append(Shard.of(partial(self._read_again, source), [True] * count))
         return {split: StreamedExamples(parts) for split, parts in shards.items()}
 
     def _read_again(self, source: Source) -> list[Example]:
-        rows = Collector(self.layout, self.reading)._rows(source)[source.split].items()
+        again = Collector(self.layout, Reading(self.reading.options))  # nothing is counted twice
+        rows = again._rows(source)[source.split].items()
         return [Example(image, tuple(texts)) for image, texts in rows if not isinstance(image, str)]
 
     def _rows(self, source: Source) -> _Rows:
         rows: _Rows = defaultdict(dict)
+        self.reading.use(source.path)
+        last_type, last_name, normal = None, "", ""  # a row is mostly like the one before it
         for row in FORMATS[source.format].read(source.path, self.reading):
             image, captions, place, split, lacks = row
             if image is None or not captions:
                 self.skipped.append(f"{source.path}, {place}: no {lacks if image else 'image'}")
+                if isinstance(image, str):
+                    self.reading.uncaptioned[image.replace("\\", "/").rpartition("/")[2]] += 1
+                elif isinstance(image, ImageFile):
+                    self.reading.use(path_of(image))
                 continue
-            self._check_kind(row, source.path)
+            if type(captions[0]) is not last_type:
+                last_type = type(captions[0])
+                self._check_kind(row, source.path)
             if isinstance(image, str) and "://" not in image:
-                image = posixpath.normpath(image.replace("\\", "/"))
+                if image != last_name:
+                    last_name, normal = image, posixpath.normpath(image.replace("\\", "/"))
+                image = normal
             rows[split or source.split].setdefault(image, []).extend(captions)
         return rows
 
@@ -96,13 +119,22 @@ class Collector:
             return f"{image.folder}/{image.file}" if isinstance(image, ImageFile) else image
 
         held_out = {identity(image) for split in ("val", "test") for image in splits.get(split, ())}
-        for train in (splits[name] for name in ("train", "") if held_out and name in splits):
-            if both := [image for image in train if identity(image) in held_out]:
+        for name in (name for name in ("train", "") if held_out and name in splits):
+            train = splits[name]
+            if not (both := [image for image in train if identity(image) in held_out]):
+                continue
+            if name and self.reading.options.keep_splits:
                 self.reading.note(
-                    f"Images that are also held out are not trained on: {len(both):,}."
+                    f"Images that are both trained on and held out: {len(both):,} "
+                    "(data.keep_splits)."
                 )
-            for image in both:
-                del train[image]
+                continue
+            texts = sum(map(len, train.values()))
+            share = sum(len(train.pop(image)) for image in both) / texts
+            self.reading.note(
+                f"Images that are also held out are not trained on: {len(both):,}, with "
+                f"{share:.1%} of the training texts.{KEEP_SPLITS if name else ''}"
+            )
 
     def _no_images(self, file: Path, name: str) -> UserError:
         home = self.layout.home
@@ -112,6 +144,15 @@ class Collector:
             advice = advice_on(other_files(home)) or (
                 " Give their folder with data.images, or the right column with data.image_column."
             )
-        return UserError(
-            f"{file} names images such as {name[:200]!r}, but {home} has none.{advice}"
-        )
+        return NoImages(f"{file} names images such as {name[:200]!r}, but {home} has none.{advice}")
+
+
+def path_of(image: ImageSource) -> str:
+    """Where a file is. For an image inside a table or a shard, its name there."""
+    if not isinstance(image, ImageFile):
+        return image.name
+    return image.file if image.file.startswith("/") else f"{image.folder}/{image.file}"
+
+
+def folder_of(image: ImageSource) -> str:
+    return path_of(image).rpartition("/")[0]

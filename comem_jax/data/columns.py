@@ -11,7 +11,7 @@ from comem_jax.types import AnnotatedCaption
 
 # In order of preference, and without case, spaces or punctuation: "File Name" is "filename".
 IMAGE_NAMES = """image filepath filename imagepath imagefile imagename image.*filename .+filename
-    imgpath img path file filenames images photo picture jpg png imageid""".split()  # noqa: SIM905
+    imgpath img path file filenames images photo picture jpg png webp imageid""".split()  # noqa: SIM905
 CAPTION_NAMES = """caption captions text texts sentences sentence caption\\d+ text\\d+
     sentence\\d+ raw title description comment alttext alt prompt txt""".split()  # noqa: SIM905
 _NAMES = {

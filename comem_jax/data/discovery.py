@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from comem_jax.data.folders import has_images, other_files, subfolders
 from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
+from comem_jax.data.formats.webdataset import is_gzipped
 from comem_jax.data.reading import PICKLES, NotCaptions, Reading, ReadOptions
-from comem_jax.data.splits import SPLIT_WORDS, split_of
+from comem_jax.data.split_names import SHARD_OF, bare_name, splits_among
+from comem_jax.data.splits import SPLIT_WORDS, WORD, split_of
 from comem_jax.data.years import in_years
 from comem_jax.types import KIND_NAMES, UserError
 
@@ -18,7 +20,7 @@ ANNOTATIONS = re.compile(
     r"(annotation|caption)s?(_.*)?|meta(data)?|labels|splits|.*_(text|precomp)", re.IGNORECASE
 )
 _BOOKKEEPING = re.compile(r"(sizes|state|config|dataset_infos?|dataset_dict|.*_stats)\.json")
-_SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|(part|shard)[-_]?\d+|(?<!\d)0\d*|^\d+$")
+_SHARD_NUMBER = re.compile(rf"{SHARD_OF}|(part|shard)[-_]?\d+|(?<!\d)0\d*|^\d+$")
 _GLANCE = 20  # rows
 _ADVICE = {
     (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".rar", ".7z"): "Unpack {} first.",
@@ -38,14 +40,19 @@ class Source(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A task's sources, and the folder that its images are somewhere below."""
+    """A task's sources, and the folder that its images are somewhere below.
+
+    Attributes:
+        passed_over: the files and folders that have captions too, and are not read.
+    """
 
     sources: list[Source]
     home: Path
+    passed_over: frozenset[Path] = frozenset()
 
 
-def discover(path: Path, reading: Reading, years: str = "") -> Layout:
-    """The layout of the task in the folder or file `path`, or of those `years` of it."""
+def discover(path: Path, reading: Reading, years: str = "", group: str = "") -> Layout:
+    """The layout of the task in the folder or file `path`, or of those `years` or that `group`."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a task's folder or file.")
     folder, named = path if path.is_dir() else path.parent, reading.options.format
@@ -56,6 +63,8 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
     candidates = contents(path)
     if years:
         candidates = [file for file in candidates if in_years(file.relative_to(path), years)]
+    if group:
+        candidates = [f for f in candidates if f.parent == path and group_of(f) == group]
     # A table without the right columns is read last of all, for the sake of its reader's message.
     found = recognise(path, candidates, reading.options) or tables(candidates, named)[:1]
     if not found:
@@ -65,13 +74,11 @@ def discover(path: Path, reading: Reading, years: str = "") -> Layout:
             f"{path} holds {len(tasks)} tasks ({', '.join(tasks[:10])}), not one. Give it as "
             f"data.root, or give one file, such as {found[0].path.relative_to(path)}."
         )
-    sources = _with_splits(_of_one_kind(found, path, reading.options), path)
+    sources = _with_splits(of_one_kind(found, path, reading.options), path, reading)
     sources = sources if years else _chosen(sources, path)
-    used = {source.path for source in sources}
-    others = [*found, *(tables(candidates, "") if found[0].format in TABLES else ())]
-    if unread := sorted({str(s.path.relative_to(path)) for s in others if s.path not in used}):
-        reading.note(f"Not read: {', '.join(unread[:5])}{' and more' * (len(unread) > 5)}.")
-    return Layout(sources, home_of(folder, sources[0].format))
+    others = [*found, *(tables(candidates, "") if years or group else ())]
+    passed_over = frozenset(s.path for s in others) - {source.path for source in sources}
+    return Layout(sources, home_of(folder, sources[0].format), passed_over)
 
 
 def home_of(folder: Path, format: str) -> Path:
@@ -110,7 +117,23 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
     kinds = {source: _kind_in(source, options) for source in every}
     wanted = ("retrieval",) if not options.kind and "retrieval" in kinds.values() else KIND_NAMES
     usable = [source for source in every if source in plain or kinds[source] in wanted]
-    return usable or _first_to_claim(CONTAINERS, candidates, named)
+    if usable:
+        return usable
+    found = _first_to_claim(CONTAINERS, candidates, named)
+    if found and may_be_a_download(found):
+        return _first_to_claim(("sidecar",), candidates, named) or found
+    return found
+
+
+def may_be_a_download(sources: list[Source]) -> bool:
+    """Whether they are all gzipped tar files, as is the archive that other files came from."""
+    return all(is_gzipped(source.path) for source in sources)
+
+
+def group_of(table: Path) -> str:
+    """`maps_train.csv`, `mapsTest.csv` and `maps-val-0-of-2.csv` are all "maps"."""
+    name = WORD.sub(lambda w: "" if w[0].lower() in SPLIT_WORDS else w[0], bare_name(table.name))
+    return "_".join(re.findall(r"[^\W_]+", _SHARD_NUMBER.sub("", name)))
 
 
 def tables(candidates: list[Path], named: str) -> list[Source]:
@@ -149,7 +172,7 @@ def _kind_in(source: Source, options: ReadOptions) -> str:
         return "" if isinstance(error, NotCaptions) else "retrieval"
 
 
-def _of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> list[Source]:
+def of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> list[Source]:
     """Where `captions.csv` lies beside `questions.csv`, data.kind chooses."""
     if len(sources) == 1 or any(
         s.format not in TABLES or is_plain(s.path, folder) for s in sources
@@ -162,15 +185,21 @@ def _of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> l
     return [source for source in sources if kinds[source] == preferred] or sources
 
 
-def _with_splits(sources: list[Source], folder: Path) -> list[Source]:
+def _with_splits(sources: list[Source], folder: Path, reading: Reading) -> list[Source]:
     if not FORMATS[sources[0].format].splits_by_path:
         return sources
-    named = [source._replace(split=split_of(source.path.relative_to(folder))) for source in sources]
+    found = splits_among([s.path.relative_to(folder) for s in sources], sources[0].path.is_file())
+    named = [s._replace(split=split) for s, (split, _) in zip(sources, found, strict=True)]
     splits = {source.split for source in named}
     if splits == {"train", ""} and not any(
         is_plain(s.path, folder) and s.path.is_file() for s in named
     ):
         return sources  # among "bus" and "car", "train" is no split
+    for split, name in list(dict.fromkeys(each for each in found if each.doubtful))[:_GLANCE]:
+        if split in ("val", "test"):
+            reading.note(f"{name!r} is taken for the {split} split. If it is not, rename it.")
+        elif not split and (word := split_of(Path(name))) != "train":
+            reading.note(f"{name!r} is not taken for a split. If it is one, call it {word!r}.")
     return [source for source in named if source.split or "train" not in splits]
 
 

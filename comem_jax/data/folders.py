@@ -1,26 +1,51 @@
 """Lists what is in a dataset's folder, without making an object of each of a million images."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from comem_jax.data.images import SUFFIXES
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.types import UserError
 
-_DEPTH = 4
+DEPTH = 4
+_HIDDEN = (".", "__MACOSX", "~$")  # the last two are litter from archives and from Office
 
 
 def entries(folder: Path) -> Iterator[os.DirEntry]:
-    """What a file manager would show: nothing hidden, and no litter from archives or Office."""
+    """What a file manager would show."""
     try:
         with os.scandir(folder) as listing:
-            yield from (e for e in listing if not e.name.startswith((".", "__MACOSX", "~$")))
+            yield from (entry for entry in listing if not entry.name.startswith(_HIDDEN))
     except OSError as error:
         raise UserError(f"Cannot list {folder} ({error.strerror}). Check its rights.") from error
 
 
-def subfolders(folder: Path, depth: int = _DEPTH) -> list[Path]:
+def is_hidden(name: str) -> bool:
+    return name.startswith(_HIDDEN)
+
+
+def walk(root: Path, but: Iterable[Path] = ()) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder at any depth, once, with the names of all else that is in it.
+
+    A folder that is hidden or cannot be listed is not entered, and is among the names.
+
+    Args:
+        but: folders to leave out.
+    """
+    seen, above = {folder.resolve() for folder in but}, root.resolve()
+    for top, folders, names in os.walk(root, followlinks=True):
+        closed = [f for f in folders if is_hidden(f) or not os.access(f"{top}/{f}", os.R_OK)]
+        real = Path(top).resolve()
+        if real in seen or (real != above and above.is_relative_to(real)):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted({*folders} - {*closed}, key=lambda f: (Path(top, f).is_symlink(), f))
+        yield Path(top), names + closed
+
+
+def subfolders(folder: Path, depth: int = DEPTH) -> list[Path]:
     """The folders below `folder`, sorted. Links are followed, but never back up."""
     if not depth or not folder.is_dir():
         return []

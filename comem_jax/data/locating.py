@@ -92,7 +92,8 @@ class ImageLocator:
 
         if self._given:
             yield from within(self._given, self._below_given)
-        yield [Place(beside / word) for word in SPLIT_WORDS if SPLIT_WORDS[word] == split]
+        if not _ABSOLUTE.match(name):  # which every folder would seem to hold
+            yield [Place(beside / word) for word in SPLIT_WORDS if SPLIT_WORDS[word] == split]
         yield [Place(beside)]
         yield from within([self.home], self._below_home)
         yield from ([Place(self.home, prefix)] for prefix in prefixes[:-1])

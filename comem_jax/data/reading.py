@@ -10,6 +10,7 @@ from comem_jax.types import Example, ImageSource, UserError, kind_of
 
 PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
 _ANY_IMAGE = Path()
+_NAMED = 5  # of the things that are dropped for one reason
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class ReadOptions:
     max_skipped_share: float = 0.05
     label_column: str = ""
     kind: str = ""
+    split_column: str = ""
+    keep_splits: bool = False
+    whole_texts: bool = False
+    one_task: bool = False
 
 
 @dataclass
@@ -34,16 +39,41 @@ class Reading:
     Attributes:
         notes: each choice that was made on the user's behalf.
         shared: whatever a reader keeps from one of the task's files to the next.
-        dropped: how many records a dataset's own rules leave out, by the reason.
+        dropped: how many records and files are left out though nothing is wrong, by the reason.
+        examples: the names of the first few of those.
+        used: the paths of the files that were read, and of the images that rows name.
+        uncaptioned: the file names of the images whose rows are skipped.
+        column_values: the first few values in each column that has no role.
+        split_column: the one of those that turned out to be the split.
     """
 
     options: ReadOptions = field(default_factory=ReadOptions)
     notes: list[str] = field(default_factory=list)
     shared: dict[str, Any] = field(default_factory=dict)
     dropped: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, list[str]] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+    uncaptioned: Counter[str] = field(default_factory=Counter)
+    column_values: dict[str, set[str]] = field(default_factory=dict)
+    split_column: str = ""
 
-    def drop(self, reason: str, count: int = 1) -> None:
+    def drop(self, reason: str, count: int = 1, example: str = "") -> None:
         self.dropped[reason] += count
+        if example and len(named := self.examples.setdefault(reason, [])) < _NAMED:
+            named.append(example)
+
+    def use(self, *files: Path | str) -> None:
+        self.used.update(map(str, files))
+
+    def all_notes(self) -> tuple[str, ...]:
+        """The notes, and then one for each reason that something was dropped."""
+
+        def counted(reason: str, count: int) -> str:
+            named = self.examples.get(reason, [])
+            listing = f" ({', '.join(named)}{' and more' * (count > len(named))})" if named else ""
+            return f"{reason}: {count:,}{listing}."
+
+        return *self.notes, *(counted(*item) for item in (+self.dropped).items())
 
     def note(self, text: str) -> None:
         if text not in self.notes:

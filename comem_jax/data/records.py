@@ -8,6 +8,7 @@ from typing import Any
 from comem_jax.data import cells
 from comem_jax.data.columns import Columns, captions_in, find_columns, plain_name
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, Row, refusal
+from comem_jax.data.split_columns import with_split_column
 from comem_jax.types import Scoring, Statement
 
 Record = Mapping[str, Any]
@@ -16,7 +17,7 @@ Record = Mapping[str, Any]
 def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading) -> Iterator[Row]:
     """The rows of `records`, each given after its place in the file `path`."""
     keys: tuple[str, ...] | None = None
-    for place, record in records:
+    for place, record in with_split_column(records, reading):
         try:
             if not isinstance(record, Mapping):
                 raise NoColumns('not a record such as {"image": "x.jpg", "caption": "a cat"}.')

@@ -17,7 +17,7 @@ from comem_jax.data.images import BadImage, decode_bytes, read_image_bytes
 from comem_jax.data.splits import SPLITS
 from comem_jax.data.streamed import select
 from comem_jax.display import printable, progress_bar
-from comem_jax.types import Example, ImageSource, Origin, Task, UserError
+from comem_jax.types import Example, ImageSource, Task, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,8 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
         kept[id(others)] = select(others, usable(others))
         whole = {example.image for example in (*changes["test"], *kept[id(others)])}
         changes["unseen"] = [example for example in task.unseen if example.image in whole]
-    origin = Origin(task.origin.format, tuple(notes), tuple(skipped), sum(map(len, kept.values())))
+    count = sum(map(len, kept.values()))
+    origin = task.origin._replace(notes=tuple(notes), skipped=tuple(skipped), usable=count)
     return replace(task, origin=origin, **changes)
 
 
@@ -89,16 +90,24 @@ def too_many_skipped(task: Task, limit: float) -> str:
 def admitted(task: Task, limit: float, splits: Sequence[str] = SPLITS) -> Task:
     """The screened task, after telling the user what was chosen for them and what was skipped."""
     task = screened(task, splits)
-    name, skipped = printable(task.name), task.origin.skipped
-    for note in task.origin.notes:
-        logger.info("%s: %s", name, printable(note))
     if reason := too_many_skipped(task, limit):
+        tell(replace(task, origin=task.origin._replace(skipped=())))
         raise UserError(reason)
+    tell(task)
+    return task
+
+
+def tell(task: Task) -> None:
+    """Logs the task's notes, with those on what is left out as warnings, and what was skipped."""
+    name, skipped = printable(task.name), task.origin.skipped
+    causes = tuple(cause for cause, _ in task.origin.ignored)
+    for note in task.origin.notes:
+        level = logging.WARNING if note.startswith(causes) else logging.INFO
+        logger.log(level, "%s: %s", name, printable(note))
     if skipped:
         more = [f"and {len(skipped) - _NAMED:,} more"] if len(skipped) > _NAMED else []
         listing = "\n  ".join(map(printable, [*skipped[:_NAMED], *more]))
         logger.warning("%s: skipped %d that cannot be used:\n  %s", name, len(skipped), listing)
-    return task
 
 
 def _opened(sources: Iterable[ImageSource]) -> Iterator[int | BadImage]:

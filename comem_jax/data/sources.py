@@ -1,5 +1,6 @@
 """Finds tasks from a config, and finds them again in a later process."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,11 +13,12 @@ import numpy as np
 from comem_jax import hosts
 from comem_jax.data import benchmarks, builtin
 from comem_jax.data.discovery import contents
+from comem_jax.data.folders import entries
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import admitted, screened
 from comem_jax.data.splits import SPLITS
-from comem_jax.data.stream import Entry, find_task, find_tasks
+from comem_jax.data.stream import Entry, find_task, find_tasks, outside_tasks
 from comem_jax.data.task_reader import read_task
 from comem_jax.types import AnnotatedCaption, Example, Question, Statement, Task, UserError
 
@@ -33,30 +35,39 @@ class Stream:
 
     Attributes:
         names: in order.
+        notes: on the files under the root that belong to no task.
     """
 
     def __init__(self, data: Any, learned: Mapping[str, Mapping[str, Any]] | None = None) -> None:
         self._data, self._options, self.names = data, read_options(data), listed(data.tasks)
         self._entries: dict[str, Entry | None] = {}
         self._benchmark: benchmarks.Benchmark | None = None
+        self.notes: tuple[str, ...] = ()
         if not data.root:
             self.names = self.names or builtin.names(data)
             return
         root = Path(data.root).expanduser().absolute()
         below = contents(root) if root.is_dir() else []
-        self._benchmark = benchmarks.find_benchmark(root, below, self._options, data)
+        if not self._options.one_task:
+            self._benchmark = benchmarks.find_benchmark(root, below, self._options, data)
         if self._benchmark:
             self._choose_among(list(self._benchmark.tasks), root, learned or {})
             return
         paths = {name: Path(source.get("path", "")) for name, source in (learned or {}).items()}
         gone = {name for name, path in paths.items() if path.parent == root and not path.exists()}
-        found = find_tasks(root, self._options, below)
+        groups = {n for n, s in (learned or {}).items() if "group" in s and paths[n] == root}
+        found, gone = find_tasks(root, self._options, below, bool(groups)), gone | groups
         self.names = self.names or sorted({*found, *gone})
         if not self.names:
             raise UserError(f"{root} is empty. Put each task in a subfolder of its own.")
         self._entries = {name: find_task(root, name, found) for name in self.names}
         if missing := [n for n, entry in self._entries.items() if not entry and n not in gone]:
             raise _no_such_task(root, missing, found)
+        chosen = set(filter(None, self._entries.values()))
+        others = {n: e for n, e in found.items() if e not in chosen and e != Entry(root)}
+        self.notes = outside_tasks(root, chosen | {*others.values()})
+        if others:
+            self.notes += (f"Tasks that data.tasks leaves out: {', '.join(others)}.",)
 
     def _choose_among(
         self, found: list[str], root: Path, learned: Mapping[str, Mapping[str, Any]]
@@ -77,7 +88,8 @@ class Stream:
             return replace(task, origin=task.origin._replace(notes=shared + task.origin.notes))
         if not (entry := self._entries.get(name)):
             raise UserError(f"The files of {name} are gone. Restore them, or edit data.tasks.")
-        task = read_task(entry.path, self._options, years=entry.years, held_out_only=held_out_only)
+        path, years, group = entry
+        task = read_task(path, self._options, years=years, group=group, held_out_only=held_out_only)
         return replace(task, name=name)
 
     def to_learn(self, name: str) -> Task:
@@ -92,6 +104,23 @@ class Stream:
             return screened(self.read(name, held_out_only=True), HELD_OUT)
         except UserError:
             return None
+
+
+def read_one_task(path: Path, data: Any, options: ReadOptions) -> Task:
+    """The task at `path`, which is refused if `comem check` would find several there.
+
+    Args:
+        data: the config's settings, which decide what tasks a benchmark has.
+    """
+    if (path := path.expanduser().absolute()).is_dir() and any(entries(path)):
+        data = copy.deepcopy(data)
+        data.root, data.tasks = str(path), ""
+        if len(names := Stream(data).names) > 1:
+            raise UserError(
+                f"{path} holds {len(names)} tasks ({', '.join(names[:10])}), not one. Give one of "
+                "them, or give it as data.root. To read it as one, set data.one_task=true."
+            )
+    return read_task(path, options)
 
 
 def listed(text: str) -> list[str]:
@@ -149,8 +178,8 @@ def _supplied_with(text: str) -> list[Any]:
 
 def _read_again(source: Mapping[str, Any], with_training: bool) -> Task:
     path, options = Path(source["path"]), ReadOptions(**source["options"])
-    years, whole = source["years"], source["whole"]
-    return read_task(path, options, years=years, whole=whole, held_out_only=not with_training)
+    part = {"years": source["years"], "group": source.get("group", ""), "whole": source["whole"]}
+    return read_task(path, options, held_out_only=not with_training, **part)
 
 
 def _no_such_task(root: Path, missing: list[str], found: Iterable[str]) -> UserError:

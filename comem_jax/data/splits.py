@@ -16,13 +16,15 @@ SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[^\W\d_A-Za-z]+")
 
 
 def split_of(path: PurePath) -> str:
-    """The split that a relative path names, as in `val/0.tar` or `captions_val2017.json`."""
-    words = (
-        w.lower() for part in path.parts[::-1] for w in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)
-    )
+    """The split whose word is in a relative path, as in `val/0.tar` or `captions_val2017.json`.
+
+    That suits the names that a dataset's authors gave. `split_names` judges those of users.
+    """
+    words = (word.lower() for part in path.parts[::-1] for word in WORD.findall(part))
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
 
 

@@ -1,67 +1,67 @@
 """Finds the tasks of a stream: the subfolders of a folder, its files, or a dataset's years."""
 
-import logging
 import re
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from comem_jax.data.discovery import ANNOTATIONS, Source, contents, is_plain, recognise, tasks_among
-from comem_jax.data.folders import entries, has_images, other_files, subfolders
+from comem_jax.data.accounting import HIDDEN
+from comem_jax.data.discovery import (
+    ANNOTATIONS,
+    Source,
+    contents,
+    group_of,
+    is_plain,
+    may_be_a_download,
+    of_one_kind,
+    recognise,
+    tasks_among,
+)
+from comem_jax.data.folders import entries, has_images, is_hidden, other_files, subfolders, walk
 from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
-from comem_jax.data.reading import ReadOptions
+from comem_jax.data.formats.sidecar import texts_of
+from comem_jax.data.images import SUFFIXES
+from comem_jax.data.reading import Reading, ReadOptions
+from comem_jax.data.split_names import SHARD_OF, bare_name, splits_among, subject
 from comem_jax.data.splits import SPLIT_WORDS, split_of
 from comem_jax.data.task_reader import task_name
-from comem_jax.data.years import steps_by_year
+from comem_jax.data.years import in_years, steps_by_year
 from comem_jax.types import UserError
 
-logger = logging.getLogger(__name__)
+# As programs number shards. People number tasks with fewer digits.
+_SHARD = re.compile(rf"{SHARD_OF}|(?<!\d)0\d{{4,}}")
+_IN_NO_TASK = "Files in no task, which are not read (data.tasks or data.kind may add them)"
 
 
 class Entry(NamedTuple):
-    """Where a task is."""
+    """Where a task is. `read_task` explains the rest."""
 
     path: Path
     years: str = ""
+    group: str = ""
 
 
 def find_tasks(
-    root: Path, options: ReadOptions, below: list[Path] | None = None
+    root: Path, options: ReadOptions, below: list[Path] | None = None, grouped: bool = False
 ) -> dict[str, Entry]:
     """The tasks under `root` by name, sorted. A root that is itself one task gives that one.
 
     Args:
         below: the root's `contents`, if they are already listed.
+        grouped: it had a table for each task and split, however few of them are left.
     """
     if not root.exists():
         raise UserError(f"{root} does not exist. Give a folder with a subfolder for each task.")
-    if not root.is_dir():
-        return {task_name(root): Entry(root)}
+    whole = {task_name(root): Entry(root)}
+    if not root.is_dir() or options.one_task:
+        return whole
     if not any(entries(root)):
         return {}
     below = below or contents(root)
     dated = (p for p in below if p.suffix != ".json" or FORMATS["redcaps"].claims(p))
     if steps := steps_by_year(path.relative_to(root) for path in dated):
         return {step: Entry(root, step) for step in steps}
-
-    inside = {f: [p for p in below if p.is_relative_to(f)] for f in subfolders(root, depth=1)}
-    own = recognise(root, [root, *(p for p in below if p.parent == root and p.is_file())], options)
-    found = {folder: recognise(folder, inside[folder], options) for folder in inside}
-    # Beside a table of captions, text files among the images are more likely labels.
-    with_data = [f for f in inside if found[f] and not (own and found[f][0].format in CONTAINERS)]
-    bare = [folder for folder in inside if not any(path.is_file() for path in inside[folder])]
-    bare = [folder for folder in bare if folder not in with_data]
-    whole = {task_name(root): Entry(root)}
-    if _belong_together(own, root) or _are_parts(with_data, has_image_folder=bool(bare)):
-        return whole
-    if own and not with_data:
-        stems = {source.path.stem: Entry(source.path) for source in own}
-        if len(stems) > 1 and (unread := _other_kinds(root, own, options)):
-            logger.warning("Not read: %s. Name them in data.tasks, or set data.kind.", unread)
-        return stems if len(stems) > 1 else whole
-    for folder in bare if with_data else ():
-        logger.warning("%r has no captions, so it is not one of the tasks.", folder.name)
-    return {folder.name: Entry(folder) for folder in inside if folder not in bare} or whole
+    return _several(root, below, options, grouped) or ({} if grouped else whole)
 
 
 def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
@@ -76,25 +76,96 @@ def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
     return Entry(files[0]) if len(files) == 1 else None
 
 
-def _other_kinds(root: Path, chosen: list[Source], options: ReadOptions) -> str:
-    """The tables of statements or questions that were passed over for those of captions."""
-    every = recognise(root, [root, *other_files(root)], replace(options, kind="retrieval"))
-    return ", ".join(source.path.name for source in every if source not in chosen)
+def outside_tasks(root: Path, tasks: Collection[Entry]) -> tuple[str, ...]:
+    """Notes on the files that are in none of `tasks`, which each account for their own.
+
+    Tasks that are not folders share the images under `root`, so those are not counted.
+    """
+    if Entry(root) in tasks:
+        return ()
+    paths, groups = {task.path for task in tasks}, {task.group for task in tasks} - {""}
+    folders = {path for path in paths if path != root and path.is_dir()}
+    reading = Reading()
+    for folder, names in walk(root, but=folders):
+        for name in sorted(names):
+            if paths != folders and name.lower().endswith(SUFFIXES):
+                continue
+            file = folder / name
+            is_dated = any(in_years(file.relative_to(root), t.years) for t in tasks if t.years)
+            is_grouped = folder == root and group_of(file) in groups
+            if not (file in paths or is_dated or is_grouped):
+                cause = HIDDEN if is_hidden(name) else _IN_NO_TASK
+                reading.drop(cause, example=str(file.relative_to(root)))
+    return reading.all_notes()
+
+
+def _several(
+    root: Path, below: list[Path], options: ReadOptions, grouped: bool
+) -> dict[str, Entry]:
+    """A task for each subfolder or table; none if the root is itself one."""
+    inside = {f: [p for p in below if p.is_relative_to(f)] for f in subfolders(root, depth=1)}
+    tops = [root, *(p for p in below if p.parent == root and p.is_file())]
+    found = {root: recognise(root, tops, options)}
+    found |= {folder: recognise(folder, inside[folder], options) for folder in inside}
+    if not all(map(may_be_a_download, found.values())):
+        found = {f: [] if may_be_a_download(sources) else sources for f, sources in found.items()}
+    own = found[root]
+    # Beside a table of captions, text files among the images are more likely labels.
+    with_data = [f for f in inside if found[f] and not (own and found[f][0].format in CONTAINERS)]
+    bare = [folder for folder in inside if not any(path.is_file() for path in inside[folder])]
+    bare = [folder for folder in bare if folder not in with_data]
+    if groups := _groups(own, root, options, grouped):
+        return groups | {folder.name: Entry(folder) for folder in with_data}
+    names_files = any(found[f][0].format not in (*CONTAINERS, "parquet") for f in with_data)
+    has_loose = names_files and any(e.name.lower().endswith(SUFFIXES) for e in entries(root))
+    if _belong_together(own, root) or _are_parts(with_data, bool(bare) or has_loose):
+        return {}
+    sidecars = ((f, s.path) for f in with_data for s in found[f][:1] if s.format == "sidecar")
+    if any(not (texts_of(path) or path).is_relative_to(folder) for folder, path in sidecars):
+        return {}
+    if own and not with_data:
+        stems = {source.path.stem: Entry(source.path) for source in own}
+        return stems if len(stems) > 1 else {}
+    return {folder.name: Entry(folder) for folder in inside if folder not in bare}
+
+
+def _groups(
+    sources: list[Source], root: Path, options: ReadOptions, grouped: bool
+) -> dict[str, Entry]:
+    """A task for each name, where two have a training table: `maps_train` and `shoes_train`."""
+    if not sources or any(s.format not in TABLES or not group_of(s.path) for s in sources):
+        return {}
+    sources = of_one_kind(sources, root, options)
+    names, splits = [group_of(source.path) for source in sources], _splits_of(sources)
+    trained = {name for name, split in zip(names, splits, strict=True) if split == "train"}
+    return {n: Entry(root, group=n) for n in sorted(names)} if grouped or len(trained) > 1 else {}
+
+
+def _splits_of(sources: list[Source]) -> list[str]:
+    return [split for split, _ in splits_among([Path(s.path.name) for s in sources], True)]
 
 
 def _belong_together(sources: list[Source], root: Path) -> bool:
     """Whether the files at the top are one task's, rather than a task each."""
-    if len(tasks_among(sources)) > 1:
+    if not sources or len(tasks_among(sources)) > 1:
         return False
-    splits = {split_of(Path(source.path.name)) for source in sources}
+    if any(s.format not in TABLES or s.format == "imagefolder" for s in sources):
+        return True
+    names, splits = [bare_name(source.path.name) for source in sources], _splits_of(sources)
+    held_out = [name for name, s in zip(names, splits, strict=True) if s in ("val", "test")]
+    are_shards = all(map(_SHARD.search, names)) and len({_SHARD.sub("", n) for n in names}) == 1
+    has_its_test = len(sources) == 2 and any(
+        not subject(name) or len(set(map(subject, names))) == 1 for name in held_out
+    )
     plain = any(is_plain(source.path, root) for source in sources)
-    particular = any(s.format not in TABLES or s.format == "imagefolder" for s in sources)
-    return plain or particular or len(splits - {""}) > 1 or bool(splits and "" not in splits)
+    return plain or are_shards or has_its_test or len({*splits} - {""}) > 1 or all(splits)
 
 
 def _are_parts(folders: list[Path], has_image_folder: bool) -> bool:
     """Whether the folders that have data are one task's: its splits, shards or annotations."""
     splits = {SPLIT_WORDS.get(folder.name.lower().rstrip("0123456789")) for folder in folders}
+    if len({group_of(folder) for folder in folders}) == 1:  # `train_images` and `test_images`
+        splits = {split_of(Path(folder.name)) for folder in folders}
     if "train" in splits and splits & {"val", "test"}:
         return True
     if len(folders) == 1 and has_image_folder and not has_images(folders[0]):

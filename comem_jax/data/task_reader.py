@@ -1,14 +1,22 @@
 """Reads a task's folder or file into examples. No image is opened."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from comem_jax.data.collecting import Collector
+from comem_jax.data.accounting import PASSED_OVER, account_for
+from comem_jax.data.collecting import Collector, NoImages, folder_of
 from comem_jax.data.discovery import ANNOTATIONS, discover
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.reading import Reading, ReadOptions
+from comem_jax.data.split_columns import NO_COLUMN, found_split_column
+from comem_jax.data.split_names import splits_of_folders
 from comem_jax.data.splits import SPLIT_WORDS, SPLITS, make_splits
-from comem_jax.types import Task, UserError
+from comem_jax.data.streamed import select
+from comem_jax.types import Example, Task, UserError
+
+_Found = dict[str, Sequence[Example]]  # by split; "" for those that are in none
 
 
 def read_task(
@@ -16,6 +24,7 @@ def read_task(
     options: ReadOptions | None = None,
     *,
     years: str = "",
+    group: str = "",
     held_out_only: bool = False,
     whole: bool = False,
 ) -> Task:
@@ -23,20 +32,27 @@ def read_task(
 
     Args:
         years: which part of a dataset that is a stream by year.
+        group: which of the folder's tables, where there is one for each task and split.
         held_out_only: leave the training files unread, where there are others.
         whole: make no splits. Data without held-out splits is then all of each split.
     """
-    path, reading = path.expanduser().absolute(), Reading(options or ReadOptions())
-    layout = discover(path, reading, years)
-    if held_out_only and any(source.split in ("val", "test") for source in layout.sources):
-        layout = layout._replace(sources=[s for s in layout.sources if s.split != "train"])
-    collector, streamed = Collector(layout, reading), FORMATS[layout.sources[0].format].streamed
-    found = collector.streamed() if streamed else collector.merged()
+    path, options = path.expanduser().absolute(), options or ReadOptions()
+    try:
+        collector, found = _collected(path, Reading(options), years, group, held_out_only)
+    except NoImages:
+        found = {}  # a table may be all that is left of images that were packed into shards
+        with suppress(UserError):
+            if path.is_dir() and not options.format:
+                shards = Reading(replace(options, format="webdataset"))
+                collector, found = _collected(path, shards, years, group, held_out_only)
+        if not any(found.values()):
+            raise
+    reading = collector.reading
 
     train, val, test = (found.get(split, []) for split in SPLITS)
-    if train and found.get(""):
-        reading.note(f"Images that are in no split are left out: {len(found['']):,}.")
-    train, share = train or found.get("", []), reading.options.held_out_share
+    if train and (strays := found.get("")):
+        reading.drop("Images that are in no split are left out", len(strays))
+    train, share = train or found.get("", []), options.held_out_share
     if not (train or val or test):
         first = f" {collector.skipped[0]}." if collector.skipped else ""
         raise UserError(f"{path} has no image with a caption.{first} Is it the right data?")
@@ -54,8 +70,9 @@ def read_task(
         reading.note("It has no test split, so val serves as both.")
         test = val
 
-    source = {"path": str(path), "options": asdict(reading.options), "years": years, "whole": whole}
-    return Task(years or task_name(path), train, val, test, source, collector.origin())
+    source = {"path": str(path), "options": asdict(options), "years": years, "whole": whole}
+    source |= {"group": group} if group else {}
+    return Task(years or group or task_name(path), train, val, test, source, collector.origin())
 
 
 def task_name(path: Path) -> str:
@@ -66,3 +83,45 @@ def task_name(path: Path) -> str:
     if (says_nothing or name == "annotations") and path.parent.name:
         return task_name(path.parent)
     return name
+
+
+def _collected(
+    path: Path, reading: Reading, years: str, group: str, held_out_only: bool
+) -> tuple[Collector, _Found]:
+    """The examples, in the splits that the data itself gives them."""
+    layout = discover(path, reading, years, group)
+    is_all = path.is_dir() and not (years or group)  # or else other tasks may use the other files
+    if held_out_only and any(source.split in ("val", "test") for source in layout.sources):
+        wanted = [source for source in layout.sources if source.split != "train"]
+        layout, is_all = layout._replace(sources=wanted), is_all and wanted == layout.sources
+    collector, format = Collector(layout, reading), FORMATS[layout.sources[0].format]
+    found = collector.streamed() if format.streamed else collector.merged()
+
+    if column := found_split_column(reading, any(found.get(split) for split in ("val", "test"))):
+        again = Reading(reading.options, split_column=column)
+        again.note(f"The splits are in the column {column!r}; data.split_column changes that.")
+        return _collected(path, again, years, group, held_out_only)
+    has_none = not any(found.get(split) for split in SPLITS)
+    if has_none and format.splits_by_path and reading.options.split_column != NO_COLUMN:
+        found = _by_folder(found, collector)
+    if is_all:
+        account_for(path, reading, layout.passed_over)
+    else:
+        for file in sorted(layout.passed_over):
+            reading.drop(PASSED_OVER, example=file.name)
+    reading.used.clear()
+    return collector, found
+
+
+def _by_folder(found: _Found, collector: Collector) -> _Found:
+    """One table or shard may have its images in `train` and `test`."""
+    if not (splits := splits_of_folders(collector.folders)):
+        return found
+    collector.reading.note(
+        f"The splits are the folders that the images are in; data.split_column={NO_COLUMN} "
+        "changes that."
+    )
+    examples = found[""]
+    return {
+        s: select(examples, (splits[folder_of(e.image)] == s for e in examples)) for s in SPLITS
+    }

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 _YEAR = r"(?P<year>20\d\d)"
+_TAR = r"\.(tar|tar\.gz|tgz)"
 _REDCAPS = re.compile(rf"annotations/\w+_{_YEAR}\.json")
-_TIC_REDCAPS = re.compile(rf"(\w+/)?(train|test)_batch_{_YEAR}\.csv")
-_TIC_SHARDS = re.compile(rf"(train|test|eval/retrieval)/{_YEAR}(\d\d)?/(\d+/)?[^/]+\.tar")
+_TIC_REDCAPS = re.compile(rf"(\w+/)?(train|test)_batch_{_YEAR}(\.csv|_+\d+{_TAR})")
+_TIC_SHARDS = re.compile(rf"(train|test|eval/retrieval)/{_YEAR}(\d\d)?/(\d+/)?[^/]+{_TAR}")
 _FIRST_TIC_STEP = range(2014, 2017)  # the benchmark merges these, as each is small
 
 

@@ -38,6 +38,10 @@ DEFAULTS = {
         "images": "",  # a folder to look for images in, before the task's own
         "encoding": "",  # empty for UTF-8, UTF-16 or Windows-1252
         "held_out_share": 0.1,  # for each of val and test, where the data has neither
+        "split_column": "",  # empty to find it by its values; "none" if no column is the split
+        "keep_splits": False,  # train on an image even if the data also holds it out
+        "whole_texts": False,  # an image's text file is one caption, not a caption a line
+        "one_task": False,  # the folder is one task, though its subfolders or files look like many
         "max_skipped_share": 0.05,  # more unusable images or rows than this stop the run
         "interleave": "",  # a second folder of tasks, to be spread evenly among the first's
         "length": 0,  # above 0, the tasks under root are cut until the stream has this many

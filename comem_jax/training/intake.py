@@ -27,7 +27,8 @@ PathLike = str | os.PathLike
 def task_to_learn(run: Run, data: PathLike | Captioned, name: str | None, test: Captioned) -> Task:
     options, held_out = sources.read_options(run.config.data), as_examples(test)
     if isinstance(data, str | os.PathLike):
-        task = read_task(Path(data), replace(options, held_out_share=0) if held_out else options)
+        reading = replace(options, held_out_share=0) if held_out else options
+        task = sources.read_one_task(Path(data), run.config.data, reading)
     else:
         task = Task(f"task {len(run.stages) + 1}", as_examples(data), [], [])
     if held_out and task.train and kind_of(held_out) != task.kind:

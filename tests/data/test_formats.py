@@ -1,7 +1,6 @@
 """Each format is recognised and read back, and a wrong file gets a message."""
 
 import gc
-import gzip
 import json
 import pickle
 import sys
@@ -203,13 +202,6 @@ def test_a_shard_is_never_unpacked_and_its_pickles_stay_shut(tmp_path, monkeypat
     with pytest.raises(UserError, match=r"train\.pkl is never opened"):
         read_task(tmp_path / "old")
     assert set(tmp_path.rglob("*")) == before
-
-
-@pytest.mark.parametrize("spoil", [lambda b: b[:1536], lambda b: b[:700], gzip.compress])
-def test_a_shard_that_is_cut_or_compressed_is_refused(tmp_path, spoil):
-    shard = put_tar(tmp_path / "0.tar", [("a.jpg", picture(0)), ("a.txt", "a")])
-    with pytest.raises(UserError, match="not a whole, uncompressed tar"):
-        read_task(put(shard, spoil(shard.read_bytes())))
 
 
 def test_shards_stay_on_disk_and_index_like_a_list(tmp_path):

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from comem_jax import UserError
 from comem_jax.data.reading import ReadOptions
+from comem_jax.data.sources import Stream
 from comem_jax.data.task_reader import read_task
 from tests.data.benchmark_writers import notes_of, tasks_at, texts
 from tests.data.writers import put, put_images, table
+from tests.support import quick_config
 
 
 @pytest.fixture(scope="module")
@@ -130,14 +132,14 @@ def test_captions_beside_questions_are_still_the_task_unless_data_kind_says(tmp_
     put(tmp_path / "captions.csv", "image,caption\n0.jpg,a")
     put(tmp_path / "asked.csv", "image,question,answer\n0.jpg,a,b")
     assert read(tmp_path).kind == "retrieval" and read(tmp_path, kind="vqa").kind == "vqa"
-    assert "Not read: asked.csv." in read(tmp_path).origin.notes
+    assert "1 (asked.csv)" in read(tmp_path).origin.notes[-1]
 
 
 @pytest.mark.parametrize(
     ("names", "tasks"),
     [(["captions"], None), (["train"], None), (["maps", "shoes"], ["maps", "shoes"])],
 )
-def test_questions_beside_captions_change_no_stream_unasked(tmp_path, caplog, names, tasks):
+def test_questions_beside_captions_change_no_stream_unasked(tmp_path, names, tasks):
     put_images(tmp_path, [0])
     for name in names:
         put(tmp_path / f"{name}.csv", "image,caption\n0.jpg,a")
@@ -145,7 +147,8 @@ def test_questions_beside_captions_change_no_stream_unasked(tmp_path, caplog, na
     found = tasks_at(tmp_path)
     assert list(found) == (tasks or [tmp_path.name])
     assert {task.kind for task in found.values()} == {"retrieval"}
-    assert "Not read: qa_test.csv" in notes_of(found) + caplog.text
+    outside = Stream(quick_config(tmp_path).data).notes
+    assert "1 (qa_test.csv)" in notes_of(found) + " ".join(outside)
     assert tasks_at(tmp_path, tasks="qa_test")["qa_test"].kind == "vqa"
 
 

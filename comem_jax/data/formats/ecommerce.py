@@ -37,8 +37,10 @@ def read_ecommerce(path: Path, reading: Reading) -> Iterator[Row]:
     table = path.with_name(_TEXTS.sub("", path.name) + ".img.tsv")
     if not table.is_file():
         if split_of(Path(path.name)) == "test":  # its images were never released
+            reading.drop("Texts not read, as they have no table of images", example=path.name)
             return
         raise refusal(path, "", f"its images are missing. Put {table.name} beside it.")
+    reading.use(table)
     spans = dict(_spans(table))
     for place, line in filled_lines(path, reading.options.encoding):
         name, _, text = line.partition("\t")

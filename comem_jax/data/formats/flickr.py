@@ -21,6 +21,7 @@ def read_flickr(path: Path, reading: Reading) -> Iterator[Row]:
     encoding, splits = reading.options.encoding, dict[str, str]()
     for file in other_files(path.parent):
         if listed := _SPLIT_LIST.fullmatch(file.name):
+            reading.use(file)
             splits |= {name: SPLIT_WORDS[listed[1]] for _, name in filled_lines(file, encoding)}
 
     lines = filled_lines(path, encoding)

@@ -15,6 +15,7 @@ _COMPLETE = "annotations_complete_eng"
 def read_iapr(folder: Path, reading: Reading) -> Iterator[Row]:
     files = [folder] if folder.is_file() else sorted(map(Path, entries(folder)))
     for file in (file for file in files if file.suffix == ".eng"):
+        reading.use(file)
         text = "".join(read_lines(file, reading.options.encoding))
         image = _field(text, "IMAGE") or f"images/{file.parent.name}/{file.stem}.jpg"
         yield Row(image, one_caption(_field(text, "DESCRIPTION").rstrip("; ")), file.name)

@@ -10,9 +10,11 @@ from typing import Any
 from comem_jax.data.columns import find_columns
 from comem_jax.data.reading import BadRecord, Format, Reading, Row, refusal
 from comem_jax.data.records import record_rows
+from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.types import UserError
 
 _BATCH = 64  # rows in memory at once
+_STATUS = "status"  # img2dataset keeps a row, without an image, for each failed download
 
 
 class _Cursor:
@@ -69,15 +71,38 @@ def _records(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]
         used = {columns.image, *texts, *columns.optional.values()}
         for note in columns.notes:  # on the columns that are left unread
             reading.note(note)
+        used |= {_STATUS, *_possible_splits(file, used, reading)}
         wanted = [name for name in file.schema_arrow.names if name in used]
         for group in range(file.num_row_groups):
             batches = file.iter_batches(_BATCH, [group], wanted)
             for row, record in enumerate(r for batch in batches for r in batch.to_pylist()):
                 number += 1
+                if record[columns.image] is None and str(record.get(_STATUS)).startswith("failed"):
+                    reading.drop("Rows left out because their download failed")
+                    continue
                 if (content := _content(record[columns.image])) is not None:
                     name, address = hashlib.sha256(content).hexdigest(), (path, columns.image)
                     record[columns.image] = _Cell(name, cursor, (*address, group, row), number)
                 yield f"row {number}", record
+
+
+def _possible_splits(file: Any, used: set[str], reading: Reading) -> list[str]:
+    """The other columns of text that start with a split's name or with nothing."""
+    spare = [f.name for f in file.schema_arrow if f.name not in used and _is_text(f.type)]
+    if reading.split_column or reading.options.split_column:
+        return spare
+    first = next(file.iter_batches(_BATCH, columns=spare), None) if spare else None
+    starts = first.to_pydict().items() if first is not None else ()
+    return [
+        name
+        for name, values in starts
+        if not any(values) or any(v and v.strip().lower() in SPLIT_WORDS for v in values)
+    ]
+
+
+def _is_text(kind: Any) -> bool:
+    is_category = hasattr(kind, "index_type")
+    return str(kind.value_type if is_category else kind) in ("string", "large_string")
 
 
 def _content(value: Any) -> bytes | None:

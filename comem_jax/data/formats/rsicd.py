@@ -14,6 +14,7 @@ _CAPTIONS_AN_IMAGE = (1, 5)  # test lists a name for each caption, and train for
 
 def read_rsicd(path: Path, reading: Reading) -> Iterator[Row]:
     names_file, encoding = _names_file(path), reading.options.encoding
+    reading.use(names_file)
     names = [name for _, name in filled_lines(names_file, encoding)]
     captions = list(read_lines(path, encoding))
     counts = [count * len(names) for count in _CAPTIONS_AN_IMAGE]

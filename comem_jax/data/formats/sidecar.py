@@ -1,30 +1,72 @@
-"""A folder of images with a `.txt` beside each, which has a caption on each line."""
+"""A folder of images with a text file for each, beside it or in a folder such as `captions`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from comem_jax.data.folders import entries
 from comem_jax.data.images import SUFFIXES, ImageFile
-from comem_jax.data.reading import Format, Reading, Row, refusal
-from comem_jax.data.text_files import filled_lines
+from comem_jax.data.reading import Format, Reading, Row, one_caption, refusal
+from comem_jax.data.text_files import read_lines
+
+_TEXTS = (".txt", ".caption")
+# Not `labels`, whose files are as a rule boxes or classes.
+_TEXT_FOLDERS = ("captions", "caption", "texts", "text", "txt", "descriptions", "prompts")
 
 
 def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
     if not folder.is_dir():
         raise refusal(folder, "", "is not a folder. Give the one that has the images and texts.")
-    for image, text in sorted(_pairs(folder).items()):
-        lines = filled_lines(folder / text, reading.options.encoding) if text else ()
-        yield Row(ImageFile(image, folder, image), tuple(line for _, line in lines), image)
+    options, home = reading.options, texts_of(folder) or folder
+    if home != folder:
+        reading.note(f"The captions of {folder} are in {home}.")
+    suffix = ".caption" if options.caption_column == "caption" else ".txt"
+    pairs, others = (_pairs(folder, home, first) for first in (suffix, ".caption"))
+    if pairs != others:
+        reading.note(
+            "Where an image has a .txt and a .caption, the .txt is read. "
+            "data.caption_column=caption changes that."
+        )
+    for image, text in sorted(pairs.items()):
+        lines = [line.strip() for line in read_lines(home / text, options.encoding)] if text else []
+        captions = tuple(filter(None, lines))
+        if options.whole_texts:
+            captions = one_caption(" ".join(captions))
+        elif "\n\n" in "\n".join(lines).strip():
+            reading.note(
+                "Some text files have paragraphs, and each line is read as a caption. "
+                "data.whole_texts=true makes one caption of each file."
+            )
+        if text:
+            reading.use(f"{home}/{text}")
+        yield Row(ImageFile(image, folder, image), captions, image)
 
 
-def _pairs(folder: Path) -> dict[str, str]:
-    """Each image's text file, `x.txt` or `x.jpg.txt`; empty where it has none."""
-    names = [entry.name for entry in entries(folder)]
-    texts = {
-        n.rpartition(".")[0]: n for n in sorted(names) if n.lower().endswith((".txt", ".caption"))
-    }
-    images = (name for name in names if name.lower().endswith(SUFFIXES))
-    return {name: texts.get(name) or texts.get(name.rpartition(".")[0], "") for name in images}
+def texts_of(folder: Path) -> Path | None:
+    """The folder that has the captions of the images in `folder`.
+
+    That is itself; or else `texts` for `images`, and `texts/train` for `images/train`.
+    """
+    if not any(_images(folder)):
+        return None
+    if any(_pairs(folder, folder).values()):
+        return folder
+    for top, rest in ((folder, ""), (folder.parent, ""), (folder.parent.parent, folder.name)):
+        for home in filter(Path.is_dir, (top / name / rest for name in _TEXT_FOLDERS)):
+            if not any(_images(home)) and any(_pairs(folder, home).values()):
+                return home
+    return None
 
 
-SIDECAR = Format(lambda p: p.is_dir() and any(_pairs(p).values()), read_sidecars, several="parts")
+def _pairs(folder: Path, home: Path, preferred: str = ".txt") -> dict[str, str]:
+    """Each image's text file in `home`, `x.txt` or `x.jpg.txt`; empty where it has none."""
+    names = sorted(entry.name for entry in entries(home) if entry.name.lower().endswith(_TEXTS))
+    names.sort(key=lambda name: name.lower().endswith(preferred))
+    texts = {name.rpartition(".")[0]: name for name in names}
+    return {n: texts.get(n) or texts.get(n.rpartition(".")[0], "") for n in _images(folder)}
+
+
+def _images(folder: Path) -> Iterator[str]:
+    return (entry.name for entry in entries(folder) if entry.name.lower().endswith(SUFFIXES))
+
+
+SIDECAR = Format(lambda p: p.is_dir() and bool(texts_of(p)), read_sidecars, several="parts")

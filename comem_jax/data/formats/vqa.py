@@ -23,6 +23,7 @@ _SUBSET = re.compile(r"(train|val|test)20\d\d")
 def read_vqa(path: Path, reading: Reading) -> Iterator[Row]:
     """`path` has the annotations. Their questions are in a file near it."""
     encoding, other = reading.options.encoding, _questions_file(path)
+    reading.use(other)
     questions = dict(
         each_record(
             read_json(other, encoding),

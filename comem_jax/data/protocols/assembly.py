@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from comem_jax.data.collecting import Collector
+from comem_jax.data.collecting import KEEP_SPLITS, Collector
 from comem_jax.data.discovery import Layout, Source, home_of
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.reading import Reading
@@ -87,14 +87,22 @@ def split_alike(
             placed[name, split_for(example.image, split)].append(example)
     # An image that the files put in two splits stays in the later one.
     owner = {e.image.name: split for split in SPLITS for name in parts for e in placed[name, split]}
-    strays = [
-        e for (_, split), some in placed.items() for e in some if owner[e.image.name] != split
-    ]
+
+    def stays(example: Example, split: str) -> bool:
+        return download.options.keep_splits or owner[example.image.name] == split
+
+    strays = [e for (_, split), some in placed.items() for e in some if not stays(e, split)]
     if count := sum(len(example.captions) for example in strays):
-        download.note(f"Texts dropped because another task holds their image out: {count:,}.")
+        training = [e for name in parts for e in placed[name, "train"]]
+        lost = sum(len(e.captions) for e in training if not stays(e, "train"))
+        share = lost / max(sum(len(e.captions) for e in training), 1)
+        download.note(
+            f"Texts dropped because another task holds their image out: {count:,}. The training "
+            f"texts lose {share:.1%}.{KEEP_SPLITS}"
+        )
 
     def task(name: str, origin: Origin) -> Task:
-        kept = (merged(e for e in placed[name, s] if owner[e.image.name] == s) for s in SPLITS)
+        kept = (merged(e for e in placed[name, s] if stays(e, s)) for s in SPLITS)
         train, val, test = kept
         return Task(name, train, val, test, origin=origin)
 
@@ -127,5 +135,6 @@ def _collected(
     download: Download, sources: list[Source]
 ) -> tuple[dict[str, Sequence[Example]], Origin]:
     layout = Layout(sources, home_of(download.root, sources[0].format))
-    collector = Collector(layout, Reading(download.options))
+    reading = Reading(download.options, used=download.used, uncaptioned=download.uncaptioned)
+    collector = Collector(layout, reading)
     return collector.merged(), collector.origin()

@@ -51,6 +51,7 @@ def _read(download: Download, sources: list[Source], settings: Mapping[str, Any]
 
 
 def _split_as_listed(download: Download, files: dict[str, list[Source]], path: Path) -> list[Task]:
+    download.use(path)
     splits, asked = dict(_listed_splits(path)), set()
 
     def listed(name: str) -> str:

@@ -48,9 +48,11 @@ def finder(download: Download) -> Finder:
     encoding = download.options.encoding
     if maps := download.named(r"ImgId_cate_map\.json"):
         categories = _listed(maps[0], encoding)
+        download.use(maps[0])
         download.note(f"Object categories are from {maps[0]}.")
     elif instances := download.named(r"instances_.*\.json"):
         categories = {k: v for path in instances for k, v in _largest(path, encoding).items()}
+        download.use(*instances)
         names = ", ".join(path.name for path in instances)
         download.note(f"An image's object category is that of its largest object in {names}.")
     else:
