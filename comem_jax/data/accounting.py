@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from comem_jax.data.discovery import advice_on
+from comem_jax.data.discovery import BOOKKEEPING, advice_on
 from comem_jax.data.folders import DEPTH, is_hidden, walk
 from comem_jax.data.formats import FORMATS, TABLES
 from comem_jax.data.images import SUFFIXES
@@ -49,6 +49,8 @@ def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()
 
 
 def _cause(file: Path) -> str:
+    if BOOKKEEPING.fullmatch(file.name):
+        return "Files of a tool's statistics or settings, which are not read"
     if file.suffix.lower() in (".txt", ".caption"):
         return "Text files not read, as they are not the caption of an image that was read"
     if any(FORMATS[name].claims(file) for name in TABLES):

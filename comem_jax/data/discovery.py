@@ -19,7 +19,7 @@ from comem_jax.types import KIND_NAMES, UserError
 ANNOTATIONS = re.compile(
     r"(annotation|caption)s?(_.*)?|meta(data)?|labels|splits|.*_(text|precomp)", re.IGNORECASE
 )
-_BOOKKEEPING = re.compile(r"(sizes|state|config|dataset_infos?|dataset_dict|.*_stats)\.json")
+BOOKKEEPING = re.compile(r"(sizes|state|config|dataset_infos?|dataset_dict|.*_stats)\.json")
 _SHARD_NUMBER = re.compile(rf"{SHARD_OF}|(part|shard)[-_]?\d+|(?<!\d)0\d*|^\d+$")
 _GLANCE = 20  # rows
 _ADVICE = {
@@ -98,7 +98,7 @@ def tasks_among(sources: list[Source]) -> list[str]:
 def contents(folder: Path) -> list[Path]:
     """All that a format might claim: `folder`, the folders below it, and their files."""
     found = [path for each in (folder, *subfolders(folder)) for path in (each, *other_files(each))]
-    return [path for path in found if not _BOOKKEEPING.fullmatch(path.name)]
+    return [path for path in found if not BOOKKEEPING.fullmatch(path.name)]
 
 
 def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> list[Source]:

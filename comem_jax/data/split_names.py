@@ -37,25 +37,29 @@ def splits_among(paths: Sequence[PurePath], are_files: bool) -> list[Named]:
     splits_on = defaultdict(set)
     for name in {name for parts in names for name in parts}:
         splits_on[subject(name)].add(split_of(PurePath(name)))
-    words = set(map(split_of, paths))
+    words, sure = set(map(split_of, paths)), splits_on[()] - {""}
 
-    def is_likely(name: str, is_file: bool) -> bool:
-        """`maps` and `maps_test`; `train_clean` and `val_final`; `holdout_test.csv`."""
-        opposed = len(words - {""}) > 1 and (is_file or "" not in words)
+    def is_sure(name: str) -> bool:
+        return not subject(name) or len(splits_on[subject(name)] - {""}) > 1
+
+    def is_likely(name: str, split: str, is_file: bool) -> bool:
+        """`train` and `test_hard`; `maps` and `maps_test`; `holdout_test.csv`."""
+        if " " in name:
+            return bool(sure - {split}) and "" not in words
+        opposed = len(words - {""}) > 1 and (is_file or "" not in words or bool(sure - {split}))
         ends_in_it = is_file and _words(name)[-1] in SPLIT_WORDS
-        return " " not in name and ("" in splits_on[subject(name)] or opposed or ends_in_it)
+        return "" in splits_on[subject(name)] or opposed or ends_in_it
 
     def named(parts: Sequence[str]) -> Named:
-        doubtful = ""
-        for index, name in enumerate(reversed(parts)):
-            if not (split := split_of(PurePath(name))):
-                continue
-            if not subject(name) or len(splits_on[subject(name)] - {""}) > 1:
+        found = [(name, split) for name in parts[::-1] if (split := split_of(PurePath(name)))]
+        if len(sure) > 1:  # `train/test_tubes` is in train
+            found = [each for each in found if is_sure(each[0])] or found
+        for name, split in found:
+            if is_sure(name):
                 return Named(split)
-            if is_likely(name, are_files and not index):
+            if is_likely(name, split, are_files and name == parts[-1]):
                 return Named(split, name)
-            doubtful = name
-        return Named("", doubtful)
+        return Named("", found[0][0] if found else "")
 
     return list(map(named, names))
 

@@ -111,6 +111,8 @@ def test_the_folders_that_images_are_in_are_splits_by_their_whole_name(
         (["train stations", "test tubes"], "", "'test tubes' is not taken"),
         (["x_ray", "blood_test"], "", "'blood_test' is not taken"),
         (["train_images", "test_images"], "1", ""),
+        (["train/test_tubes", "test/test_tubes"], "1", ""),
+        (["train", "test hard"], "1", "'test hard' is taken for the test split"),
         (["maps train", "maps test"], "1", ""),
         (["train2017", "val2017"], "1", "val serves"),
         (["maps", "maps_test"], "1", "'maps_test' is taken for the test split"),
