@@ -27,7 +27,7 @@ def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
             "data.caption_column=caption changes that."
         )
     for image, text in sorted(pairs.items()):
-        lines = [line.strip() for line in read_lines(home / text, options.encoding)] if text else []
+        lines = [line.strip() for line in read_lines(home / text, reading)] if text else []
         captions = tuple(filter(None, lines))
         if options.whole_texts:
             captions = one_caption(" ".join(captions))
