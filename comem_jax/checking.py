@@ -21,22 +21,27 @@ from comem_jax.display import printable
 from comem_jax.tasks import Vqa
 from comem_jax.tasks.answers import normalised
 from comem_jax.training.cache import feature_cache
+from comem_jax.training.intake import InMemory, in_memory
 from comem_jax.types import Example, Statement, Task, UserError
 
 logger = logging.getLogger(__name__)
 
 
-def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> list[dict[str, Any]]:
+def check_data(
+    path: str | os.PathLike | InMemory, config: ConfigDict | None = None
+) -> list[dict[str, Any]]:
     """A report on each task at `path`, which is one task or a folder of them.
 
+    In place of a path, it takes any table or rows that `Learner.learn` does, as one task.
     A report's `error` says why a run would stop at that task, and is None if it would not.
     docs/data.md lists the other keys.
     """
     config = copy.deepcopy(config or configs.load_config())
-    config.data.root = str(path)
+    is_path = isinstance(path, str | os.PathLike)
+    config.data.root = str(path) if is_path else ""
     configs.check_config(config)
     config = configs.with_absolute_paths(config)
-    stream = sources.Stream(config.data)
+    stream = sources.Stream(config.data) if is_path else None
     settings, cache = concepts.ConceptSettings(**config.concepts), feature_cache(config.cache_gb)
     parser = concepts.Extractor(settings, cache, config.memory.pool_size)
     parser.check()
@@ -48,9 +53,10 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
 
     reports: list[dict[str, Any]] = []
     vocabulary: tuple[str, ...] = ()  # it grows along the stream
-    for name in stream.names:
+    options, rows = sources.read_options(config.data), cast(InMemory, path)
+    for name in stream.names if stream else ["the table"]:
         try:
-            task = screened(stream.read(name))
+            task = screened(stream.read(name) if stream else in_memory(rows, options, name, False))
         except UserError as error:
             reports.append({"name": name, "error": str(error)})
             continue
@@ -80,7 +86,7 @@ def check_data(path: str | os.PathLike, config: ConfigDict | None = None) -> lis
                 "error": stops or unfit_to_learn(task, config.evaluate.split) or None,
             }
         )
-    if stream.notes:  # they are about the whole folder, and are said once
+    if stream and stream.notes:  # they are about the whole folder, and are said once
         reports[0]["notes"] = [*stream.notes, *reports[0].get("notes", ())]
     return reports
 

@@ -111,6 +111,14 @@ def test_learn_refuses_a_folder_in_which_check_finds_several_tasks(tmp_path):
         Learner(quick_config()).learn(tmp_path)
 
 
+def test_check_takes_a_table_in_memory_and_finds_its_split():
+    rows = [{"image": picture(n), "text": "a cup", "set": "train"} for n in range(3)]
+    rows += [{"image": picture(3), "text": "a hat", "set": "test"}, rows[0] | {"image": b"x"}]
+    [report] = check_data(rows, quick_config())
+    assert [counts["images"] for counts in report["splits"].values()] == [3, 0, 1]
+    assert report["skipped"] == ["The table, row 4: not an image"] and "1 of 5" in report["error"]
+
+
 def test_a_bad_later_task_stops_the_run_before_any_training(root):
     learner = Learner(quick_config(root))
     with pytest.raises(UserError, match="no caption column"):

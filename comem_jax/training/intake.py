@@ -28,13 +28,13 @@ InMemory = Captioned | Table
 
 def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: InMemory) -> Task:
     options = sources.read_options(run.config.data)
-    tests = _in_memory(test, options, "the test rows", whole=True)
+    tests = in_memory(test, options, "the test rows", whole=True)
     held_out = tests.test
     if isinstance(data, str | os.PathLike):
         reading = replace(options, held_out_share=0) if held_out else options
         task = sources.read_one_task(Path(data), run.config.data, reading)
     else:
-        task = _in_memory(data, options, f"task {len(run.stages) + 1}", whole=False)
+        task = in_memory(data, options, f"task {len(run.stages) + 1}", whole=False)
     if held_out and task.train and kind_of(held_out) != task.kind:
         raise UserError(
             f"The data makes a {task.kind} task, and the test rows a {kind_of(held_out)} one. "
@@ -99,13 +99,14 @@ def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Sequen
         if split != "train":
             task = _less_trained_images(run, path, task, split)
     else:
-        task = _in_memory(data, options, "the rows", whole=True)
+        task = in_memory(data, options, "the rows", whole=True)
     if not (examples := getattr(admitted(task, options.max_skipped_share, [split]), split)):
         raise UserError(f"There are no {split} examples to score. Choose another split, or a file.")
     return examples
 
 
-def _in_memory(data: InMemory, options: ReadOptions, name: str, whole: bool) -> Task:
+def in_memory(data: InMemory, options: ReadOptions, name: str, whole: bool) -> Task:
+    """A table or rows as a task. If `whole`, data that holds nothing out is all of each split."""
     if is_table(data := rewound(data)):
         return table_task(data, options, name, whole)
     rows = as_examples(data)
