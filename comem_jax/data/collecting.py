@@ -61,7 +61,7 @@ class Collector:
             self.folders.add((path := path_of(image)).rpartition("/")[0])
             if isinstance(image, ImageFile):
                 self.reading.used.add(path)
-        self._keep_held_out_apart(splits)
+        keep_held_out_apart(splits, self.reading)
         return {
             split: [Example(image, tuple(captions)) for image, captions in images.items()]
             for split, images in splits.items()
@@ -112,30 +112,6 @@ class Collector:
                 "rows the same columns, or make two tasks."
             )
 
-    def _keep_held_out_apart(self, splits: dict[str, _Captions]) -> None:
-        """Rows split at random, or an `all.csv` beside `test.csv`, put one file on both sides."""
-
-        def identity(image: ImageSource) -> object:
-            return f"{image.folder}/{image.file}" if isinstance(image, ImageFile) else image
-
-        held_out = {identity(image) for split in ("val", "test") for image in splits.get(split, ())}
-        for name in (name for name in ("train", "") if held_out and name in splits):
-            train = splits[name]
-            if not (both := [image for image in train if identity(image) in held_out]):
-                continue
-            if name and self.reading.options.keep_splits:
-                self.reading.note(
-                    f"Images that are both trained on and held out: {len(both):,} "
-                    "(data.keep_splits)."
-                )
-                continue
-            texts = sum(map(len, train.values()))
-            share = sum(len(train.pop(image)) for image in both) / texts
-            self.reading.note(
-                f"Images that are also held out are not trained on: {len(both):,}, with "
-                f"{share:.1%} of the training texts.{KEEP_SPLITS if name else ''}"
-            )
-
     def _no_images(self, file: Path, name: str) -> UserError:
         home = self.layout.home
         if "://" in name:
@@ -145,6 +121,30 @@ class Collector:
                 " Give their folder with data.images, or the right column with data.image_column."
             )
         return NoImages(f"{file} names images such as {name[:200]!r}, but {home} has none.{advice}")
+
+
+def keep_held_out_apart(splits: dict[str, _Captions], reading: Reading) -> None:
+    """Rows split at random, or an `all.csv` beside `test.csv`, put one file on both sides."""
+
+    def identity(image: ImageSource) -> object:
+        return f"{image.folder}/{image.file}" if isinstance(image, ImageFile) else image
+
+    held_out = {identity(image) for split in ("val", "test") for image in splits.get(split, ())}
+    for name in (name for name in ("train", "") if held_out and name in splits):
+        train = splits[name]
+        if not (both := [image for image in train if identity(image) in held_out]):
+            continue
+        if name and reading.options.keep_splits:
+            reading.note(
+                f"Images that are both trained on and held out: {len(both):,} (data.keep_splits)."
+            )
+            continue
+        texts = sum(map(len, train.values()))
+        share = sum(len(train.pop(image)) for image in both) / texts
+        reading.note(
+            f"Images that are also held out are not trained on: {len(both):,}, with "
+            f"{share:.1%} of the training texts.{KEEP_SPLITS if name else ''}"
+        )
 
 
 def path_of(image: ImageSource) -> str:

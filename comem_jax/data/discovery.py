@@ -10,6 +10,7 @@ from comem_jax.data.folders import has_images, other_files, subfolders
 from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
 from comem_jax.data.formats.webdataset import is_gzipped
 from comem_jax.data.reading import PICKLES, NotCaptions, Reading, ReadOptions
+from comem_jax.data.records import INFERRED
 from comem_jax.data.split_names import SHARD_OF, bare_name, splits_among
 from comem_jax.data.splits import SPLIT_WORDS, WORD, split_of
 from comem_jax.data.years import in_years
@@ -24,7 +25,7 @@ _SHARD_NUMBER = re.compile(rf"{SHARD_OF}|(part|shard)[-_]?\d+|(?<!\d)0\d*|^\d+$"
 _GLANCE = 20  # rows
 _ADVICE = {
     (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".rar", ".7z"): "Unpack {} first.",
-    (".xlsx", ".xls", ".ods", ".numbers"): "Save {} as CSV.",
+    (".xls", ".xlsb", ".ods", ".numbers"): "Save {} as CSV or as .xlsx.",
     PICKLES: "{} is never opened, as a pickle can run code. Use the dataset's JSON release, such "
     "as CLOVE-json.zip; or, if you trust the file, load it yourself and save it as JSON Lines.",
     (".arrow",): "Convert {} with Dataset.to_parquet.",
@@ -32,11 +33,17 @@ _ADVICE = {
 
 
 class Source(NamedTuple):
-    """A file, or a folder of small ones, with its format and the split that its path names."""
+    """A file, or a folder of small ones, with its format and the split that its path names.
+
+    Attributes:
+        second_choice: it is a workbook, is gzipped, or has no plain columns. Such a table is often
+            what the files beside it were made from.
+    """
 
     path: Path
     format: str
     split: str = ""
+    second_choice: bool = False
 
 
 class Layout(NamedTuple):
@@ -105,18 +112,25 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
     """A dataset's own layout; or else tables that have captions; or else shards or text files.
 
     A table such as `train.csv` comes before them all. Beside captions, tables of statements or
-    questions count only if data.kind is set.
+    questions count only if data.kind is set. A second choice counts only for a split that nothing
+    else gives.
     """
     named, every = options.format, tables(candidates, options.format)
-    plain = [source for source in every if is_plain(source.path, folder)]
+    plain = [source for source in every if is_plain(source.path, folder) and not _is_packed(source)]
     plain = [s for s in plain if not _first_to_claim(BENCHMARKS, [s.path], named)]
     if not any(split_of(Path(source.path.name)) == "train" for source in plain):
         plain = []
         if found := _first_to_claim(LAYOUTS, candidates, named):
             return found
-    kinds = {source: _kind_in(source, options) for source in every}
+    kinds, plainly = dict(_glanced(s, options) for s in every), {s.path for s in plain}
+    sure = {s for s in kinds if s.path in plainly or (kinds[s] and not s.second_choice)}
+    if sure or not _first_to_claim(CONTAINERS, candidates, named):
+        given = {_use_of(source, folder) for source in sure}
+        kinds = {s: k for s, k in kinds.items() if s in sure or _use_of(s, folder) not in given}
+    else:
+        kinds = {}
     wanted = ("retrieval",) if not options.kind and "retrieval" in kinds.values() else KIND_NAMES
-    usable = [source for source in every if source in plain or kinds[source] in wanted]
+    usable = [s for s in kinds if kinds[s] in wanted or s.path in plainly]
     if usable:
         return usable
     found = _first_to_claim(CONTAINERS, candidates, named)
@@ -144,7 +158,7 @@ def tables(candidates: list[Path], named: str) -> list[Source]:
 
 def is_plain(path: Path, folder: Path) -> bool:
     """Whether `path` is named after a split and nothing else, at the top of the task's `folder`."""
-    return path.parent == folder and path.stem.lower() in SPLIT_WORDS
+    return path.parent == folder and bare_name(path.name).lower() in SPLIT_WORDS
 
 
 def advice_on(files: list[Path]) -> str:
@@ -163,13 +177,26 @@ def _first_to_claim(names: tuple[str, ...], candidates: list[Path], named: str) 
     return []
 
 
-def _kind_in(source: Source, options: ReadOptions) -> str:
-    """The kind of task that a table starts as; empty if it has no texts for images."""
+def _glanced(source: Source, options: ReadOptions) -> tuple[Source, str]:
+    """A table, marked if it is a second choice, and the kind of task that it starts as.
+
+    The kind is empty if it has no texts for images.
+    """
+    reading = Reading(options)
     try:
-        rows = islice(FORMATS[source.format].read(source.path, Reading(options)), _GLANCE)
-        return next((row.kind for row in rows if row.captions), "retrieval")
+        rows = islice(FORMATS[source.format].read(source.path, reading), _GLANCE)
+        kind = next((row.kind for row in rows if row.captions), "retrieval")
     except UserError as error:  # any other fault is for the real reading to report
-        return "" if isinstance(error, NotCaptions) else "retrieval"
+        kind = "" if isinstance(error, NotCaptions) else "retrieval"
+    return source._replace(second_choice=_is_packed(source) or INFERRED in reading.shared), kind
+
+
+def _is_packed(table: Source) -> bool:
+    return table.format == "xlsx" or table.path.suffix.lower() == ".gz"
+
+
+def _use_of(table: Source, folder: Path) -> str:
+    return split_of(table.path.relative_to(folder)) or "train"
 
 
 def of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> list[Source]:
@@ -178,7 +205,7 @@ def of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> li
         s.format not in TABLES or is_plain(s.path, folder) for s in sources
     ):
         return sources
-    kinds = {source: _kind_in(source, options) for source in sources}
+    kinds = {source: _glanced(source, options)[1] for source in sources}
     if len({split_of(source.path.relative_to(folder)) for source in sources}) == len(sources):
         return sources  # each is a split, so that a mix of kinds is a mistake to report
     preferred = options.kind if options.kind in kinds.values() else "retrieval"
@@ -213,7 +240,9 @@ def _chosen(sources: list[Source], folder: Path) -> list[Source]:
         by_split[source.split].append(source)
     for split, found in by_split.items():
         found = [source for source in found if is_plain(source.path, folder)] or found
-        kinds = {_SHARD_NUMBER.sub("", source.path.stem.lower()): source for source in found}
+        kinds = {
+            _SHARD_NUMBER.sub("", bare_name(source.path.name).lower()): source for source in found
+        }
         if len(kinds) > 1 and several == "rivals":
             first, second, *_ = (source.path.relative_to(folder) for source in kinds.values())
             raise UserError(

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from comem_jax.data.collecting import keep_held_out_apart
 from comem_jax.data.frames import Held, Table, records_by_split
 from comem_jax.data.images import BadImage, as_viewed
 from comem_jax.data.locating import ImageLocator, Place
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.records import record_rows
+from comem_jax.data.split_columns import found_split_column
 from comem_jax.data.splits import SPLITS
 from comem_jax.types import (
     Example,
@@ -107,7 +109,12 @@ def table_task(
     """
     reading, skipped = Reading(options or ReadOptions()), list[str]()
     found = defaultdict[str, dict[ImageSource, list[str]]](dict)
-    for split, rows in _table_rows(table, reading, skipped).items():
+    by_split = _table_rows(table, reading, skipped)
+    if column := found_split_column(reading, "val" in by_split or "test" in by_split):
+        reading, skipped = Reading(reading.options, split_column=column), []
+        reading.note(f"The splits are in the column {column!r}; data.split_column changes that.")
+        by_split = _table_rows(table, reading, skipped)
+    for split, rows in by_split.items():
         files = _files([image for image in rows if isinstance(image, str)], split, reading)
         for image, texts in rows.items():
             source = files[image] if isinstance(image, str) else image
@@ -115,21 +122,19 @@ def table_task(
     if not found:
         first = f" {skipped[0]}." if skipped else ""
         raise UserError(f"The table has no image with a caption.{first} Is it the right data?")
-    if found["train"] and found[""]:
-        reading.note(f"Images that are in no split are left out: {len(found['']):,}.")
-    given = found["train"] or found[""]
-    found["train"] = {
-        i: t for i, t in given.items() if not (i in found["val"] or i in found["test"])
-    }
-    if both := len(given) - len(found["train"]):
-        reading.note(f"Images that are also held out are not trained on: {both:,}.")
-    train, val, test = ([Example(i, tuple(t)) for i, t in found[s].items()] for s in SPLITS)
+    keep_held_out_apart(found, reading)
+    train, val, test, rest = (
+        [Example(i, tuple(t)) for i, t in found[s].items()] for s in (*SPLITS, "")
+    )
+    if train and rest:
+        reading.drop("Images that are in no split are left out", len(rest))
+    train = train or rest
     if whole and not (val or test):
         val = test = train
     elif val and not test:
         reading.note("It has no test split, so val serves as both.")
-    dropped = (f"{reason}: {count:,}." for reason, count in (+reading.dropped).items())
-    origin = Origin("table", (*reading.notes, *dropped), tuple(skipped))
+    ignored = tuple((+reading.dropped).items())
+    origin = Origin("table", reading.all_notes(), tuple(skipped), ignored=ignored)
     return Task(name, train, val, test or val, origin=origin)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from comem_jax.types import Example, ImageSource, UserError, kind_of
 
 PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
+WARNING = "Warning: "  # starts a note that is more than a choice
 _ANY_IMAGE = Path()
 _NAMED = 5  # of the things that are dropped for one reason
 

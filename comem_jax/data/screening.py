@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from comem_jax import hosts
-from comem_jax.data.images import BadImage, decode_bytes, read_image_bytes
+from comem_jax.data.images import BadImage, decode_bytes, is_nearly_black, read_image_bytes
+from comem_jax.data.reading import WARNING
 from comem_jax.data.splits import SPLITS
 from comem_jax.data.streamed import select
 from comem_jax.display import printable, progress_bar
@@ -25,6 +26,13 @@ _AT_ONCE = 16
 _NAMED = 10  # in a run's log; `comem check` names them all
 
 
+class _Whole(NamedTuple):
+    """An image that can be used."""
+
+    digest: int
+    dark: str  # its name, if it is nearly black
+
+
 def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     """`task` less the bad images in `splits`, which are added to `origin.skipped`.
 
@@ -33,6 +41,7 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     skipped, notes = list(task.origin.skipped), list(task.origin.notes)
     kept: dict[int, Sequence[Example]] = {}  # by identity, as val and test may be one
     hashes: dict[int, array] = defaultdict(lambda: array("q"))
+    dark: list[str] = []
 
     def usable(examples: Sequence[Example]) -> Iterator[bool]:
         with progress_bar(f"checking {task.name}", len(examples)) as bar:
@@ -40,7 +49,8 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
                 if isinstance(found, BadImage):
                     skipped.append(found.summary)
                 else:
-                    hashes[id(examples)].append(found)
+                    hashes[id(examples)].append(found.digest)
+                    dark.extend(filter(None, [found.dark]))
                 bar.update()
                 yield not isinstance(found, BadImage)
 
@@ -50,6 +60,11 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     copies = np.isin(hashes[id(task.test)], hashes[id(task.train)]).sum()
     if copies and task.test is not task.train:
         notes.append(f"Test images with a copy in train, which flatters the scores: {copies:,}.")
+    if dark:
+        notes.append(
+            f"{WARNING}Images of more than 8 bits that look nearly black, to the model too: "
+            f"{len(dark):,}, such as {dark[0]}. Scale their values to the whole range."
+        )
     changes: dict[str, Any] = {split: kept[id(getattr(task, split))] for split in splits}
     if task.unseen and "test" in splits:
         tested = {example.image for example in task.test}  # these are opened and counted once
@@ -102,15 +117,15 @@ def tell(task: Task) -> None:
     name, skipped = printable(task.name), task.origin.skipped
     causes = tuple(cause for cause, _ in task.origin.ignored)
     for note in task.origin.notes:
-        level = logging.WARNING if note.startswith(causes) else logging.INFO
-        logger.log(level, "%s: %s", name, printable(note))
+        level = logging.WARNING if note.startswith((WARNING, *causes)) else logging.INFO
+        logger.log(level, "%s: %s", name, printable(note.removeprefix(WARNING)))
     if skipped:
         more = [f"and {len(skipped) - _NAMED:,} more"] if len(skipped) > _NAMED else []
         listing = "\n  ".join(map(printable, [*skipped[:_NAMED], *more]))
         logger.warning("%s: skipped %d that cannot be used:\n  %s", name, len(skipped), listing)
 
 
-def _opened(sources: Iterable[ImageSource]) -> Iterator[int | BadImage]:
+def _opened(sources: Iterable[ImageSource]) -> Iterator[_Whole | BadImage]:
     """Each image's hash, or its fault. Files are read in order, and decoded in parallel."""
     sources = iter(sources)
     with ThreadPoolExecutor() as threads:
@@ -125,11 +140,12 @@ def _content(source: ImageSource) -> bytes | BadImage:
         return error
 
 
-def _decoded(source: ImageSource, content: bytes | BadImage) -> int | BadImage:
+def _decoded(source: ImageSource, content: bytes | BadImage) -> _Whole | BadImage:
     if isinstance(content, BadImage):
         return content
     try:
-        decode_bytes(content, source, draft=True)
+        image = decode_bytes(content, source, draft=True)
     except BadImage as error:
         return error
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+    digest = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+    return _Whole(digest, str(source) if is_nearly_black(image) else "")

@@ -72,7 +72,11 @@ def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
         return Entry(root, name) if re.fullmatch(r"\d{4}(-\d{4})?", name) else None
     if (root / name).exists():
         return Entry(root / name)
-    files = [file for file in other_files(root) if file.stem == name] if root.is_dir() else []
+    files = (
+        [file for file in other_files(root) if bare_name(file.name) == name]
+        if root.is_dir()
+        else []
+    )
     return Entry(files[0]) if len(files) == 1 else None
 
 
@@ -109,6 +113,10 @@ def _several(
     found |= {folder: recognise(folder, inside[folder], options) for folder in inside}
     if not all(map(may_be_a_download, found.values())):
         found = {f: [] if may_be_a_download(sources) else sources for f, sources in found.items()}
+    if _is_sure(found[root]):
+        found = {f: sources if _is_sure(sources) else [] for f, sources in found.items()}
+    elif any(map(_is_sure, found.values())):
+        found[root] = []
     own = found[root]
     # Beside a table of captions, text files among the images are more likely labels.
     with_data = [f for f in inside if found[f] and not (own and found[f][0].format in CONTAINERS)]
@@ -124,9 +132,13 @@ def _several(
     if any(not (texts_of(path) or path).is_relative_to(folder) for folder, path in sidecars):
         return {}
     if own and not with_data:
-        stems = {source.path.stem: Entry(source.path) for source in own}
+        stems = {bare_name(source.path.name): Entry(source.path) for source in own}
         return stems if len(stems) > 1 else {}
     return {folder.name: Entry(folder) for folder in inside if folder not in bare}
+
+
+def _is_sure(sources: list[Source]) -> bool:
+    return not all(source.second_choice for source in sources)
 
 
 def _groups(

@@ -11,7 +11,7 @@ from comem_jax.data.discovery import ANNOTATIONS, discover
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.split_columns import NO_COLUMN, found_split_column
-from comem_jax.data.split_names import splits_of_folders
+from comem_jax.data.split_names import bare_name, splits_of_folders
 from comem_jax.data.splits import SPLIT_WORDS, SPLITS, make_splits
 from comem_jax.data.streamed import select
 from comem_jax.types import Example, Task, UserError
@@ -78,7 +78,7 @@ def read_task(
 def task_name(path: Path) -> str:
     """`shoes`, `shoes.csv`, `shoes/train.csv` and `shoes/annotations` are all "shoes"."""
     path = path.resolve() if path.name in ("", "..") else path
-    name = path.name if path.is_dir() else path.stem
+    name = path.name if path.is_dir() else bare_name(path.name)
     says_nothing = path.is_file() and (name.lower() in SPLIT_WORDS or ANNOTATIONS.fullmatch(name))
     if (says_nothing or name == "annotations") and path.parent.name:
         return task_name(path.parent)

@@ -15,7 +15,7 @@ import chardet
 import numpy as np
 
 from comem_jax.data.packed import is_gzipped, open_bytes
-from comem_jax.data.reading import BadRecord, Reading, refusal
+from comem_jax.data.reading import WARNING, BadRecord, Reading, refusal
 
 logger = logging.getLogger(__name__)
 
@@ -126,4 +126,6 @@ def _warn(path: Path, text: str, reading: Reading | str) -> None:
         logger.warning("%s", warning)
         return
     (files := reading.shared.setdefault("not unicode", set())).add(path)
-    reading.note(warning if len(files) <= _MOST_WARNINGS else "More files are not Unicode.")
+    reading.note(
+        WARNING + warning if len(files) <= _MOST_WARNINGS else "More files are not Unicode."
+    )

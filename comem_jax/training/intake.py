@@ -44,6 +44,7 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
         origin = task.origin._replace(
             notes=tuple(dict.fromkeys(task.origin.notes + tests.origin.notes)),
             skipped=task.origin.skipped + tests.origin.skipped,
+            ignored=task.origin.ignored + tests.origin.ignored,
         )
         task = replace(task, val=held_out, test=held_out, unseen=(), source={}, origin=origin)
     task = replace(task, name=str(name or task.name))

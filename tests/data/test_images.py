@@ -117,6 +117,15 @@ def test_a_tiff_is_scaled_by_the_bits_that_it_declares(tmp_path):
         assert np.abs(np.asarray(decode_image(source), int) - GREYS[..., None]).max() <= 1
 
 
+def test_deep_images_that_look_black_get_a_warning(tmp_path, caplog):
+    for name, values in {"dim.tif": DEEP // 96, "full.tif": DEEP, "night.png": GREYS // 96}.items():
+        Image.fromarray(values).save(tmp_path / name)
+        put(tmp_path / f"{name}.txt", "a scan")
+    admitted(read_task(tmp_path), limit=0)
+    [warning] = (record.message for record in caplog.records if record.levelname == "WARNING")
+    assert "nearly black" in warning and f"1, such as {tmp_path}/dim.tif" in warning
+
+
 def png_of_size(width, height):
     """Only its header says so, which is all that a refusal may need."""
     Image.new("1", (1, 1)).save(buffer := io.BytesIO(), "PNG")

@@ -79,7 +79,7 @@ def test_every_kind_of_table(frame):
         (2, "d", "test"),
     ]
     records = [
-        {"Photo": {"bytes": picture(n, "PNG"), "path": None}, "Title": text, "split": split}
+        {"Photo": {"bytes": picture(n, "PNG"), "path": None}, "Title": text, "Set": split}
         for n, text, split in rows
     ]
     task = table_task(frame(records))

@@ -14,6 +14,7 @@ from comem_jax import UserError
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.task_reader import read_task
 from comem_jax.data.text_files import read_lines
+from tests.data.benchmark_writers import tasks_at
 from tests.data.writers import put, put_images, put_workbook
 from tests.support import python
 
@@ -128,6 +129,45 @@ def test_a_workbook_that_is_ambiguous_or_damaged_is_refused(folder):
         captions(put_workbook(folder / "t.xlsx", a=[("image", "price"), ("0.jpg", 3)]))
     with pytest.raises(UserError, match="not a whole workbook"):
         captions(put(folder / "t.xlsx", b"PK"))
+
+
+def put_second_choices(folder):
+    put_workbook(folder / "products.xlsx", a=[HEADER, ("2.jpg", "old")])
+    put(folder / "captions.csv.gz", gzip.compress(b"image,caption\n2.jpg,old"))
+    put(folder / "urls.csv", "url,caption\nhttps://a.invalid/2.jpg,old")
+
+
+@pytest.mark.parametrize("files", [{"captions.csv": "image,caption\n0.jpg,a"}, {"0.txt": "a"}])
+def test_what_the_data_was_made_from_does_not_take_its_place(tmp_path, files):
+    put_images(tmp_path, [0])
+    for name, text in files.items():
+        put(tmp_path / name, text)
+    put_second_choices(tmp_path)
+    [task] = tasks_at(tmp_path).values()
+    assert [example.captions for example in task.train] == [("a",)]
+    assert all(name in " ".join(task.origin.notes) for name in ("products.xlsx", "urls.csv"))
+
+
+def test_a_list_of_addresses_above_the_tasks_leaves_them_a_stream(tmp_path):
+    for name in ("maps", "shoes"):
+        put_images(tmp_path / name, [0])
+        put(tmp_path / name / "0.txt", "a")
+    put_second_choices(tmp_path)
+    assert list(tasks_at(tmp_path)) == ["maps", "shoes"]
+
+
+def test_packed_tables_are_splits_and_tasks_by_their_names(tmp_path):
+    one, stream = tmp_path / "one", tmp_path / "stream"
+    put_images(one, range(3))
+    put(one / "train.csv", "image,caption\n0.jpg,a")
+    put(one / "val.csv.gz", gzip.compress(b"image,caption\n1.jpg,b"))
+    put_workbook(one / "test.xlsx", a=[HEADER, ("2.jpg", "c")])
+    task = read_task(one)
+    assert [e.captions[0] for e in (*task.train, *task.val, *task.test)] == ["a", "b", "c"]
+    put_images(stream, [0])
+    put(stream / "maps.csv.gz", gzip.compress(b"image,caption\n0.jpg,a"))
+    put_workbook(stream / "shoes.xlsx", a=[HEADER, ("0.jpg", "b")])
+    assert list(tasks_at(stream)) == ["maps", "shoes"]
 
 
 UNDER_A_CAP = """

@@ -24,7 +24,7 @@ def read_flickr(path: Path, reading: Reading) -> Iterator[Row]:
             reading.use(file)
             splits |= {name: SPLIT_WORDS[listed[1]] for _, name in filled_lines(file, encoding)}
 
-    lines = filled_lines(path, encoding)
+    lines = filled_lines(path, reading)
     layout, example = _TOKEN, "x.jpg#0, a tab and a caption"
     if _KAGGLE_HEADER.match(peek(path)):
         layout, example = _KAGGLE, "x.jpg| 0| a caption"

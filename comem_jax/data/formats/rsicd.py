@@ -16,7 +16,7 @@ def read_rsicd(path: Path, reading: Reading) -> Iterator[Row]:
     names_file, encoding = _names_file(path), reading.options.encoding
     reading.use(names_file)
     names = [name for _, name in filled_lines(names_file, encoding)]
-    captions = list(read_lines(path, encoding))
+    captions = list(read_lines(path, reading))
     counts = [count * len(names) for count in _CAPTIONS_AN_IMAGE]
     # Position is all that ties a caption to its image, so only the last lines may be dropped.
     while captions and not captions[-1].strip() and len(captions) not in counts:

@@ -22,17 +22,17 @@ _SUBSET = re.compile(r"(train|val|test)20\d\d")
 
 def read_vqa(path: Path, reading: Reading) -> Iterator[Row]:
     """`path` has the annotations. Their questions are in a file near it."""
-    encoding, other = reading.options.encoding, _questions_file(path)
+    other = _questions_file(path)
     reading.use(other)
     questions = dict(
         each_record(
-            read_json(other, encoding),
+            read_json(other, reading),
             "questions",
             other,
             lambda record, _: (str(record["question_id"]), texts_in(record["question"])),
         )
     )
-    document, answered = read_json(path, encoding), set()
+    document, answered = read_json(path, reading), set()
     header = document.get("data_subtype") if isinstance(document, dict) else ""
     subset = _SUBSET.search(f"{header} {path.name} {other.name}")
 
@@ -66,7 +66,7 @@ def read_partition(path: Path, reading: Reading) -> Iterator[Row]:
         )
         return Row(image and f"{image}.jpg", asked, place, lacks="question or answer")
 
-    return each_record(read_json(path, reading.options.encoding), "", path, row)
+    return each_record(read_json(path, reading), "", path, row)
 
 
 def skill_of_partition(path: Path) -> str:
