@@ -93,13 +93,22 @@ def _records(table: Any) -> Iterable[Any]:
     if hasattr(table, "to_pylist"):  # Arrow
         starts = range(0, len(table), _BATCH)
         return (row for start in starts for row in table.slice(start, _BATCH).to_pylist())
-    if (
-        hasattr(table, "with_format")
-        and getattr(table, "format", {}).get("type", "custom") != "custom"
-    ):
-        # As Arrow, a Hugging Face dataset gives each image as its file, and decodes none.
-        return (row for batch in table.with_format("arrow").iter(_BATCH) for row in _records(batch))
-    return table
+    return _dataset_records(table) if hasattr(table, "with_format") else table
+
+
+def _dataset_records(dataset: Any) -> Iterator[Any]:
+    """The records of a Hugging Face dataset, with its classes by name and not by number."""
+    records = dataset
+    if getattr(dataset, "format", {}).get("type", "custom") != "custom":
+        # As Arrow, it gives each image as its file, and decodes none.
+        records = (
+            r for batch in dataset.with_format("arrow").iter(_BATCH) for r in _records(batch)
+        )
+    features = (dataset.features or {}).items()
+    classes = {key: dict(enumerate(f.names)) for key, f in features if hasattr(f, "int2str")}
+    for record in records:
+        numbered = (key for key in classes if isinstance(record.get(key), int | np.integer))
+        yield {**record, **{key: classes[key].get(record[key]) for key in numbered}}
 
 
 def _is_column(value: Any) -> bool:

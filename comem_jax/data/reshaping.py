@@ -84,13 +84,17 @@ def reshaped(
                 # A shop gives a product's text once, and then a row for each picture or variant.
                 if key and any(cells.is_filled(plain[name]) for name in texts):
                     first = plain
-                elif key and cells.is_filled(plain[key]) and plain[key] == first.get(key):
+                elif key and cells.is_filled(plain[key]) and _same(plain[key], first.get(key)):
                     if not cells.is_filled(plain[shape.columns.image]):
                         reading.drop("Rows that add no image or text to their product")
                         continue
                     reading.note(f"A row without a text takes that of its {key!r}.")
                     plain |= {name: first[name] for name in texts}
                 yield place, plain | late
+
+
+def _same(key: Any, other: Any) -> bool:
+    return str(key).strip() == str(other).strip()
 
 
 def _chat_to_unfold(record: Mapping[str, Any], options: ReadOptions) -> str | None:

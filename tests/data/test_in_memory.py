@@ -39,7 +39,7 @@ class DataFrame:
 class Dataset:
     """The part of a Hugging Face dataset's interface that is used."""
 
-    column_names = ()
+    column_names, features = (), None
 
     def __init__(self, records):
         self.format, self._table = {"type": None}, pyarrow.Table.from_pylist(records)
@@ -106,6 +106,14 @@ def test_the_settings_for_files_apply(tmp_path):
     )
     [example] = table_task([{"id": np.int64(7), "says": "A", "ok": np.False_}], options).train
     assert example.image.read_bytes() == picture(7) and example.captions[0].true is False
+
+
+def test_a_datasets_classes_are_read_by_name():
+    dataset = Dataset([{"image": "x.jpg", "question": "Which?", "answer": n} for n in (1, -1)])
+    dataset.features = {"answer": SimpleNamespace(names=["red", "blue"], int2str=None)}
+    task = table_task(dataset)
+    assert [question.answers for question in task.train[0].captions] == [("blue",)]
+    assert len(task.origin.skipped) == 1
 
 
 def test_a_dict_of_tables_gives_the_splits():

@@ -86,6 +86,7 @@ def test_what_has_one_sensible_reading_is_read(folder, text, captions):
         ('image,caption\nimg/0.jpg,"a\nimg/1.jpg,b"', "line 2: a quote opens"),
         ("image,caption,id\nimg/0.jpg,a, b, 1", "line 2: has 4 cells, and the header 3"),
         (",".join(f"c{n}" for n in range(130)), "no image column.*'c99' and 30 more"),
+        ("Price,Shot\n3,img/0.jpg", "line 1: no caption column. Found: 'Price', 'Shot'"),
         ("\n\n", "is empty"),
         ("image,caption\n", "has no image with a caption"),
         ("image,caption\nhttps://example.invalid/9.jpg,a", "download them first"),

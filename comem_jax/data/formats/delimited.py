@@ -5,8 +5,7 @@ import csv
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,13 +70,24 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) 
         cause = "has one column for both the images and the captions. Name two."
         raise refusal(path, f"{unit} 1", cause)
     tried.sort(key=lambda attempt: -sum(map(bool, attempt[0].names)))
+    likeliest, cause = tried[0]
     for header, fault in sorted(tried[:_TITLE_LINES], key=lambda attempt: attempt[0].lines):
-        rows = _reader(lines[header.lines :], header.delimiter, strict=False)
-        with suppress(BadRecord, csv.Error):
-            find_shape([dict(zip(header.names, row, strict=False)) for row in rows], options)
-            if isinstance(fault, NoColumns) and len(header.names) > 1:
+        if isinstance(fault, NoColumns) and (sample := _sample(lines, header)):
+            try:
+                find_shape(sample, options)
                 return header
-    raise refusal(path, f"{unit} {tried[0][0].lines}", tried[0][1])
+            except BadRecord as error:  # which knows the image column by its values
+                cause = error if header is likeliest else cause
+    raise refusal(path, f"{unit} {likeliest.lines}", cause)
+
+
+def _sample(lines: list[str], header: _Header) -> list[dict[str, str]]:
+    """The records that would follow `header`, if it were the one."""
+    rows, blanks = _reader(lines[header.lines :], header.delimiter, strict=False), repeat("")
+    try:
+        return [dict(zip(header.names, chain(row, blanks), strict=False)) for row in rows]
+    except csv.Error:
+        return []
 
 
 def _split(line: str, delimiter: str) -> list[str]:
