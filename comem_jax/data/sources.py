@@ -12,7 +12,7 @@ import numpy as np
 
 from comem_jax import hosts
 from comem_jax.data import benchmarks, builtin
-from comem_jax.data.discovery import contents
+from comem_jax.data.discovery import contents, recognise
 from comem_jax.data.folders import entries
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.reading import ReadOptions
@@ -115,11 +115,19 @@ def read_one_task(path: Path, data: Any, options: ReadOptions) -> Task:
     if (path := path.expanduser().absolute()).is_dir() and any(entries(path)):
         data = copy.deepcopy(data)
         data.root, data.tasks = str(path), ""
-        if len(names := Stream(data).names) > 1:
+        stream = Stream(data)
+        if len(names := stream.names) > 1:
             raise UserError(
                 f"{path} holds {len(names)} tasks ({', '.join(names[:10])}), not one. Give one of "
                 "them, or give it as data.root. To read it as one, set data.one_task=true."
             )
+        if stream.notes and (folder := path / names[0]).is_dir():
+            found = recognise(path, contents(path), options)
+            if beside := [s.path for s in found if not s.path.is_relative_to(folder)]:
+                raise UserError(
+                    f"{path} holds the task {names[0]}, and also {beside[0].name}. Give one of "
+                    "them. To read both as one, set data.one_task=true."
+                )
     return read_task(path, options)
 
 

@@ -9,12 +9,14 @@ from comem_jax.data.accounting import HIDDEN
 from comem_jax.data.discovery import (
     ANNOTATIONS,
     Source,
+    advice_on,
     contents,
     group_of,
     is_plain,
     may_be_a_download,
     of_one_kind,
     recognise,
+    tables,
     tasks_among,
 )
 from comem_jax.data.folders import entries, has_images, is_hidden, other_files, subfolders, walk
@@ -126,7 +128,14 @@ def _several(
     if own and not with_data:
         stems = {source.path.stem: Entry(source.path) for source in own}
         return stems if len(stems) > 1 else {}
-    return {folder.name: Entry(folder) for folder in inside if folder not in bare}
+    tasks = (f for f in inside if f not in bare and (found[f] or _may_have_data(f, inside[f])))
+    return {folder.name: Entry(folder) for folder in tasks}
+
+
+def _may_have_data(folder: Path, below: list[Path]) -> bool:
+    """A folder of logs is no task. One with data that cannot be read is, so that a run stops."""
+    is_shard = FORMATS["webdataset"].claims
+    return has_images(folder) or any([tables(below, ""), advice_on(below), *map(is_shard, below)])
 
 
 def _groups(

@@ -128,6 +128,23 @@ def test_a_stream_names_the_files_and_the_tasks_that_it_leaves_out(tmp_path):
     assert tasks == "Tasks that data.tasks leaves out: a."
 
 
+def test_learning_a_folder_reads_what_checking_it_finds(tmp_path):
+    def learned(**settings):
+        data = quick_config(tmp_path, **settings).data
+        return Stream(data).names, read_one_task(tmp_path, data, read_options(data))
+
+    put_images(tmp_path / "cups", range(2))
+    manifest(tmp_path / "cups/part1.csv", [0])
+    put(tmp_path / "logs/today.log", "")
+    names, task = learned()
+    assert names == ["cups"] and len(task.train) == 1
+    manifest(tmp_path / "part2.csv", [1])
+    with pytest.raises(UserError, match=r"holds the task cups, and also part2\.csv"):
+        learned()
+    names, task = learned(data__one_task=True)
+    assert names == [tmp_path.name] and len(task.train) + len(task.test) == 2
+
+
 def test_embedding_a_folder_names_what_it_leaves_out(tmp_path, caplog):
     put_images(tmp_path / "a/b/c/d/e", [0])
     for name in ("1.CR2", "00000.tar", ".2.jpg"):

@@ -90,7 +90,6 @@ def test_the_archive_that_folders_came_from_does_not_replace_them(tmp_path):
     [
         lambda tar: tar[:1536],
         lambda tar: tar[:700],
-        lambda tar: tar + tar,
         lambda tar: gzip.compress(tar)[:-20],
         lambda tar: gzip.compress(tar)[:-8] + bytes(8),
     ],
@@ -99,6 +98,12 @@ def test_a_shard_that_is_cut_or_damaged_is_refused(tmp_path, spoil):
     path = shard(tmp_path / "0.tar", "0.jpg 0.txt")
     with pytest.raises(UserError, match=r"0\.tar: is not a whole tar file"):
         read(put(path, spoil(path.read_bytes())))
+
+
+def test_a_second_archive_joined_to_the_first_is_not_lost(tmp_path):
+    path = shard(tmp_path / "0.tar", "0.jpg 0.txt")
+    with pytest.raises(UserError, match="goes on past its end"):
+        read(put(path, path.read_bytes() * 2))
 
 
 @pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE])

@@ -73,7 +73,8 @@ def members(path: Path, reading: Reading) -> Iterator[Member]:
             # Reading on checks gzip's sum, and finds a second archive joined to the first.
             while rest := file.read(1 << 20):
                 if rest.strip(b"\0"):
-                    raise tarfile.ReadError("more follows its end")
+                    cause = "goes on past its end, as tar files that were joined do."
+                    raise refusal(path, "", f"{cause} Keep each in a file of its own.")
     except _DAMAGE as error:
         raise refusal(path, "", f"is not a whole tar file ({error}). Fetch it again.") from error
 
