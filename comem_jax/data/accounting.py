@@ -62,7 +62,7 @@ def _cause(file: Path) -> str:
 
 def _by_real_folder(files: Iterable[str]) -> dict[str, set[str]]:
     """Links and `..` give one folder several paths."""
-    spelled, real = defaultdict(set), defaultdict(set)
+    spelled, real = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
     for file in files:
         folder, _, name = file.rpartition("/")
         spelled[folder].add(name)

@@ -285,6 +285,8 @@ def test_clove_is_read_in_any_shape_and_order(tmp_path, shape):
     assert list(tasks) == ["outdoors", "shop_and_dining"]
     assert [len(task.train) for task in tasks.values()] == [4, 3]
     assert "another task holds their image out: 1." in notes_of(tasks)
+    assert "The training texts lose 12.5%" in notes_of(tasks)
+    assert [len(task.train) for task in tasks_at(tmp_path, keep_splits=True).values()] == [4, 4]
     assert all(task.val is task.test for task in tasks.values())
     assert tasks["outdoors"].test[0].captions[0].answers == ("A cup",) * 10
 
