@@ -24,7 +24,8 @@ def reply_in(turn: dict[str, Any]) -> str:
 
 def exchanges(chat: list[Any]) -> Iterator[tuple[str, str]]:
     """Each question with the reply that follows it, which is empty if none does."""
-    for turn, after in zip(chat, [*chat[1:], {}], strict=True):
+    following: list[Any] = [*chat[1:], {}]
+    for turn, after in zip(chat, following, strict=True):
         if _speaker(turn) in _ASKS:
             yield _said(turn), reply_in(after)
 

@@ -22,7 +22,7 @@ def unpacked(path: Path) -> Path:
     return path.with_suffix("") if is_gzipped(path) else path
 
 
-def open_bytes(path: Path) -> io.BufferedIOBase:
+def open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
     """The file's content. A gzipped one is measured first, so that no reader holds too much."""
     if not is_gzipped(path):
         return path.open("rb")

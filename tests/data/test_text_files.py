@@ -11,6 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from comem_jax import UserError
+from comem_jax.data.formats import workbook
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.task_reader import read_task
 from comem_jax.data.text_files import read_lines
@@ -119,6 +120,12 @@ def test_a_sheet_that_declares_too_few_rows_loses_none(folder):
         for name in old.namelist():
             new.writestr(name, old.read(name).replace(b'"A1:B3"', b'"A1:B2"'))
     assert captions(folder / "t.xlsx") == [["a"], ["b"]]
+
+
+def test_a_sheet_has_a_last_row(folder, monkeypatch):
+    monkeypatch.setattr(workbook, "_LAST_ROW", 3)
+    with pytest.raises(UserError, match="more than 3 rows"):
+        captions(put_workbook(folder / "t.xlsx", a=[HEADER, (), (), ("0.jpg", "a")]))
 
 
 def test_a_workbook_that_is_ambiguous_or_damaged_is_refused(folder):

@@ -67,8 +67,8 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) 
     if not any(map(str.strip, lines)):
         raise refusal(path, "", NoColumns("is empty. Give it the columns image and caption."))
     if not tried:
-        cause = "has one column for both the images and the captions. Name two."
-        raise refusal(path, f"{unit} 1", cause)
+        same = "has one column for both the images and the captions. Name two."
+        raise refusal(path, f"{unit} 1", same)
     tried.sort(key=lambda attempt: -sum(map(bool, attempt[0].names)))
     likeliest, cause = tried[0]
     for header, fault in sorted(tried[:_TITLE_LINES], key=lambda attempt: attempt[0].lines):

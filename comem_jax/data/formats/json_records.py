@@ -93,8 +93,9 @@ def _tables(
         return
     lists = {k: v for k, v in document.items() if v and type(v) is list and type(v[0]) is dict}
     nested = {key: value for key, value in document.items() if value and type(value) is dict}
-    if splits := [key for key in lists or nested if key.lower() in SPLIT_WORDS]:
-        if unread := [key for key in lists or nested if key not in splits]:
+    parts = lists or ({} if has_columns(document, reading) else nested)
+    if splits := [key for key in parts if key.lower() in SPLIT_WORDS]:
+        if unread := [key for key in parts if key not in splits]:
             reading.note(f"Not read in {path.name}: {', '.join(map(repr, unread[:10]))}.")
         for key in splits:
             yield from _tables(document[key], path, reading, split_named(key))

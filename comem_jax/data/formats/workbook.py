@@ -15,6 +15,8 @@ from comem_jax.data.reading import Format, NoColumns, NotCaptions, Reading, Row,
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.types import UserError
 
+_LAST_ROW = 1_048_576  # as in Excel. Empty rows take no room, so the size does not limit them.
+
 
 def read_workbook(path: Path, reading: Reading) -> Iterator[Row]:
     with _errors(path), closing(_open(path)) as book:
@@ -48,7 +50,9 @@ def _open(path: Path) -> Any:
 def _lines(sheet: Any) -> Iterator[str]:
     """Each row as one record of a tab-separated file."""
     sheet.reset_dimensions()  # some programs declare too few rows, and the rest would be lost
-    for row in sheet.iter_rows(values_only=True):
+    for number, row in enumerate(sheet.iter_rows(values_only=True), start=1):
+        if number > _LAST_ROW:
+            raise ValueError(f"a sheet has more than {_LAST_ROW:,} rows")
         csv.writer(line := io.StringIO(), delimiter="\t").writerow(map(_text, row))
         yield line.getvalue()
 
