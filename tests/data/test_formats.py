@@ -91,7 +91,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, w
     files = sorted(p for p in folder.rglob("*") if p.is_file() and p.suffix != ".jpg")
     file = data.draw(st.sampled_from(files))
     whole = file.read_bytes()
-    start = data.draw(st.integers(0, len(whole.rstrip(b"\0"))))
+    start = data.draw(st.integers(0, 2**16)) % (len(whole.rstrip(b"\0")) + 1)
     patch = data.draw(st.binary(max_size=3) | st.sampled_from([b'"', b"[", b"1", b"\n", b"null"]))
     file.write_bytes(
         whole[:start] + patch + whole[start + data.draw(st.sampled_from([1, 9, 9999])) :]
