@@ -14,8 +14,9 @@ _CAPTIONS_AN_IMAGE = (1, 5)  # test lists a name for each caption, and train for
 
 def read_rsicd(path: Path, reading: Reading) -> Iterator[Row]:
     names_file, encoding = _names_file(path), reading.options.encoding
+    reading.use(names_file)
     names = [name for _, name in filled_lines(names_file, encoding)]
-    captions = list(read_lines(path, encoding))
+    captions = list(read_lines(path, reading))
     counts = [count * len(names) for count in _CAPTIONS_AN_IMAGE]
     # Position is all that ties a caption to its image, so only the last lines may be dropped.
     while captions and not captions[-1].strip() and len(captions) not in counts:
