@@ -71,7 +71,7 @@ def _check_editable(workdir: Workdir, newest: Snapshot) -> None:
         )
     if lost := workdir.finished_stages()[len(newest.facts["run"]["stages"]) :]:
         raise UserError(
-            f"The checkpoint after {lost[0]!r} is damaged or missing, and may hold the same. "
+            f"The checkpoint after {lost[0].name!r} is damaged or missing, and may hold the same. "
             "Restore it, or learn that task again."
         )
     if METHODS[method].stores_data and method != "comem":

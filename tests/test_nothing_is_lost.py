@@ -44,7 +44,9 @@ def test_a_missing_checkpoint_stops_all_but_its_own_task(run, stream, comem, als
     shutil.rmtree(run / "checkpoints/task-0002")
     if also:
         (run / also).unlink()
-    assert "after 'b' is damaged or" in comem("learn", run, "--data", stream / "c", code=1)
+    for name in "bc":
+        refusal = comem("learn", run, "--data", stream / "c", "--name", name, code=1)
+        assert "after 'b' is damaged or" in refusal
     assert "after 'b' is damaged or" in comem("forget", run, "--task=a", code=1)
     assert "after 'b' is lost" in comem("memory", run)
 
@@ -173,7 +175,7 @@ def test_a_damaged_results_file_is_a_message_at_worst(run, capsys, value):
     whole = json.loads((run / "results.json").read_text())
     for key in whole:
         (run / "results.json").write_text(json.dumps(whole | {key: value}))
-        assert Workdir(run).finished_stages() == ["a", "b"]
+        assert [stage.name for stage in Workdir(run).finished_stages()] == ["a", "b"]
         if code := cli.main(["compare", str(run)]):
             assert code == 1 and "damaged" in capsys.readouterr().err, key
 

@@ -27,7 +27,7 @@ def resumed(config, stored_spec, **stored_overrides):
     return settings_of(config), list(changed_settings(stored, config))
 
 
-@pytest.mark.parametrize("name", ["lora", slow("vqa"), slow("private"), "paper"])
+@pytest.mark.parametrize("name", [slow("lora"), slow("vqa"), slow("private"), "paper"])
 def test_the_command_of_a_released_run_resumes_it(name, tmp_path, monkeypatch):
     """Each was stopped one step before its end."""
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))

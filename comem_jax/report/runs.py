@@ -51,7 +51,7 @@ Groups = dict[str, list[SavedRun]]  # by label, each in the order of its seeds
 def read_results(workdir: epath.Path) -> dict[str, Any]:
     """A run's `results.json`; empty if it is missing, or if it is not what a run writes."""
     results = read_json(workdir / "results.json")
-    fits = (_has_form(results[key], form) for key, form in _FORMS.items() if key in results)
+    fits = (has_form(results[key], form) for key, form in _FORMS.items() if key in results)
     return results if all(fits) and results.keys() >= {"stages", "tasks", "scores"} else {}
 
 
@@ -124,11 +124,12 @@ def differing(runs: Sequence[SavedRun]) -> list[str]:
     return [key for key, value in first.items() if any(o.get(key) != value for o in others)]
 
 
-def _has_form(value: Any, form: Any) -> bool:
+def has_form(value: Any, form: Any) -> bool:
+    """`form` is a type, a list of one form, or a dict of forms."""
     if isinstance(form, list):
-        return isinstance(value, list) and all(_has_form(item, form[0]) for item in value)
+        return isinstance(value, list) and all(has_form(item, form[0]) for item in value)
     if isinstance(form, dict):
-        return isinstance(value, dict) and all(_has_form(value.get(k), f) for k, f in form.items())
+        return isinstance(value, dict) and all(has_form(value.get(k), f) for k, f in form.items())
     return isinstance(value, form)
 
 

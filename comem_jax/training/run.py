@@ -30,7 +30,7 @@ from comem_jax.training.scoreboard import Column, Scoreboard
 from comem_jax.training.stage import Stage
 from comem_jax.training.trainer import Trainer
 from comem_jax.training.versions import versions
-from comem_jax.training.workdir import Workdir
+from comem_jax.training.workdir import Finished, Workdir
 from comem_jax.trees import named_arrays
 from comem_jax.types import Snapshot, Task, UserError
 
@@ -145,7 +145,7 @@ class Run:
         }
 
     def write_results(self) -> None:
-        self.workdir.note_finished([stage["name"] for stage in self.stages])
+        self.workdir.note_finished([Finished(s["name"], s["data"]) for s in self.stages])
         self.workdir.write_json("config.json", self.config.to_dict())
         self.workdir.write_json("results.json", self.results())
 
@@ -222,12 +222,15 @@ class Run:
     def check_nothing_is_lost(self, tasks: Sequence[Task]) -> None:
         """Where a finished task's checkpoint is damaged or gone, only that task may come next."""
         lost = self.workdir.finished_stages()[len(self.stages) :]
-        if not lost or self.trainer.method.all_at_once or lost[:1] == [t.name for t in tasks[:1]]:
+        if not lost or self.trainer.method.all_at_once:
+            return
+        if tasks and lost[0] in (Finished(**_identity(tasks[:1])), (tasks[0].name, "")):
             return
         branch = f"`comem learn NEW_WORKDIR --start-from {self.workdir.path} --data ...`"
         raise UserError(
-            f"The checkpoint after {lost[0]!r} is damaged or missing. Restore it; or learn that "
-            f"task again; or go on without it, with {branch if self.stages else 'a new workdir'}."
+            f"The checkpoint after {lost[0].name!r} is damaged or missing. Restore it; or learn "
+            "that task again, from the same data; or go on without it, with "
+            f"{branch if self.stages else 'a new workdir'}."
         )
 
     def _write_report(self) -> None:

@@ -5,14 +5,15 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import filelock
 from etils import epath
 
 from comem_jax import hosts
 from comem_jax.files import is_remote, read_json, write_whole
-from comem_jax.report.runs import read_results
+from comem_jax.report.runs import has_form, read_results
 from comem_jax.training.buckets import BucketCheckpoints, reaching
 from comem_jax.training.checkpoints import Checkpoints, Mark
 from comem_jax.types import Snapshot, UserError
@@ -22,6 +23,11 @@ logger = logging.getLogger(__name__)
 _FINISHED = "checkpoints/finished.json"
 _WRITTEN = """config.json results.json metrics.jsonl versions.json by_image.json variant.json
     report.html plots""".split()  # noqa: SIM905
+
+
+class Finished(NamedTuple):
+    name: str
+    data: str  # the hash of what it trained on; empty if that is not known
 
 
 class Workdir:
@@ -92,18 +98,29 @@ class Workdir:
         newest = self.checkpoints.load_newest(marks if after is None else [Mark(after)])
         assert newest is not None
         if after is None and (lost := self.finished_stages()[newest[0].tasks :]):
-            logger.warning("The checkpoint after %r is lost, so the model is without it.", lost[0])
+            logger.warning(
+                "The checkpoint after %r is lost, so the model is without it.", lost[0].name
+            )
         return newest
 
-    def finished_stages(self) -> list[str]:
-        """The name of every stage that was ever finished here, even if its checkpoint is gone."""
-        noted = self.read_json(_FINISHED).get("stages")
-        lists = [noted if isinstance(noted, list) else [], self.last_results().get("stages", [])]
-        return max(lists, key=len)
+    def finished_stages(self) -> list[Finished]:
+        """Every stage that was ever finished here, even if its checkpoint is gone."""
+        noted, results = self.read_json(_FINISHED), self.last_results()
+        found = [
+            list(
+                map(Finished, record["stages"], chain(record.get("training_data", ()), repeat("")))
+            )
+            for record in (noted, results)
+            if has_form(record.get("stages"), [str])
+            and has_form(record.get("training_data", []), [str])
+        ]
+        return max(found, key=len, default=[])
 
-    def note_finished(self, stages: list[str]) -> None:
+    def note_finished(self, stages: list[Finished]) -> None:
         """Outlives `results.json`, which is rewritten for whichever checkpoint is in use."""
-        self.write_json(_FINISHED, {"stages": max(stages, self.finished_stages(), key=len)})
+        stages = max(stages, self.finished_stages(), key=len)
+        names, data = [stage.name for stage in stages], [stage.data for stage in stages]
+        self.write_json(_FINISHED, {"stages": names, "training_data": data})
 
     @hosts.from_lead
     def last_results(self) -> dict[str, Any]:
