@@ -69,7 +69,7 @@ def training_images(source: Mapping[str, Any]) -> set[str]:
 
 def _read_again(source: Mapping[str, Any]) -> Benchmark | None:
     root, name = Path(source["path"]), source["protocol"]
-    download = Download(ReadOptions(**source["options"]), root=root, contents=contents(root))
+    download = Download(ReadOptions.stored_in(source), root=root, contents=contents(root))
     sources = PROTOCOLS[name].find(download)
     return _read(name, download, sources, dict(source["settings"])) if sources else None
 

@@ -14,7 +14,7 @@ from comem_jax.types import ImageSource, Question, Scoring, Statement
 TEXT_KEYS = ("raw", "caption", "text")  # of a text that comes with facts about it
 _IMAGE_KEYS = ("path", "file_name", "filename", "url", "src")
 _IMAGE_END = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})([?#&]\S*)?$", re.IGNORECASE)
-_BETWEEN_IMAGES = re.compile(r"[,;|\n]")
+BETWEEN_IMAGES = re.compile(r"[,;|\n]")
 _TRUTHS = {
     **dict.fromkeys(("1", "1.0", "true", "yes"), True),
     **dict.fromkeys(("0", "0.0", "false", "no"), False),
@@ -112,8 +112,8 @@ def looks_like_image(value: Any) -> bool:
 
 def images_in(value: Any) -> list[str | ImageSource | None]:
     """An image, a list of them, or a gallery as shops write it: `a.jpg, b.jpg`."""
-    if type(value) is str and _BETWEEN_IMAGES.search(value):
-        gallery = [name for name in _BETWEEN_IMAGES.split(value) if name.strip()]
+    if type(value) is str and BETWEEN_IMAGES.search(value):
+        gallery = [name for name in BETWEEN_IMAGES.split(value) if name.strip()]
         value = gallery if all(map(looks_like_image, gallery)) else value
     return list(map(image_in, value)) if value and isinstance(value, list) else [image_in(value)]
 

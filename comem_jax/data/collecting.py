@@ -70,14 +70,15 @@ class Collector:
     def streamed(self) -> dict[str, Sequence[Example]]:
         shards = defaultdict(list)
         for source in self.layout.sources:
-            count = len(images := self._rows(source)[source.split])
-            self.folders |= {folder_of(image) for image in images if not isinstance(image, str)}
-            shards[source.split].append(Shard.of(partial(self._read_again, source), [True] * count))
+            for split, images in (self._rows(source) or {source.split: {}}).items():
+                self.folders |= {folder_of(i) for i in images if not isinstance(i, str)}
+                read = partial(self._read_again, source, split)
+                shards[split].append(Shard.of(read, [True] * len(images)))
         return {split: StreamedExamples(parts) for split, parts in shards.items()}
 
-    def _read_again(self, source: Source) -> list[Example]:
-        again = Collector(self.layout, Reading(self.reading.options))  # nothing is counted twice
-        rows = again._rows(source)[source.split].items()
+    def _read_again(self, source: Source, split: str) -> list[Example]:
+        again = Reading(self.reading.options, split_column=self.reading.split_column)
+        rows = Collector(self.layout, again)._rows(source)[split].items()  # nothing counts twice
         return [Example(image, tuple(texts)) for image, texts in rows if not isinstance(image, str)]
 
     def _rows(self, source: Source) -> _Rows:
@@ -150,7 +151,7 @@ def keep_held_out_apart(splits: dict[str, _Captions], reading: Reading) -> None:
 def path_of(image: ImageSource) -> str:
     """Where a file is. For an image inside a table or a shard, its name there."""
     if not isinstance(image, ImageFile):
-        return image.name
+        return getattr(image, "saved_as", "") or image.name
     return image.file if image.file.startswith("/") else f"{image.folder}/{image.file}"
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from comem_jax.data.folders import has_images, other_files, subfolders
 from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
+from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.formats.webdataset import is_gzipped
 from comem_jax.data.reading import PICKLES, NotCaptions, Reading, ReadOptions
 from comem_jax.data.records import INFERRED
@@ -115,6 +116,8 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
     questions count only if data.kind is set. A second choice counts only for a split that nothing
     else gives.
     """
+    if options.is_legacy:
+        candidates = list(filter(_is_legacy_format, candidates))
     named, every = options.format, tables(candidates, options.format)
     plain = [source for source in every if is_plain(source.path, folder) and not _is_packed(source)]
     plain = [s for s in plain if not _first_to_claim(BENCHMARKS, [s.path], named)]
@@ -123,6 +126,8 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
         if found := _first_to_claim(LAYOUTS, candidates, named):
             return found
     kinds, plainly = dict(_glanced(s, options) for s in every), {s.path for s in plain}
+    if options.is_legacy:
+        kinds = {s: k for s, k in kinds.items() if s.path in plainly or not s.second_choice}
     sure = {s for s in kinds if s.path in plainly or (kinds[s] and not s.second_choice)}
     if sure or not _first_to_claim(CONTAINERS, candidates, named):
         given = {_use_of(source, folder) for source in sure}
@@ -191,6 +196,12 @@ def _glanced(source: Source, options: ReadOptions) -> tuple[Source, str]:
     return source._replace(second_choice=_is_packed(source) or INFERRED in reading.shared), kind
 
 
+def _is_legacy_format(path: Path) -> bool:
+    if path.is_dir():
+        return texts_of(path) in (None, path)
+    return path.suffix.lower() not in (".gz", ".tgz") and not FORMATS["xlsx"].claims(path)
+
+
 def _is_packed(table: Source) -> bool:
     return table.format == "xlsx" or table.path.suffix.lower() == ".gz"
 
@@ -215,7 +226,8 @@ def of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> li
 def _with_splits(sources: list[Source], folder: Path, reading: Reading) -> list[Source]:
     if not FORMATS[sources[0].format].splits_by_path:
         return sources
-    found = splits_among([s.path.relative_to(folder) for s in sources], sources[0].path.is_file())
+    paths = [source.path.relative_to(folder) for source in sources]
+    found = splits_among(paths, sources[0].path.is_file(), reading.options.is_legacy)
     named = [s._replace(split=split) for s, (split, _) in zip(sources, found, strict=True)]
     splits = {source.split for source in named}
     if splits == {"train", ""} and not any(
@@ -226,7 +238,9 @@ def _with_splits(sources: list[Source], folder: Path, reading: Reading) -> list[
         if split in ("val", "test"):
             reading.note(f"{name!r} is taken for the {split} split. If it is not, rename it.")
         elif not split and (word := split_of(Path(name))) != "train":
-            reading.note(f"{name!r} is not taken for a split. If it is one, call it {word!r}.")
+            reading.note_unused_split(
+                f"{name!r} is not taken for a split. If it is one, call it {word!r}."
+            )
     return [source for source in named if source.split or "train" not in splits]
 
 

@@ -20,9 +20,10 @@ MAX_BYTES = 500_000_000
 
 # A list, since Pillow would hand some of its other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+HEIF = (".heic", ".heif", ".hif")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif"),
-    *(".heic", ".heif", ".hif"),
+    *HEIF,
 )
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _BITS_PER_SAMPLE = 258  # a TIFF tag

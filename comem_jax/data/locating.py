@@ -10,7 +10,7 @@ from typing import NamedTuple
 from comem_jax.data.file_names import is_address, spellings, tails
 from comem_jax.data.folders import subfolders
 from comem_jax.data.images import SUFFIXES, ImageFile
-from comem_jax.data.reading import Reading, refusal
+from comem_jax.data.reading import WARNING, Reading, refusal
 from comem_jax.data.splits import SPLIT_WORDS, split_of
 
 _SAMPLE = 32  # names tried in each place
@@ -52,6 +52,19 @@ class ImageLocator:
 
     def locate(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
         """The file for each of `names`, which use "/". Empty if none of them is anywhere."""
+        files = self._located(manifest, split, names)
+        first: dict[tuple[Path, str], str] = {}
+        for name in (name for name in files if "?" in name):
+            if (other := first.setdefault((files[name].folder, files[name].file), name)) != name:
+                self.reading.note(
+                    f"{WARNING}Names that differ only in the query, such as {other[:200]!r} and "
+                    f"{name[:200]!r}, are read as one file. If they are different images, save "
+                    "each under its whole name."
+                )
+                break
+        return files
+
+    def _located(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
         addresses = list(filter(is_address, names))
         if not addresses:
             return self._files(manifest, split, names)

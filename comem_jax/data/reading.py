@@ -1,7 +1,7 @@
 """What a reader is given, and what it yields."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,6 +10,7 @@ from comem_jax.types import Example, ImageSource, UserError, kind_of
 
 PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
 WARNING = "Warning: "  # starts a note that is more than a choice
+LEGACY = "legacy"  # as data.split_column, the rules of runs from before there was that setting
 _ANY_IMAGE = Path()
 _NAMED = 5  # of the things that are dropped for one reason
 
@@ -32,6 +33,16 @@ class ReadOptions:
     whole_texts: bool = False
     one_task: bool = False
 
+    @classmethod
+    def stored_in(cls, source: Mapping[str, Any]) -> "ReadOptions":
+        """Those that read the task with this `Task.source` into the splits that it had."""
+        options: dict[str, Any] = {"split_column": LEGACY, **source["options"]}
+        return cls(**options)
+
+    @property
+    def is_legacy(self) -> bool:
+        return self.split_column == LEGACY
+
 
 @dataclass
 class Reading:
@@ -46,6 +57,7 @@ class Reading:
         uncaptioned: the file names of the images whose rows are skipped.
         column_values: the first few values in each column that has no role.
         split_column: the one of those that turned out to be the split.
+        has_unused_split: whether a note has named something that may be a split, and is not used.
     """
 
     options: ReadOptions = field(default_factory=ReadOptions)
@@ -57,6 +69,7 @@ class Reading:
     uncaptioned: Counter[str] = field(default_factory=Counter)
     column_values: dict[str, set[str]] = field(default_factory=dict)
     split_column: str = ""
+    has_unused_split: bool = False
 
     def drop(self, reason: str, count: int = 1, example: str = "") -> None:
         self.dropped[reason] += count
@@ -79,6 +92,10 @@ class Reading:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def note_unused_split(self, text: str) -> None:
+        self.has_unused_split = True
+        self.note(text)
 
 
 class Row(NamedTuple):

@@ -1,5 +1,6 @@
 """Turns a table's records into rows of captions, statements or questions."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -8,8 +9,9 @@ from typing import Any
 
 from comem_jax.data import cells, reshaping
 from comem_jax.data.columns import Columns, captions_in, find_columns, plain_name
+from comem_jax.data.folders import entries, subfolders
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, Row, refusal
-from comem_jax.data.split_columns import with_split_column
+from comem_jax.data.split_columns import Watch, with_split_column
 from comem_jax.types import Scoring, Statement
 
 Record = Mapping[str, Any]
@@ -19,6 +21,7 @@ INFERRED = "inferred"  # a key of `Reading.shared`, once a table has needed more
 def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading) -> Iterator[Row]:
     """The rows of `records`, each given after its place in the file `path`."""
     keys: tuple[str, ...] | None = None
+    watch = None
     for place, record in with_split_column(_plain(iter(records), path, reading), reading):
         try:
             if not isinstance(record, Mapping):
@@ -34,7 +37,11 @@ def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading
                 keys = tuple(record)
                 for note in columns.notes:
                     reading.note(note)
-            yield from _rows(columns, record, place, reading)
+                if watch := None if "split" in columns.optional else Watch.of(reading):
+                    watch.meet(record, (columns.image, *columns.texts))
+            if watch and watch.open:
+                watch.see(record)
+            yield from _rows(columns, record, path, place, reading)
         except BadRecord as error:
             if not (keys and isinstance(error, NoColumns) and isinstance(record, Mapping)):
                 raise refusal(path, place, error) from error
@@ -97,13 +104,33 @@ def _later_way(ways: Sequence[Columns], kind: str, has_only_lost_keys: bool) -> 
     return (alike or ways)[0]
 
 
-def _rows(columns: Columns, record: Record, place: str, reading: Reading) -> Iterator[Row]:
+def _rows(
+    columns: Columns, record: Record, path: Path, place: str, reading: Reading
+) -> Iterator[Row]:
     if (texts := _texts(columns, record, reading)) is None:
         return
     split = cells.split_named(record[name]) if (name := columns.optional.get("split")) else ""
     lacks = "" if texts else " or ".join(columns.roles)
-    for image in cells.images_in(record[columns.image]):
+    images = cells.images_in(cell := record[columns.image])
+    if len(images) > 1 and type(cell) is str and _is_one_file(cell.strip(), path, reading):
+        images = [cells.image_in(cell)]
+    for image in images:
         yield Row(image, texts, place, split, lacks)
+
+
+def _is_one_file(name: str, table: Path, reading: Reading) -> bool:
+    """Whether what looks like a gallery, such as `shot 1.jpg, final.jpg`, is the name of a file."""
+    if reading.options.is_legacy:
+        return True
+    if (key := f"names like galleries in {table.parent}") not in reading.shared:
+        tops = [Path(reading.options.images)] if reading.options.images else []
+        tops += [table.parent] if table.is_absolute() else []  # a table in memory has no folder
+        folders = (f for top in tops if top.is_dir() for f in (top, *subfolders(top)))
+        names = (entry.name for folder in folders for entry in entries(folder))
+        reading.shared[key] = set(filter(cells.BETWEEN_IMAGES.search, names))
+    if name.rpartition("/")[2] in reading.shared[key]:
+        return True
+    return os.path.isfile(name if name.startswith("/") else f"{table.parent}/{name}")  # noqa: PTH113
 
 
 def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[str, ...] | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from comem_jax.data import cells, chats
 from comem_jax.data.columns import IMAGE_NAMES, Columns, find_columns, named, plain_name
 from comem_jax.data.reading import NoColumns, Reading, ReadOptions
+from comem_jax.data.split_columns import COLUMN_WORDS
 
 SAMPLE = 200  # records that decide the shape
 
@@ -37,8 +38,11 @@ def find_shape(sample: Sequence[Any], options: ReadOptions) -> Shape:
     """The shape of a table that starts with `sample`. It raises `NoColumns` if there is none."""
     records = [record for record in sample if isinstance(record, Mapping)]
     seen: dict[_Path, int] = {}  # how many of the values are images
+    splits = set[_Path]()  # those one level down that may be the split
     for record in records:
         for plain in _without_chat(record, options):
+            inner = ((k, v) for k, v in plain.items() if isinstance(v, Mapping))
+            splits |= {(k, name) for k, v in inner for name in v if _names_a_split(v[name])}
             for path, value in _leaves(plain):
                 seen[path] = seen.get(path, 0) + cells.looks_like_image(value)
     paths = _short_names(list(seen), options)
@@ -60,7 +64,11 @@ def find_shape(sample: Sequence[Any], options: ReadOptions) -> Shape:
             f"The turns in {chat!r} are read as questions and answers. To read the replies as "
             f"captions, set data.caption_column={chat}."
         )
-    kept = {name: path for name, path in paths.items() if name in used or len(path) == 1}
+    kept = {
+        name: path
+        for name, path in paths.items()
+        if name in used or len(path) == 1 or path in splits
+    }
     return Shape(kept, ways[0], tuple(notes))
 
 
@@ -91,6 +99,10 @@ def reshaped(
                     reading.note(f"A row without a text takes that of its {key!r}.")
                     plain |= {name: first[name] for name in texts}
                 yield place, plain | late
+
+
+def _names_a_split(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in COLUMN_WORDS
 
 
 def _same(key: Any, other: Any) -> bool:

@@ -15,9 +15,9 @@ from comem_jax.data import benchmarks, builtin
 from comem_jax.data.discovery import contents, recognise
 from comem_jax.data.folders import entries
 from comem_jax.data.images import read_image_bytes
-from comem_jax.data.reading import ReadOptions
+from comem_jax.data.reading import LEGACY, ReadOptions
 from comem_jax.data.screening import admitted, screened
-from comem_jax.data.splits import SPLITS
+from comem_jax.data.splits import SPLITS, split_of
 from comem_jax.data.stream import Entry, find_task, find_tasks, outside_tasks
 from comem_jax.data.task_reader import read_task
 from comem_jax.types import AnnotatedCaption, Example, Question, Statement, Task, UserError
@@ -43,6 +43,7 @@ class Stream:
         self._entries: dict[str, Entry | None] = {}
         self._benchmark: benchmarks.Benchmark | None = None
         self.notes: tuple[str, ...] = ()
+        self._legacy = {name for name, source in (learned or {}).items() if is_legacy(source)}
         if not data.root:
             self.names = self.names or builtin.names(data)
             return
@@ -57,6 +58,13 @@ class Stream:
         gone = {name for name, path in paths.items() if path.parent == root and not path.exists()}
         groups = {n for n, s in (learned or {}).items() if "group" in s and paths[n] == root}
         found, gone = find_tasks(root, self._options, below, bool(groups)), gone | groups
+        if self._legacy:  # the run keeps the tasks that it began with
+            before = find_tasks(root, replace(self._options, split_column=LEGACY), below)
+            found = found if before.items() <= found.items() else before
+        for name, source in (learned or {}).items():  # it keeps the test folders that it had
+            beside = tuple(source.get("beside", ()))
+            found = {other: entry for other, entry in found.items() if other not in beside}
+            found |= {name: found[name]._replace(beside=beside)} if name in found else {}
         self.names = self.names or sorted({*found, *gone})
         if not self.names:
             raise UserError(f"{root} is empty. Put each task in a subfolder of its own.")
@@ -88,8 +96,19 @@ class Stream:
             return replace(task, origin=task.origin._replace(notes=shared + task.origin.notes))
         if not (entry := self._entries.get(name)):
             raise UserError(f"The files of {name} are gone. Restore them, or edit data.tasks.")
-        path, years, group = entry
-        task = read_task(path, self._options, years=years, group=group, held_out_only=held_out_only)
+        path, years, group, beside = entry
+        options = (
+            replace(self._options, split_column=LEGACY) if name in self._legacy else self._options
+        )
+        task = read_task(
+            path, options, years=years, group=group, beside=beside, held_out_only=held_out_only
+        )
+        if len(self.names) > 1 and split_of(Path(name)) in HELD_OUT:
+            note = (
+                f"{name!r} is a task of its own, and is trained on. If it is held-out data, move "
+                "it into its task, or leave it out of data.tasks."
+            )
+            task = replace(task, origin=task.origin._replace(notes=(*task.origin.notes, note)))
         return replace(task, name=name)
 
     def to_learn(self, name: str) -> Task:
@@ -112,7 +131,11 @@ def read_one_task(path: Path, data: Any, options: ReadOptions) -> Task:
     Args:
         data: the config's settings, which decide what tasks a benchmark has.
     """
-    if (path := path.expanduser().absolute()).is_dir() and any(entries(path)):
+    if (
+        (path := path.expanduser().absolute()).is_dir()
+        and any(entries(path))
+        and not options.is_legacy
+    ):
         data = copy.deepcopy(data)
         data.root, data.tasks = str(path), ""
         stream = Stream(data)
@@ -121,14 +144,21 @@ def read_one_task(path: Path, data: Any, options: ReadOptions) -> Task:
                 f"{path} holds {len(names)} tasks ({', '.join(names[:10])}), not one. Give one of "
                 "them, or give it as data.root. To read it as one, set data.one_task=true."
             )
+        entry = stream._entries.get(names[0])
         if stream.notes and (folder := path / names[0]).is_dir():
             found = recognise(path, contents(path), options)
-            if beside := [s.path for s in found if not s.path.is_relative_to(folder)]:
+            folders = [folder, *(path / name for name in (entry.beside if entry else ()))]
+            if beside := [s.path for s in found if not any(map(s.path.is_relative_to, folders))]:
                 raise UserError(
                     f"{path} holds the task {names[0]}, and also {beside[0].name}. Give one of "
                     "them. To read both as one, set data.one_task=true."
                 )
     return read_task(path, options)
+
+
+def is_legacy(source: Mapping[str, Any]) -> bool:
+    """Whether the task with this `Task.source` was read as `data.split_column=legacy` reads."""
+    return "options" in source and ReadOptions.stored_in(source).is_legacy
 
 
 def listed(text: str) -> list[str]:
@@ -185,9 +215,10 @@ def _supplied_with(text: str) -> list[Any]:
 
 
 def _read_again(source: Mapping[str, Any], with_training: bool) -> Task:
-    path, options = Path(source["path"]), ReadOptions(**source["options"])
+    path, options = Path(source["path"]), ReadOptions.stored_in(source)
     part = {"years": source["years"], "group": source.get("group", ""), "whole": source["whole"]}
-    return read_task(path, options, held_out_only=not with_training, **part)
+    beside = source.get("beside", ())
+    return read_task(path, options, beside=beside, held_out_only=not with_training, **part)
 
 
 def _no_such_task(root: Path, missing: list[str], found: Iterable[str]) -> UserError:

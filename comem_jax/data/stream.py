@@ -24,14 +24,15 @@ from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
 from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.images import SUFFIXES
 from comem_jax.data.reading import Reading, ReadOptions
-from comem_jax.data.split_names import SHARD_OF, bare_name, splits_among, subject
-from comem_jax.data.splits import SPLIT_WORDS, split_of
+from comem_jax.data.split_names import SHARD_OF, bare_name, splits_among
+from comem_jax.data.splits import SPLIT_WORDS, split_of, without_split
 from comem_jax.data.task_reader import task_name
 from comem_jax.data.years import in_years, steps_by_year
 from comem_jax.types import UserError
 
 # As programs number shards. People number tasks with fewer digits.
 _SHARD = re.compile(rf"{SHARD_OF}|(?<!\d)0\d{{4,}}")
+_ALSO_TOPICS = ("dev", "eval", "evaluation")  # as folders, these are splits only beside `train`
 _IN_NO_TASK = "Files in no task, which are not read (data.tasks or data.kind may add them)"
 
 
@@ -41,6 +42,7 @@ class Entry(NamedTuple):
     path: Path
     years: str = ""
     group: str = ""
+    beside: tuple[str, ...] = ()
 
 
 def find_tasks(
@@ -90,6 +92,7 @@ def outside_tasks(root: Path, tasks: Collection[Entry]) -> tuple[str, ...]:
     if Entry(root) in tasks:
         return ()
     paths, groups = {task.path for task in tasks}, {task.group for task in tasks} - {""}
+    paths |= {task.path.parent / name for task in tasks for name in task.beside}
     folders = {path for path in paths if path != root and path.is_dir()}
     reading = Reading()
     for folder, names in walk(root, but=folders):
@@ -125,10 +128,12 @@ def _several(
     bare = [folder for folder in inside if not any(path.is_file() for path in inside[folder])]
     bare = [folder for folder in bare if folder not in with_data]
     if groups := _groups(own, root, options, grouped):
-        return groups | {folder.name: Entry(folder) for folder in with_data}
+        return groups | _paired(with_data, is_alone=False)
     names_files = any(found[f][0].format not in (*CONTAINERS, "parquet") for f in with_data)
     has_loose = names_files and any(e.name.lower().endswith(SUFFIXES) for e in entries(root))
-    if _belong_together(own, root) or _are_parts(with_data, bool(bare) or has_loose):
+    legacy = options.is_legacy
+    has_image_folder = bool(bare) or (has_loose and not legacy)
+    if _belong_together(own, root, legacy) or _are_parts(with_data, has_image_folder, legacy):
         return {}
     sidecars = ((f, s.path) for f in with_data for s in found[f][:1] if s.format == "sidecar")
     if any(not (texts_of(path) or path).is_relative_to(folder) for folder, path in sidecars):
@@ -136,8 +141,31 @@ def _several(
     if own and not with_data:
         stems = {bare_name(source.path.name): Entry(source.path) for source in own}
         return stems if len(stems) > 1 else {}
-    tasks = (f for f in inside if f not in bare and (found[f] or _may_have_data(f, inside[f])))
-    return {folder.name: Entry(folder) for folder in tasks}
+    tasks = [f for f in inside if f not in bare and (found[f] or _may_have_data(f, inside[f]))]
+    if legacy:
+        return {folder.name: Entry(folder) for folder in tasks}
+    paired = _paired(tasks, is_alone=True)
+    is_one = len(paired) == 1 < len(tasks) and split_of(Path(min(paired))) == "train"
+    return {} if is_one else paired
+
+
+def _paired(folders: list[Path], is_alone: bool) -> dict[str, Entry]:
+    """A task for each folder, but `maps_test` goes with `maps`, or with the only task there is.
+
+    Args:
+        is_alone: whether there are no tasks besides these.
+    """
+    named = splits_among([Path(folder.name) for folder in folders], are_files=False)
+    held_out = [f for f, n in zip(folders, named, strict=True) if n.split in ("val", "test")]
+    held_out = [folder for folder in held_out if folder.name.lower() not in _ALSO_TOPICS]
+    trained = [folder for folder in folders if folder not in held_out]
+    beside: dict[Path, list[str]] = {folder: [] for folder in folders}
+    for folder in held_out:
+        alike = [f for f in trained if without_split(f.name) == without_split(folder.name)]
+        if len(owners := alike or (trained if is_alone else [])) == 1:
+            beside[owners[0]].append(folder.name)
+            del beside[folder]
+    return {folder.name: Entry(folder, beside=tuple(names)) for folder, names in beside.items()}
 
 
 def _may_have_data(folder: Path, below: list[Path]) -> bool:
@@ -153,39 +181,46 @@ def _is_sure(sources: list[Source]) -> bool:
 def _groups(
     sources: list[Source], root: Path, options: ReadOptions, grouped: bool
 ) -> dict[str, Entry]:
-    """A task for each name, where two have a training table: `maps_train` and `shoes_train`."""
+    """A task for each name, given `maps_train` and `shoes_train`, or `maps` and `maps_test`."""
     if not sources or any(s.format not in TABLES or not group_of(s.path) for s in sources):
         return {}
     sources = of_one_kind(sources, root, options)
     names, splits = [group_of(source.path) for source in sources], _splits_of(sources)
     trained = {name for name, split in zip(names, splits, strict=True) if split == "train"}
-    return {n: Entry(root, group=n) for n in sorted(names)} if grouped or len(trained) > 1 else {}
+    bare = {name for name, split in zip(names, splits, strict=True) if not split}
+    split_up = {name for name, split in zip(names, splits, strict=True) if split}
+    is_stream = len(trained) > 1 or (bare & split_up and len(bare | trained) > 1)
+    if options.is_legacy or not (grouped or is_stream):
+        return {}
+    alone = [source.path for source in sources if group_of(source.path) not in split_up]
+    tasks = {name: Entry(root, group=name) for name in split_up}
+    return dict(sorted((tasks | {bare_name(file.name): Entry(file) for file in alone}).items()))
 
 
-def _splits_of(sources: list[Source]) -> list[str]:
-    return [split for split, _ in splits_among([Path(s.path.name) for s in sources], True)]
+def _splits_of(sources: list[Source], legacy: bool = False) -> list[str]:
+    return [split for split, _ in splits_among([Path(s.path.name) for s in sources], True, legacy)]
 
 
-def _belong_together(sources: list[Source], root: Path) -> bool:
+def _belong_together(sources: list[Source], root: Path, legacy: bool) -> bool:
     """Whether the files at the top are one task's, rather than a task each."""
     if not sources or len(tasks_among(sources)) > 1:
         return False
     if any(s.format not in TABLES or s.format == "imagefolder" for s in sources):
         return True
-    names, splits = [bare_name(source.path.name) for source in sources], _splits_of(sources)
-    held_out = [name for name, s in zip(names, splits, strict=True) if s in ("val", "test")]
-    are_shards = all(map(_SHARD.search, names)) and len({_SHARD.sub("", n) for n in names}) == 1
-    has_its_test = len(sources) == 2 and any(
-        not subject(name) or len(set(map(subject, names))) == 1 for name in held_out
-    )
+    names, splits = [bare_name(source.path.name) for source in sources], _splits_of(sources, legacy)
     plain = any(is_plain(source.path, root) for source in sources)
-    return plain or are_shards or has_its_test or len({*splits} - {""}) > 1 or all(splits)
+    if plain or len({*splits} - {""}) > 1 or all(splits):
+        return True
+    are_shards = all(map(_SHARD.search, names)) and len({_SHARD.sub("", n) for n in names}) == 1
+    has_its_test = splits.count("") == 1 and bool({*splits} & {"val", "test"})
+    return (are_shards or has_its_test) and not legacy
 
 
-def _are_parts(folders: list[Path], has_image_folder: bool) -> bool:
+def _are_parts(folders: list[Path], has_image_folder: bool, legacy: bool) -> bool:
     """Whether the folders that have data are one task's: its splits, shards or annotations."""
     splits = {SPLIT_WORDS.get(folder.name.lower().rstrip("0123456789")) for folder in folders}
-    if len({group_of(folder) for folder in folders}) == 1:  # `train_images` and `test_images`
+    # `train_images` and `test_images`
+    if not legacy and len({group_of(folder) for folder in folders}) == 1:
         splits = {split_of(Path(folder.name)) for folder in folders}
     if "train" in splits and splits & {"val", "test"}:
         return True

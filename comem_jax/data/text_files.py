@@ -6,8 +6,8 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,9 @@ _ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le 
 _MOST_WARNINGS = 3  # for a task, which may have a text file for each image
 _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1250."
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_FIRST_ACCENT = re.compile(rb'[\x80-\xff][^\n"]*.?', re.DOTALL)  # and the rest of its line or cell
+
+_AsRecord = Callable[[list[tuple[str, Any]]], Any]
 
 
 def read_lines(path: Path, reading: Reading | str = "", limit: int = MAX_LINE) -> Iterator[str]:
@@ -50,7 +53,8 @@ def read_lines(path: Path, reading: Reading | str = "", limit: int = MAX_LINE) -
     except OSError as error:
         raise refusal(path, "", f"cannot be read ({error.strerror}). Check the path.") from error
     except (UnicodeError, LookupError) as error:
-        raise refusal(path, "", f"is not {encoding} text. {_NAME_THE_ENCODING}") from error
+        place = _first_stray(path) if encoding == "utf-8" else ""
+        raise refusal(path, place, f"is not {encoding} text. {_NAME_THE_ENCODING}") from error
 
 
 def filled_lines(path: Path, reading: Reading | str = "") -> Iterator[tuple[str, str]]:
@@ -60,9 +64,9 @@ def filled_lines(path: Path, reading: Reading | str = "") -> Iterator[tuple[str,
             yield f"line {number}", line
 
 
-def read_json(path: Path, reading: Reading | str = "") -> Any:
+def read_json(path: Path, reading: Reading | str = "", as_record: _AsRecord | None = None) -> Any:
     try:
-        return parse_json("".join(read_lines(path, reading, limit=-1)))
+        return parse_json("".join(read_lines(path, reading, limit=-1)), as_record)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise refusal(path, place, f"not JSON ({error.msg}). Fix it, or fetch it again.") from error
@@ -70,13 +74,13 @@ def read_json(path: Path, reading: Reading | str = "") -> Any:
         raise refusal(path, "", error) from error
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, as_record: _AsRecord | None = None) -> Any:
     if text.count("[") + text.count("{") > MAX_NESTING:
         marks = np.frombuffer(_JSON_STRING.sub("", text).encode(errors="replace"), np.uint8) | 32
         marks = marks[(marks == ord("{")) | (marks == ord("}"))]  # bit 5 turns [ ] into { }
         if np.cumsum(np.where(marks == ord("{"), 1, -1)).max(initial=0) > MAX_NESTING:
             raise BadRecord(f"nested deeper than the limit of {MAX_NESTING}. Flatten it.")
-    return json.loads(text)
+    return json.loads(text, object_pairs_hook=as_record)
 
 
 def peek(path: Path, at_end: bool = False) -> str:
@@ -95,21 +99,44 @@ def keys_in(path: Path) -> set[str]:
 
 
 def _encoding_of(path: Path, reading: Reading | str) -> str:
-    """The encoding that chardet finds in a sample, with a warning unless it is Unicode."""
-    sample = _sample(path)
+    """The encoding that chardet finds in a sample, with a warning unless it is Unicode.
+
+    The sample ends with the first line that has more than ASCII. So a stray byte further on is
+    refused, and does not change how all the other lines are read.
+    """
+    sample = block = _block(path)
+    if b"\0" not in block:  # UTF-16 has no lines until it is decoded
+        sample = block[: accent.end()] if (accent := _FIRST_ACCENT.search(block)) else b""
+    if (encoding := _detected(sample)) == "cp1252":
+        _warn(path, block.decode("cp1252", "replace"), reading)
+    return encoding
+
+
+@lru_cache(maxsize=1)  # a task may have a text file for each image, and all in ASCII
+def _detected(sample: bytes) -> str:
     found = chardet.detect(sample, include_encodings=_ENCODINGS.split(), compat_names=False)
-    if found["encoding"] == "cp1252":
-        _warn(path, sample.decode("cp1252", "replace"), reading)
     return found["encoding"] or "utf-8"  # it names none for text with many control characters
 
 
-def _sample(path: Path) -> bytes:
+def _block(path: Path) -> bytes:
     """The first block with more than ASCII in it, as a table's first accent may come late."""
     with open_bytes(path) as file:
         block = first = file.read(_BLOCK)
         while block and block.isascii():
             block = file.read(_BLOCK)
         return block + file.readline(_BLOCK) if block else first[:1024]
+
+
+def _first_stray(path: Path) -> str:
+    """The place of the first byte that is not UTF-8."""
+    with open_bytes(path) as raw, io.TextIOWrapper(raw, "utf-8", "surrogateescape") as file:
+        line = 1
+        for text in iter(partial(file.read, _BLOCK), ""):
+            if stray := re.search("[\udc80-\udcff]", text):
+                line += text.count("\n", 0, stray.start())
+                return f"line {line}"
+            line += text.count("\n")
+    return ""
 
 
 def _warn(path: Path, text: str, reading: Reading | str) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +13,13 @@ from comem_jax.data import benchmarks, sources
 from comem_jax.data.arranging import ArrangedStream
 from comem_jax.data.frames import Table, is_table, rewound
 from comem_jax.data.in_memory import Captioned, as_examples, table_task
-from comem_jax.data.reading import ReadOptions
-from comem_jax.data.screening import admitted, unfit_to_learn
+from comem_jax.data.reading import LEGACY, ReadOptions
+from comem_jax.data.screening import admitted, screened, unfit_to_learn
 from comem_jax.data.splits import SPLITS
 from comem_jax.data.task_reader import read_task
 from comem_jax.training.ordering import ordered
 from comem_jax.training.run import Run
+from comem_jax.training.scoreboard import Column
 from comem_jax.types import Example, Task, UserError, kind_of
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
     held_out = tests.test
     if isinstance(data, str | os.PathLike):
         reading = replace(options, held_out_share=0) if held_out else options
+        reading = _as_last_read(run, Path(data), reading)
         task = sources.read_one_task(Path(data), run.config.data, reading)
     else:
         task = in_memory(data, options, f"task {len(run.stages) + 1}", whole=False)
@@ -54,7 +57,8 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
 def rest_of_stream(run: Run) -> list[Task]:
     """The config's tasks that are still to learn. Those before them must be the run's own."""
     learned = run.learned
-    stream = ArrangedStream(run.config.data, {column.name: column.source for column in learned})
+    begun = [column for column in _begun(run) if sources.is_legacy(column.source)]
+    stream = ArrangedStream(run.config.data, {c.name: c.source for c in (*learned, *begun)})
     names = _in_order(run, stream)
     for column, name in zip(learned, names, strict=False):
         task = stream.to_score(name)
@@ -94,9 +98,12 @@ def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Sequen
         path = Path(data).expanduser().resolve()
         files = (column.source for column in run.learned if "path" in column.source)
         learned = [source for source in files if Path(source["path"]).resolve() == path]
+        beside = learned[-1].get("beside", ()) if learned else ()
         if learned:  # read as it was then, so that no training image is scored
-            options = ReadOptions(**learned[-1]["options"])
-        task = read_task(path, options, held_out_only=split != "train", whole=not learned)
+            options = ReadOptions.stored_in(learned[-1])
+        task = read_task(
+            path, options, beside=beside, held_out_only=split != "train", whole=not learned
+        )
         if split != "train":
             task = _less_trained_images(run, path, task, split)
     else:
@@ -112,6 +119,28 @@ def in_memory(data: InMemory, options: ReadOptions, name: str, whole: bool) -> T
         return table_task(data, options, name, whole)
     rows = as_examples(data)
     return Task(name, rows, rows if whole else [], rows if whole else [])
+
+
+def _begun(run: Run) -> list[Column]:
+    """The columns of the tasks in the unfinished stage, if there is one."""
+    rest = run.board.tasks[len(run.learned) :] if run.unfinished else []
+    return rest if run.trainer.method.all_at_once else rest[:1]
+
+
+def _as_last_read(run: Run, path: Path, options: ReadOptions) -> ReadOptions:
+    """`options`, made legacy where that is how the run read this task, to resume or repeat it."""
+    path, legacy = path.expanduser().resolve(), replace(options, split_column=LEGACY)
+
+    def is_it(column: Column) -> bool:
+        return sources.is_legacy(column.source) and Path(column.source["path"]).resolve() == path
+
+    if any(map(is_it, _begun(run))):
+        return legacy
+    if any(map(is_it, run.learned[-1:])):
+        with suppress(UserError):  # the folder may hold the next task by now
+            train = screened(read_task(path, legacy), ["train"]).train
+            return legacy if sources.fingerprint(train) == run.stages[-1]["data"] else options
+    return options
 
 
 def _less_trained_images(run: Run, path: Path, task: Task, split: str) -> Task:

@@ -7,6 +7,7 @@ from typing import Any
 from comem_jax.data.cells import split_named, texts_in
 from comem_jax.data.formats.json_records import each_record, read_json_file
 from comem_jax.data.reading import Format, Reading, Row
+from comem_jax.data.split_columns import split_in
 from comem_jax.data.text_files import peek, read_json
 
 
@@ -14,15 +15,15 @@ def read_coco(path: Path, reading: Reading) -> Iterator[Row]:
     document = read_json(path, reading)
     if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
         return read_json_file(path, reading)  # plain records with COCO's column names
-    files = dict(
-        each_record(
-            document, "images", path, lambda image, _: (str(image["id"]), image["file_name"])
-        )
-    )
+
+    def described(image: Any, _: str) -> tuple[str, tuple[Any, str]]:
+        return str(image["id"]), (image["file_name"], split_in(image, reading))
+
+    files = dict(each_record(document, "images", path, described))
 
     def row(annotation: Any, place: str) -> Row:
-        name = files.get(str(annotation["image_id"]))
-        return Row(name and str(name), tuple(texts_in(annotation["caption"])), place)
+        name, split = files.get(str(annotation["image_id"]), (None, ""))
+        return Row(name and str(name), tuple(texts_in(annotation["caption"])), place, split)
 
     return each_record(document, "annotations", path, row)
 

@@ -1,6 +1,8 @@
 """JSON Lines, and JSON files that hold records in a list or by key, or map images to captions."""
 
 import json
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -15,6 +17,8 @@ from comem_jax.data.reshaping import SAMPLE, find_shape
 from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.text_files import filled_lines, parse_json, peek, read_json
 from comem_jax.types import UserError
+
+_IMAGE_KEY = re.compile(rf'({"|".join(map(re.escape, SUFFIXES))})"\s*:', re.IGNORECASE)
 
 
 def read_json_lines(path: Path, reading: Reading) -> Iterator[Row]:
@@ -76,9 +80,24 @@ def _has_a_value_a_line(path: Path, reading: Reading) -> bool:
 
 
 def _document_rows(path: Path, reading: Reading) -> Iterator[Row]:
-    for split, records in _tables(read_json(path, reading), path, reading):
+    is_keyed = _IMAGE_KEY.search(peek(path)) and not reading.options.is_legacy
+    document = read_json(path, reading, _with_repeats if is_keyed else None)
+    for split, records in _tables(document, path, reading):
         for row in record_rows(records, path, reading):
             yield row._replace(split=row.split or split) if split else row
+
+
+class _Repeated(list[Any]):
+    """The values of an image that is a key more than once."""
+
+
+def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        values = defaultdict[str, _Repeated](_Repeated)
+        for key, value in pairs:
+            values[key].append(value)
+        record |= {k: v for k, v in values.items() if len(v) > 1 and k.lower().endswith(SUFFIXES)}
+    return record
 
 
 def _tables(
@@ -89,7 +108,10 @@ def _tables(
         yield split, numbered(document if isinstance(document, list) else [document])
         return
     if any(key.lower().endswith(SUFFIXES) for key in document):
-        yield split, ((ascii(name), _named(name, value)) for name, value in document.items())
+        items = (
+            (k, v) for k, of in document.items() for v in (of if type(of) is _Repeated else (of,))
+        )
+        yield split, ((ascii(name), _named(name, value)) for name, value in items)
         return
     lists = {k: v for k, v in document.items() if v and type(v) is list and type(v[0]) is dict}
     nested = {key: value for key, value in document.items() if value and type(value) is dict}

@@ -10,7 +10,7 @@ from typing import Any
 from comem_jax.data.columns import find_columns
 from comem_jax.data.reading import BadRecord, Format, Reading, Row, refusal
 from comem_jax.data.records import record_rows
-from comem_jax.data.splits import SPLIT_WORDS
+from comem_jax.data.split_columns import COLUMN_WORDS
 from comem_jax.types import UserError
 
 _BATCH = 64  # rows in memory at once
@@ -50,6 +50,7 @@ class _Cell:
     cursor: _Cursor = field(compare=False)
     address: tuple[Path, str, int, int] = field(compare=False)
     number: int = field(compare=False)
+    saved_as: str = field(compare=False)  # the path that the table has for it, if any
 
     def read_bytes(self) -> bytes:
         return self.cursor.read(*self.address)
@@ -82,7 +83,11 @@ def _records(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]
                     continue
                 if (content := _content(record[columns.image])) is not None:
                     name, address = hashlib.sha256(content).hexdigest(), (path, columns.image)
-                    record[columns.image] = _Cell(name, cursor, (*address, group, row), number)
+                    cell = record[columns.image]
+                    saved_as = str(cell.get("path") or "") if isinstance(cell, dict) else ""
+                    record[columns.image] = _Cell(
+                        name, cursor, (*address, group, row), number, saved_as
+                    )
                 yield f"row {number}", record
 
 
@@ -96,7 +101,7 @@ def _possible_splits(file: Any, used: set[str], reading: Reading) -> list[str]:
     return [
         name
         for name, values in starts
-        if not any(values) or any(v and v.strip().lower() in SPLIT_WORDS for v in values)
+        if not any(values) or any(v and v.strip().lower() in COLUMN_WORDS for v in values)
     ]
 
 

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from comem_jax.data.folders import entries
-from comem_jax.data.images import SUFFIXES, ImageFile
+from comem_jax.data.images import HEIF, SUFFIXES, ImageFile
 from comem_jax.data.reading import Format, Reading, Row, one_caption, refusal
 from comem_jax.data.text_files import read_lines
 
 _TEXTS = (".txt", ".caption")
 # Not `labels`, whose files are as a rule boxes or classes.
 _TEXT_FOLDERS = ("captions", "caption", "texts", "text", "txt", "descriptions", "prompts")
+_TWIN = "HEIC images not read, as each is there in another format too"
+_LEGACY_HEIF = "HEIC images not read, as data.split_column is legacy"
 
 
 def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
@@ -26,7 +28,14 @@ def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
             "Where an image has a .txt and a .caption, the .txt is read. "
             "data.caption_column=caption changes that."
         )
+    stems = {n.rpartition(".")[0] for n in pairs if pairs[n] and not n.lower().endswith(HEIF)}
     for image, text in sorted(pairs.items()):
+        if image.lower().endswith(HEIF) and (
+            options.is_legacy or image.rpartition(".")[0] in stems
+        ):
+            reading.drop(_LEGACY_HEIF if options.is_legacy else _TWIN, example=image)
+            reading.use(f"{folder}/{image}")
+            continue
         lines = [line.strip() for line in read_lines(home / text, reading)] if text else []
         captions = tuple(filter(None, lines))
         if options.whole_texts:

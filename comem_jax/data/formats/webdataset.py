@@ -3,17 +3,30 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from comem_jax.data.columns import described_captions
 from comem_jax.data.formats.tar_files import TEXTS, Member, members
 from comem_jax.data.images import SUFFIXES
-from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, ReadOptions, Row, refusal
+from comem_jax.data.reading import (
+    LEGACY,
+    BadRecord,
+    Format,
+    NoColumns,
+    Reading,
+    ReadOptions,
+    Row,
+    refusal,
+)
+from comem_jax.data.split_columns import COLUMN_WORDS, NO_COLUMN, split_in
 from comem_jax.data.text_files import MAX_LINE, parse_json
 
 _GZIPPED = re.compile(r"\.(tar\.gz|tgz)$", re.IGNORECASE)
 _PLAIN_TEXTS = (".txt", ".caption")
+_GLANCE = 64  # samples of a shard, after which their JSON is only read if it has named a split
 
 _Fields = dict[str, Member]  # by what follows the sample's key, such as ".jpg"
 
@@ -23,18 +36,22 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
     marks = [m for folder in path.parents[:2] if (m := folder / "dataset_type.txt").is_file()]
     by_line = any(b"retrieval" in mark.read_bytes() for mark in marks)
     reading.use(*marks)
-    rows, options = [], reading.options
+    rows, options = list[tuple[int, Row]](), reading.options
+    has_splits = bool(reading.split_column) or options.split_column not in ("", NO_COLUMN, LEGACY)
     for key, sample in (s for group in _groups(members(path, reading)) for s in _samples(*group)):
         fields = {member.name[len(key) :].lower(): member for member in sample}
         image = _image(fields, options)
         try:
             text, captions = _captions(fields, by_line, options)
+            facts = _facts(fields, options) if has_splits or len(rows) < _GLANCE else {}
+            split = split_in(facts, reading) if facts or has_splits else ""
+            has_splits = has_splits or any(str(v).lower() in COLUMN_WORDS for v in facts.values())
         except ValueError as error:
             raise refusal(path, ascii(key), error) from error
         for spare in (m for m in sample if m is not image and m is not text):
             cause = "Members of shards not read, as their sample's image or caption is another"
             reading.drop(cause, example=spare.name)
-        rows.append(((image or sample[0]).offset, Row(image, captions, ascii(key))))
+        rows.append(((image or sample[0]).offset, Row(image, captions, ascii(key), split)))
     # In the order of the images, so that a gzipped shard is only ever read forward.
     return (row for _, row in sorted(rows, key=lambda placed: placed[0]))
 
@@ -123,6 +140,15 @@ def _captions(
         choices = " or ".join(kind[1:] for kind in texts[:5])
         raise BadRecord(f"it has several texts. Set data.caption_column to {choices}.")
     return plain(texts[0]) if texts else (None, ())
+
+
+def _facts(fields: _Fields, options: ReadOptions) -> dict[str, Any]:
+    """The record in a sample's JSON. Beside a text, it need not have one."""
+    with suppress(ValueError):
+        if ".json" in fields:
+            record = parse_json(_text(fields[".json"], options.encoding))
+            return record if isinstance(record, dict) else {}
+    return {}
 
 
 def _text(member: Member, encoding: str) -> str:
