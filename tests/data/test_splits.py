@@ -8,7 +8,7 @@ import pytest
 
 from comem_jax import UserError
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.sources import Stream, reopen
+from comem_jax.data.sources import Stream, read_one_task, reopen
 from comem_jax.data.task_reader import read_task
 from tests.data.test_layouts import captions, manifest, stream_of
 from tests.data.writers import picture, put, put_images, put_tar, table
@@ -46,6 +46,9 @@ def with_columns(path, **columns):
         (["train", "test", "spare"], "012", "", "but also 'spare'"),
         (["train", "bus", "train"], "012", "", ""),
         (["val", "val", "val"], "012", "", ""),
+        (["dev", "test", "dev"], "012", "", "nothing to train on"),
+        (["training", None, "test"], "01", "2", "in the column 'fold'"),
+        (["trainval", "trainval", "holdout"], "01", "2", "in the column 'fold'"),
     ],
 )
 def test_a_column_of_split_names_is_the_split(tmp_path, suffix, values, train, test, note):
@@ -84,6 +87,8 @@ def test_absolute_paths_go_with_a_split_column(tmp_path):
     [
         (["train", "test"], "1"),
         (["x/train/cups", "x/Test/cups"], "1"),
+        (["train/a/b", "test/a/b"], "1"),
+        (["dev", "test"], ""),
         (["beakers", "test tubes"], ""),
         (["test/cups", "test/hats"], ""),
         (["train2014", "val2014"], ""),
@@ -114,6 +119,7 @@ def test_the_folders_that_images_are_in_are_splits_by_their_whole_name(
         (["train/test_tubes", "test/test_tubes"], "1", ""),
         (["train", "test hard"], "1", "'test hard' is taken for the test split"),
         (["maps train", "maps test"], "1", ""),
+        (["photos", "test_new"], "1", "'test_new' is taken for the test split"),
         (["train2017", "val2017"], "1", "val serves"),
         (["maps", "maps_test"], "1", "'maps_test' is taken for the test split"),
         (["train_clean", "test_final"], "1", "'test_final' is taken for the test split"),
@@ -126,6 +132,119 @@ def test_a_split_word_inside_a_longer_name_needs_a_counterpart(tmp_path, folders
     found = sides(tmp_path)
     assert found[:2] == ("0" if test else "01", test)
     assert note in found[2] and bool(note) == bool(found[2])
+
+
+def row(number, **more):
+    return {"image": f"{number}.jpg", "caption": str(number), **more}
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [row(0), row(1, set="test")],
+        [row(1, set="test"), row(0)],
+        [row(0, source="web"), row(1, set="test")],
+        [row(0, meta={"split": "train"}), row(1, meta={"split": "test"})],
+        [row(0, meta={"size": 1}), row(1, meta={"set": "test"})],
+        [row(1, meta={"set": "test"}), row(0)],
+        [
+            {"image": f"{n}.jpg", "ann": {"caption": str(n), "subset": split}}
+            for n, split in enumerate(("train", "test"))
+        ],
+    ],
+)
+def test_the_split_may_be_nested_or_only_in_some_records(tmp_path, records):
+    put_images(tmp_path, range(2))
+    put(tmp_path / "all.jsonl", "\n".join(map(json.dumps, records)))
+    assert sides(tmp_path)[:2] == ("0", "1")
+
+
+@pytest.mark.parametrize("kind", ["coco", "shard", "shard with texts", "parquet", "train.csv"])
+def test_the_split_may_be_among_the_facts_on_an_image(tmp_path, kind):
+    splits = list(enumerate(("train", "test")))
+    if kind == "coco":
+        put_images(tmp_path, range(2))
+        images = [{"id": n, "file_name": f"{n}.jpg", "split": split} for n, split in splits]
+        texts = [{"image_id": n, "caption": str(n)} for n, _ in splits]
+        put(tmp_path / "all.json", json.dumps({"images": images, "annotations": texts}))
+    elif kind == "parquet":
+        rows = [row(n, image={"bytes": picture(n), "path": f"{s}/{n}.jpg"}) for n, s in splits]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "all.parquet")
+    elif kind == "train.csv":
+        rows = [(put(tmp_path / f"{split}/{n}.jpg", picture(n)), n) for n, split in splits]
+        put(tmp_path / kind, table([("image", "caption"), *rows]))
+    else:
+        members = [(f"{n}.jpg", picture(n)) for n, _ in splits]
+        members += [(f"{n}.json", json.dumps({"caption": str(n), "split": s})) for n, s in splits]
+        members += [(f"{n}.txt", str(n)) for n, _ in splits if "texts" in kind]
+        put_tar(tmp_path / "0.tar", members)
+    assert sides(tmp_path)[:2] == ("0", "1")
+    assert sides(tmp_path, split_column="none")[:2] == ("01", "")
+
+
+def test_a_folder_that_may_be_a_split_is_noted_and_not_denied(tmp_path):
+    names = [f"{folder}/{n}.jpg" for folder in ("train2017", "val2017") for n in range(5)]
+    rows = [(put(tmp_path / name, picture(n)), n) for n, name in enumerate(names)]
+    notes = " ".join(
+        read_task(put(tmp_path / "all.csv", table([("image", "caption"), *rows]))).origin.notes
+    )
+    assert "'val2017'" in notes and "hash" in notes and "has no held-out split" not in notes
+
+
+def put_parts(root, names):
+    """A table, a shard or a folder of text files for each name. Its caption is its position."""
+    for n, name in enumerate(names):
+        if name.endswith(".tar"):
+            put_tar(root / name, [(f"{n}.jpg", picture(n)), (f"{n}.txt", str(n))])
+        elif name.endswith(".csv"):
+            put_images(root, [n])
+            manifest(root / name, [n])
+        else:
+            put_images(root / name, [n])
+            put(root / name / f"{n}.txt", str(n))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["my train.csv", "final test.csv"],
+        ["products.csv", "products test.csv"],
+        ["captions.csv", "held out test.csv"],
+        ["train.csv", "test copy.csv", "all.csv"],
+        ["cc3m-000.tar", "val-coco-000.tar"],
+        ["photos", "test_new"],
+        ["train", "test_hard"],
+        [".", "test_hard"],
+    ],
+)
+def test_a_name_that_is_likely_held_out_is_not_trained_on(tmp_path, names):
+    put_parts(tmp_path, names)
+    learned = read_one_task(tmp_path, quick_config().data, ReadOptions())
+    [checked] = stream_of(tmp_path)
+    for task in (learned, checked):
+        assert (captions(task.train), captions(task.test)) == ({"0"}, {"1"})
+        assert "is taken for the" in " ".join(task.origin.notes)
+
+
+@pytest.mark.parametrize("suffix", ["", ".csv"])
+def test_a_streams_test_sets_go_with_their_tasks(tmp_path, suffix):
+    names = ["maps", "maps_test", "shoes", "shoes_test", "test tubes"]
+    put_parts(tmp_path, [name + suffix for name in names])
+    maps, shoes, tubes = stream_of(tmp_path)
+    found = [(captions(t.train), captions(reopen(t.source).test)) for t in (maps, shoes)]
+    assert found == [({"0"}, {"1"}), ({"2"}, {"3"})]
+    assert "'test tubes' is a task of its own" in " ".join(tubes.origin.notes)
+
+    (tmp_path / f"maps{suffix}").rename(tmp_path / ".deleted")
+    stream = Stream(quick_config(tmp_path).data, {"maps": maps.source})
+    assert stream.names == ["maps", "shoes", "test tubes"]
+
+
+def test_a_test_folders_stray_files_are_counted(tmp_path):
+    put_parts(tmp_path, ["maps", "maps_test", "shoes"])
+    put(tmp_path / "maps_test/notes.md", "x")
+    stream = Stream(quick_config(tmp_path).data)
+    assert "maps_test/notes.md" in " ".join(stream.read("maps").origin.notes) and not stream.notes
 
 
 def test_a_split_by_question_says_what_it_costs_and_can_be_kept(tmp_path):

@@ -211,3 +211,14 @@ def test_a_file_that_unpacks_past_the_limit_is_refused_quickly_in_little_memory(
     process = python("-c", UNDER_A_CAP, *files)
     assert process.returncode == 0, process.stderr
     assert process.stdout.count("unpacks past the limit") == 3
+
+
+def test_a_stray_byte_in_utf_8_is_refused_with_its_line(folder):
+    path = put(folder / "t.txt", "café\n".encode() * 10 + b"it\x92s")
+    with pytest.raises(UserError, match="line 11: is not utf-8"):
+        list(read_lines(path))
+
+
+def test_an_image_that_is_a_key_twice_keeps_both_captions(folder):
+    path = put(folder / "t.json", '{"0.jpg": "a", "1.jpg": ["b"], "0.jpg": ["c", "d"]}')
+    assert captions(path) == [["a", "c", "d"], ["b"]]
