@@ -141,7 +141,7 @@ def compare(options: Namespace) -> None:
 
         tables = {f"table.{suffix}": write(rows) + "\n" for suffix, write in FORMATS.values()}
         with runs.blaming_results(options.workdirs):
-            files = {**tables, **comparison_plots(groups)}
+            files: dict[str, str | bytes] = {**tables, **comparison_plots(groups)}
         folder = epath.Path(options.out).expanduser()
         is_ours = all((folder / name).exists() for name in tables)  # in all four formats
         for name in () if options.overwrite else files:

@@ -32,7 +32,8 @@ def read_json(path: epath.Path) -> dict[str, Any]:
 
 def check_replaceable(path: str | os.PathLike, is_ours: Callable[[Any], bool]) -> None:
     """Refuses to let a command write over a file that no command of ours has written."""
-    if (path := epath.Path(path).expanduser()).exists() and (path.is_dir() or not is_ours(path)):
+    target = epath.Path(path).expanduser()
+    if target.exists() and (target.is_dir() or not is_ours(target)):
         raise UserError(
             f"{path} exists, and this command did not write it. Choose another place, or add "
             "--overwrite."

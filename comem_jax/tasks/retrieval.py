@@ -63,7 +63,7 @@ def _assessed(
     for_images = _ranks(images, texts, off_texts, lambda i: np.isin(ids, ids[owners == i]))
     for_texts = _ranks(texts, images, off_images, lambda t: owners[t])
 
-    scores, shares = {}, np.zeros(len(images))
+    scores, shares = Scores(), np.zeros(len(images))
     for direction, askers, ranks in (
         ("image_to_text", np.arange(len(images)), list(for_images)),
         ("text_to_image", owners, list(for_texts)),

@@ -69,6 +69,8 @@ def test_training_changes_only_what_it_should_and_merges_exactly(kind, blocks, l
         is_adapted = "self_attn" in name and name.endswith("kernel")
         if lora_rank and not is_adapted:
             assert not changed.any(), name
+        elif name.endswith("k_proj.bias"):  # it shifts all logits alike, and so has no gradient
+            assert not changed[: -(blocks or len(changed))].any(), name
         elif blocks and "encoder" in name:
             assert not changed[:-blocks].any() and all(map(np.any, changed[-blocks:])), name
         else:
