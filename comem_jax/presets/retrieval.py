@@ -38,7 +38,7 @@ DEFAULTS = {
         "images": "",  # a folder to look for images in, before the task's own
         "encoding": "",  # empty for UTF-8, UTF-16 or Windows-1252
         "held_out_share": 0.1,  # for each of val and test, where the data has neither
-        "split_column": "",  # empty to find it by its values; or "none", or "legacy": docs/splits.md
+        "split_column": "",  # empty to find it by its values; "none"; "legacy" (docs/splits.md)
         "keep_splits": False,  # train on an image even if the data also holds it out
         "whole_texts": False,  # an image's text file is one caption, not a caption a line
         "one_task": False,  # the folder is one task, though its subfolders or files look like many
