@@ -14,7 +14,7 @@ from scipy import special
 
 from comem_jax import backbones, hosts
 from comem_jax import config as configs
-from comem_jax.data.in_memory import Captioned, ImageLike, as_image_source
+from comem_jax.data.in_memory import ImageLike, as_image_source
 from comem_jax.data.pairs import Pairs
 from comem_jax.files import new_folder
 from comem_jax.report.runs import is_finished
@@ -102,10 +102,10 @@ class Learner:
 
     def learn(
         self,
-        data: PathLike | Captioned,
+        data: PathLike | intake.InMemory,
         *,
         name: str | None = None,
-        test: Captioned = (),
+        test: intake.InMemory = (),
         watch: Sequence[PathLike] = (),
     ) -> dict[str, Any]:
         """Learns one more task, scores every task whose data is still there, and saves.
@@ -113,10 +113,12 @@ class Learner:
         A task that was interrupted is resumed. One that has just been learned is not repeated.
 
         Args:
-            data: a task's folder or file, or rows of (image, caption or captions), of
-                (image, statement, True or False), or of (image, question, answer or answers).
+            data: a task's folder or file; a table with a file's columns, as a DataFrame, an Arrow
+                table, a Hugging Face dataset or a list of dicts; or rows of (image, caption or
+                captions), of (image, statement, True or False), or of (image, question, answer or
+                answers). An image is a path, bytes, a Pillow image or uint8 pixels.
             name: by default the folder's. A name that comes again is a new step of that domain.
-            test: held-out rows to score the task on, in place of the folder's.
+            test: a table or rows to score the task on, in place of the data's own.
             watch: evaluation-only sets, to be scored from now on beside `evaluate.watch`.
 
         Returns:
@@ -130,10 +132,12 @@ class Learner:
         """Learns the tasks that the config's `data` names, less those that are finished."""
         return self._learn(intake.rest_of_stream(self._run), ())
 
-    def evaluate(self, data: PathLike | Captioned, *, split: str = "test") -> dict[str, float]:
-        """All the scores of the data's kind, on a task's folder, one file, or rows as in `learn`.
+    def evaluate(
+        self, data: PathLike | intake.InMemory, *, split: str = "test"
+    ) -> dict[str, float]:
+        """All the scores of the data's kind, on a folder, a file, a table or rows, as in `learn`.
 
-        Data without splits is scored whole, unless this run has learned from it.
+        Data without splits is scored whole, unless this run has learned from that file.
         """
         examples = intake.examples_to_score(self._run, data, split)
         pairs = Pairs.encode(examples, self._run.encoder)
@@ -201,12 +205,12 @@ class Learner:
 
     @property
     def fingerprint(self) -> str:
-        """Names the model's weights. Embeddings are comparable only under the same fingerprint."""
-        digest = hashlib.sha256(self._run.backbone.fingerprints["trunks"].encode())
-        for part in (self._heads, self._run.trainer.params.get("trunks")):
-            for _, weights in sorted(named_arrays(part).items()):
-                digest.update(weights.tobytes())
-        return digest.hexdigest()[:24]
+        """Names the weights, the tokenizer and the image processing.
+
+        Embeddings are comparable only under the same fingerprint.
+        """
+        parts = self._weights_fingerprint + self._run.backbone.input_fingerprint
+        return hashlib.sha256(parts.encode()).hexdigest()[:24]
 
     def __str__(self) -> str:
         return score_table(self.results)
@@ -217,6 +221,14 @@ class Learner:
 
         logged, budget = logged_metrics(self._run.workdir), self._run.config.memory.budget_mb
         return notebook_html(self.results, logged, budget, str(self))
+
+    @property
+    def _weights_fingerprint(self) -> str:
+        digest = hashlib.sha256(self._run.backbone.fingerprints["trunks"].encode())
+        for part in (self._heads, self._run.trainer.params.get("trunks")):
+            for _, weights in sorted(named_arrays(part).items()):
+                digest.update(weights.tobytes())
+        return digest.hexdigest()[:24]
 
     @property
     def _heads(self) -> backbones.Heads:
@@ -260,7 +272,7 @@ class Learner:
                     f"{run.workdir.path} has a finished run's scores, but its checkpoints are "
                     "gone, so it cannot go on. Use a new workdir."
                 )
-            run.check_nothing_is_lost(self._marks, tasks)
+            run.check_nothing_is_lost(tasks)
             try:
                 for mark in self._marks:
                     if mark > run.mark:

@@ -23,6 +23,8 @@ Array = np.ndarray | jax.Array  # built on the host, then used on the device
 KIND_NAMES = ("retrieval", "matching", "vqa")
 Scoring = Literal["vqa", "vqacl", "normalised", "tdiuc"]  # `tasks/answers.py` has each one's rules
 
+REPEATED = "repeated captions"  # a retrieval score that is there only if many are
+
 
 class UserError(Exception):
     """A mistake in the input. Its message names the cause and the fix, and needs no traceback."""
@@ -107,12 +109,14 @@ class Origin(NamedTuple):
         notes: the choices that were made on the user's behalf.
         skipped: each image or row that cannot be used, with the cause.
         usable: how many images were opened and found whole.
+        ignored: how many files and records are left out for each cause. Each cause has a note.
     """
 
     format: str = ""
     notes: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     usable: int = 0
+    ignored: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)

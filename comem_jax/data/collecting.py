@@ -15,8 +15,14 @@ from comem_jax.data.reading import Reading, Row
 from comem_jax.data.streamed import Shard, StreamedExamples
 from comem_jax.types import Example, ImageSource, Origin, UserError
 
+KEEP_SPLITS = " If the data is split by text and not by image, set data.keep_splits=true."
+
 _Captions = dict[ImageSource, list[str]]
 _Rows = dict[str, dict[str | ImageSource, list[str]]]  # captions by split and image
+
+
+class NoImages(UserError):
+    """None of the images that a task's files name is there."""
 
 
 class Collector:
@@ -25,12 +31,13 @@ class Collector:
     def __init__(self, layout: Layout, reading: Reading) -> None:
         self.layout, self.reading = layout, reading
         self.skipped: list[str] = []
+        self.folders: set[str] = set()  # those that the images are in
         self._kinds: dict[str, str] = {}  # where each was first seen
 
     def origin(self) -> Origin:
         formats = dict.fromkeys(source.format for source in self.layout.sources)
-        dropped = (f"{reason}: {count:,}." for reason, count in (+self.reading.dropped).items())
-        return Origin(", ".join(formats), (*self.reading.notes, *dropped), tuple(self.skipped))
+        notes, ignored = self.reading.all_notes(), tuple((+self.reading.dropped).items())
+        return Origin(", ".join(formats), notes, tuple(self.skipped), ignored=ignored)
 
     def merged(self) -> dict[str, Sequence[Example]]:
         """Rows that share an image are its captions."""
@@ -50,7 +57,11 @@ class Collector:
                     splits[split].setdefault(located, []).extend(captions)
         if lost and not any_found:
             raise self._no_images(*lost)
-        self._keep_held_out_apart(splits)
+        for image in (image for images in splits.values() for image in images):
+            self.folders.add((path := path_of(image)).rpartition("/")[0])
+            if isinstance(image, ImageFile):
+                self.reading.used.add(path)
+        keep_held_out_apart(splits, self.reading)
         return {
             split: [Example(image, tuple(captions)) for image, captions in images.items()]
             for split, images in splits.items()
@@ -59,24 +70,37 @@ class Collector:
     def streamed(self) -> dict[str, Sequence[Example]]:
         shards = defaultdict(list)
         for source in self.layout.sources:
-            count = len(self._rows(source)[source.split])
-            shards[source.split].append(Shard.of(partial(self._read_again, source), [True] * count))
+            for split, images in (self._rows(source) or {source.split: {}}).items():
+                self.folders |= {folder_of(i) for i in images if not isinstance(i, str)}
+                read = partial(self._read_again, source, split)
+                shards[split].append(Shard.of(read, [True] * len(images)))
         return {split: StreamedExamples(parts) for split, parts in shards.items()}
 
-    def _read_again(self, source: Source) -> list[Example]:
-        rows = Collector(self.layout, self.reading)._rows(source)[source.split].items()
+    def _read_again(self, source: Source, split: str) -> list[Example]:
+        again = Reading(self.reading.options, split_column=self.reading.split_column)
+        rows = Collector(self.layout, again)._rows(source)[split].items()  # nothing counts twice
         return [Example(image, tuple(texts)) for image, texts in rows if not isinstance(image, str)]
 
     def _rows(self, source: Source) -> _Rows:
         rows: _Rows = defaultdict(dict)
+        self.reading.use(source.path)
+        last_type, last_name, normal = None, "", ""  # a row is mostly like the one before it
         for row in FORMATS[source.format].read(source.path, self.reading):
             image, captions, place, split, lacks = row
             if image is None or not captions:
                 self.skipped.append(f"{source.path}, {place}: no {lacks if image else 'image'}")
+                if isinstance(image, str):
+                    self.reading.uncaptioned[image.replace("\\", "/").rpartition("/")[2]] += 1
+                elif isinstance(image, ImageFile):
+                    self.reading.use(path_of(image))
                 continue
-            self._check_kind(row, source.path)
+            if type(captions[0]) is not last_type:
+                last_type = type(captions[0])
+                self._check_kind(row, source.path)
             if isinstance(image, str) and "://" not in image:
-                image = posixpath.normpath(image.replace("\\", "/"))
+                if image != last_name:
+                    last_name, normal = image, posixpath.normpath(image.replace("\\", "/"))
+                image = normal
             rows[split or source.split].setdefault(image, []).extend(captions)
         return rows
 
@@ -89,21 +113,6 @@ class Collector:
                 "rows the same columns, or make two tasks."
             )
 
-    def _keep_held_out_apart(self, splits: dict[str, _Captions]) -> None:
-        """Rows split at random, or an `all.csv` beside `test.csv`, put one file on both sides."""
-
-        def identity(image: ImageSource) -> object:
-            return f"{image.folder}/{image.file}" if isinstance(image, ImageFile) else image
-
-        held_out = {identity(image) for split in ("val", "test") for image in splits.get(split, ())}
-        for train in (splits[name] for name in ("train", "") if held_out and name in splits):
-            if both := [image for image in train if identity(image) in held_out]:
-                self.reading.note(
-                    f"Images that are also held out are not trained on: {len(both):,}."
-                )
-            for image in both:
-                del train[image]
-
     def _no_images(self, file: Path, name: str) -> UserError:
         home = self.layout.home
         if "://" in name:
@@ -112,6 +121,39 @@ class Collector:
             advice = advice_on(other_files(home)) or (
                 " Give their folder with data.images, or the right column with data.image_column."
             )
-        return UserError(
-            f"{file} names images such as {name[:200]!r}, but {home} has none.{advice}"
+        return NoImages(f"{file} names images such as {name[:200]!r}, but {home} has none.{advice}")
+
+
+def keep_held_out_apart(splits: dict[str, _Captions], reading: Reading) -> None:
+    """Rows split at random, or an `all.csv` beside `test.csv`, put one file on both sides."""
+
+    def identity(image: ImageSource) -> object:
+        return f"{image.folder}/{image.file}" if isinstance(image, ImageFile) else image
+
+    held_out = {identity(image) for split in ("val", "test") for image in splits.get(split, ())}
+    for name in (name for name in ("train", "") if held_out and name in splits):
+        train = splits[name]
+        if not (both := [image for image in train if identity(image) in held_out]):
+            continue
+        if name and reading.options.keep_splits:
+            reading.note(
+                f"Images that are both trained on and held out: {len(both):,} (data.keep_splits)."
+            )
+            continue
+        texts = sum(map(len, train.values()))
+        share = sum(len(train.pop(image)) for image in both) / texts
+        reading.note(
+            f"Images that are also held out are not trained on: {len(both):,}, with "
+            f"{share:.1%} of the training texts.{KEEP_SPLITS if name else ''}"
         )
+
+
+def path_of(image: ImageSource) -> str:
+    """Where a file is. For an image inside a table or a shard, its name there."""
+    if not isinstance(image, ImageFile):
+        return getattr(image, "saved_as", "") or image.name
+    return image.file if image.file.startswith("/") else f"{image.folder}/{image.file}"
+
+
+def folder_of(image: ImageSource) -> str:
+    return path_of(image).rpartition("/")[0]

@@ -8,21 +8,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from comem_jax import hosts
-from comem_jax.data.images import BadImage, decode_bytes, read_image_bytes
+from comem_jax.data.images import BadImage, decode_bytes, is_nearly_black, read_image_bytes
+from comem_jax.data.reading import WARNING
 from comem_jax.data.splits import SPLITS
 from comem_jax.data.streamed import select
 from comem_jax.display import printable, progress_bar
-from comem_jax.types import Example, ImageSource, Origin, Task, UserError
+from comem_jax.types import Example, ImageSource, Task, UserError
 
 logger = logging.getLogger(__name__)
 
 _AT_ONCE = 16
 _NAMED = 10  # in a run's log; `comem check` names them all
+
+
+class _Whole(NamedTuple):
+    """An image that can be used."""
+
+    digest: int
+    dark: str  # its name, if it is nearly black
 
 
 def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
@@ -33,6 +41,7 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     skipped, notes = list(task.origin.skipped), list(task.origin.notes)
     kept: dict[int, Sequence[Example]] = {}  # by identity, as val and test may be one
     hashes: dict[int, array] = defaultdict(lambda: array("q"))
+    dark: list[str] = []
 
     def usable(examples: Sequence[Example]) -> Iterator[bool]:
         with progress_bar(f"checking {task.name}", len(examples)) as bar:
@@ -40,7 +49,8 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
                 if isinstance(found, BadImage):
                     skipped.append(found.summary)
                 else:
-                    hashes[id(examples)].append(found)
+                    hashes[id(examples)].append(found.digest)
+                    dark.extend(filter(None, [found.dark]))
                 bar.update()
                 yield not isinstance(found, BadImage)
 
@@ -50,6 +60,11 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     copies = np.isin(hashes[id(task.test)], hashes[id(task.train)]).sum()
     if copies and task.test is not task.train:
         notes.append(f"Test images with a copy in train, which flatters the scores: {copies:,}.")
+    if dark:
+        notes.append(
+            f"{WARNING}Images of more than 8 bits that look nearly black, to the model too: "
+            f"{len(dark):,}, such as {dark[0]}. Scale their values to the whole range."
+        )
     changes: dict[str, Any] = {split: kept[id(getattr(task, split))] for split in splits}
     if task.unseen and "test" in splits:
         tested = {example.image for example in task.test}  # these are opened and counted once
@@ -57,7 +72,8 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
         kept[id(others)] = select(others, usable(others))
         whole = {example.image for example in (*changes["test"], *kept[id(others)])}
         changes["unseen"] = [example for example in task.unseen if example.image in whole]
-    origin = Origin(task.origin.format, tuple(notes), tuple(skipped), sum(map(len, kept.values())))
+    count = sum(map(len, kept.values()))
+    origin = task.origin._replace(notes=tuple(notes), skipped=tuple(skipped), usable=count)
     return replace(task, origin=origin, **changes)
 
 
@@ -89,19 +105,27 @@ def too_many_skipped(task: Task, limit: float) -> str:
 def admitted(task: Task, limit: float, splits: Sequence[str] = SPLITS) -> Task:
     """The screened task, after telling the user what was chosen for them and what was skipped."""
     task = screened(task, splits)
-    name, skipped = printable(task.name), task.origin.skipped
-    for note in task.origin.notes:
-        logger.info("%s: %s", name, printable(note))
     if reason := too_many_skipped(task, limit):
+        tell(replace(task, origin=task.origin._replace(skipped=())))
         raise UserError(reason)
+    tell(task)
+    return task
+
+
+def tell(task: Task) -> None:
+    """Logs the task's notes, with those on what is left out as warnings, and what was skipped."""
+    name, skipped = printable(task.name), task.origin.skipped
+    causes = tuple(cause for cause, _ in task.origin.ignored)
+    for note in task.origin.notes:
+        level = logging.WARNING if note.startswith((WARNING, *causes)) else logging.INFO
+        logger.log(level, "%s: %s", name, printable(note.removeprefix(WARNING)))
     if skipped:
         more = [f"and {len(skipped) - _NAMED:,} more"] if len(skipped) > _NAMED else []
         listing = "\n  ".join(map(printable, [*skipped[:_NAMED], *more]))
         logger.warning("%s: skipped %d that cannot be used:\n  %s", name, len(skipped), listing)
-    return task
 
 
-def _opened(sources: Iterable[ImageSource]) -> Iterator[int | BadImage]:
+def _opened(sources: Iterable[ImageSource]) -> Iterator[_Whole | BadImage]:
     """Each image's hash, or its fault. Files are read in order, and decoded in parallel."""
     sources = iter(sources)
     with ThreadPoolExecutor() as threads:
@@ -116,11 +140,12 @@ def _content(source: ImageSource) -> bytes | BadImage:
         return error
 
 
-def _decoded(source: ImageSource, content: bytes | BadImage) -> int | BadImage:
+def _decoded(source: ImageSource, content: bytes | BadImage) -> _Whole | BadImage:
     if isinstance(content, BadImage):
         return content
     try:
-        decode_bytes(content, source, draft=True)
+        image = decode_bytes(content, source, draft=True)
     except BadImage as error:
         return error
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+    digest = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+    return _Whole(digest, str(source) if is_nearly_black(image) else "")

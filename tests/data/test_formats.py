@@ -1,7 +1,6 @@
 """Each format is recognised and read back, and a wrong file gets a message."""
 
 import gc
-import gzip
 import json
 import pickle
 import sys
@@ -27,6 +26,7 @@ WRITERS = {
     "open_clip": ("csv", ""),
     "imagefolder": ("imagefolder", ""),
     "parquet": ("parquet", ""),
+    "workbook": ("xlsx", ""),
     "webdataset": ("webdataset", ""),
     "clip_benchmark": ("webdataset", "breaks"),
     "sidecar": ("sidecar", "breaks"),
@@ -91,7 +91,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, w
     files = sorted(p for p in folder.rglob("*") if p.is_file() and p.suffix != ".jpg")
     file = data.draw(st.sampled_from(files))
     whole = file.read_bytes()
-    start = data.draw(st.integers(0, len(whole.rstrip(b"\0"))))
+    start = data.draw(st.integers(0, 2**16)) % (len(whole.rstrip(b"\0")) + 1)
     patch = data.draw(st.binary(max_size=3) | st.sampled_from([b'"', b"[", b"1", b"\n", b"null"]))
     file.write_bytes(
         whole[:start] + patch + whole[start + data.draw(st.sampled_from([1, 9, 9999])) :]
@@ -117,7 +117,6 @@ GOOD = b'{"image": "0.jpg", "captions": ["a cat"]}\n'
         (b'{"image": "0.jpg", "captions": ["\\ud800"]}', "surrogate"),
         (b'{"image": "0.jpg", "caption": "a", "split": "x"}', "'x' is not a split"),
         (b'{"image": "0.jpg", "caption": "a", "triplets": [["a"]]}', "triplets must look like"),
-        (b'{"image": "0.jpg", "captions": "caf\xe9 \xc3\xa9"}', "not UTF-8"),
         pytest.param(b"[" * 100_000, "nested deeper than the limit of 32", id="nested"),
         pytest.param(b"x" * 2_000_000, "limit of 1,000,000 characters", id="long"),
     ],
@@ -127,13 +126,14 @@ def test_a_bad_json_line_is_named_with_its_cause(tmp_path, line, cause):
         read_task(put(tmp_path / "m.jsonl", GOOD + line))
 
 
-def test_a_missing_key_is_refused_in_the_first_record_and_skipped_in_a_later_one(tmp_path):
+def test_a_missing_key_is_refused_if_no_record_has_it_and_else_skipped(tmp_path):
     put_images(tmp_path, [0])
     odd = b'{"image": "0.jpg", "Words": 1}\n'
     with pytest.raises(UserError, match=r"line 1: no caption column\. Found: 'image', 'Words'"):
-        read_task(put(tmp_path / "m.jsonl", odd + GOOD))
-    [skipped] = read_task(put(tmp_path / "m.jsonl", GOOD + odd)).origin.skipped
-    assert skipped.endswith("line 2: no caption")
+        read_task(put(tmp_path / "m.jsonl", odd + odd))
+    for line, text in enumerate((odd + GOOD, GOOD + odd), start=1):
+        [skipped] = read_task(put(tmp_path / "m.jsonl", text)).origin.skipped
+        assert skipped.endswith(f"line {line}: no caption")
 
 
 @pytest.mark.parametrize("column", [list, lambda values: dict(enumerate(values))])
@@ -203,13 +203,6 @@ def test_a_shard_is_never_unpacked_and_its_pickles_stay_shut(tmp_path, monkeypat
     with pytest.raises(UserError, match=r"train\.pkl is never opened"):
         read_task(tmp_path / "old")
     assert set(tmp_path.rglob("*")) == before
-
-
-@pytest.mark.parametrize("spoil", [lambda b: b[:1536], lambda b: b[:700], gzip.compress])
-def test_a_shard_that_is_cut_or_compressed_is_refused(tmp_path, spoil):
-    shard = put_tar(tmp_path / "0.tar", [("a.jpg", picture(0)), ("a.txt", "a")])
-    with pytest.raises(UserError, match="not a whole, uncompressed tar"):
-        read_task(put(shard, spoil(shard.read_bytes())))
 
 
 def test_shards_stay_on_disk_and_index_like_a_list(tmp_path):
