@@ -26,7 +26,7 @@ def score_table(results: Mapping[str, Any]) -> str:
     )
     repeating = [
         printable(name)
-        for name, details in zip(results["tasks"], results["details"], strict=True)
+        for name, details in zip(results["tasks"], results.get("details", ()), strict=False)
         if any(REPEATED in (scores or ()) for scores in details)
     ]
     notes = [f"{', '.join(repeating)}: {_REPEATS} in results.json."] if repeating else []

@@ -31,7 +31,7 @@ class Retrieval(Kind):
         images, texts = predictor.embedded(pairs)
         words = [text.lower() for text in pairs.captions] or pairs.caption_texts  # as it is read
         return _assessed(
-            images, texts[pairs.caption_texts], pairs.caption_images, words, predictor.hubs
+            images, texts[pairs.caption_texts], pairs.caption_images, predictor.hubs, words
         )
 
 
@@ -50,13 +50,18 @@ def retrieval_scores(
         owners: [captions] the image of each.
         words: [captions] values that are equal where the captions are; by default none is.
     """
-    return _assessed(images, texts, owners, range(len(texts)) if words is None else words)[0]
+    return _assessed(images, texts, owners, words=words)[0]
 
 
 def _assessed(
-    images: np.ndarray, texts: np.ndarray, owners: np.ndarray, words: Any, hubs: Hubs | None = None
+    images: np.ndarray,
+    texts: np.ndarray,
+    owners: np.ndarray,
+    hubs: Hubs | None = None,
+    words: Any = None,
 ) -> tuple[Scores, np.ndarray]:
     numbers: dict[Any, int] = {}
+    words = range(len(texts)) if words is None else words
     ids = np.array([numbers.setdefault(word, len(numbers)) for word in words])
     off_images = hubs.image_discounts(images) if hubs else 0.0
     off_texts = hubs.text_discounts(texts) if hubs else 0.0
