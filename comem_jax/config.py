@@ -27,7 +27,7 @@ from comem_jax.training.epochs import epochs_by_name
 from comem_jax.training.ordering import ORDERS
 from comem_jax.types import KIND_NAMES, UserError
 
-DEFAULT_SETTINGS = flatten_dict(DEFAULTS, sep=".")
+_DEFAULTS = flatten_dict(DEFAULTS, sep=".")
 BUILT_IN = [module.name for module in pkgutil.iter_modules(presets.__path__)]
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _ACCEPTED = {bool: bool, int: numbers.Integral, float: numbers.Real, str: Path}
@@ -58,12 +58,9 @@ _FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
 _FREE |= {"keep_features", "report", "deterministic"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
-NOT_REMEMBERED: dict[str, Any] = {
-    f"data.{name}": ""
-    for name in ("format", "image_column", "caption_column", "label_column", "images", "encoding")
-}
-NOT_REMEMBERED |= {"data.split_column": "", "data.keep_splits": False}
-NOT_REMEMBERED |= {"data.whole_texts": False, "data.one_task": False}
+_OF_ONE_DATASET = """format image_column caption_column label_column images encoding split_column
+    keep_splits whole_texts one_task""".split()  # noqa: SIM905
+NOT_REMEMBERED = {f"data.{name}": _DEFAULTS[f"data.{name}"] for name in _OF_ONE_DATASET}
 # Nor does it bring these, which suit one machine or one start.
 NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
 # These may differ in a run that starts from another's state.
@@ -138,6 +135,11 @@ def settings_of(config: ConfigDict) -> dict[str, Any]:
     return flatten_dict(config.to_dict(), sep=".")
 
 
+def stored_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Likewise for a saved run's config. A setting that is newer than the run has its default."""
+    return _DEFAULTS | flatten_dict(stored, sep=".")
+
+
 def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for an unknown key, or a value that cannot work."""
     if not isinstance(config, ConfigDict):
@@ -193,7 +195,7 @@ def stored_config(
 
 def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     """How `config` differs from a saved run's, in the settings that affect its result."""
-    before = DEFAULT_SETTINGS | flatten_dict(stored, sep=".")
+    before = stored_settings(stored)
     unused: tuple[str, ...] = ("trunk.", "loss.trunk") if config.tune == "head" else ()
     if "fusion" not in stored:  # it has no such head yet
         unused += ("fusion.", "loss.outputs")
@@ -279,11 +281,11 @@ def _from_file(path: Path, preset: str) -> ConfigDict:
 
 
 def _converted(key: str, value: Any) -> Any:
-    if key not in DEFAULT_SETTINGS:
-        close = difflib.get_close_matches(key, DEFAULT_SETTINGS, n=1)
+    if key not in _DEFAULTS:
+        close = difflib.get_close_matches(key, _DEFAULTS, n=1)
         hint = f"Did you mean {close[0]}?" if close else "See comem_jax/presets/retrieval.py."
         raise UserError(f"There is no setting {key}. {hint}")
-    kind = type(DEFAULT_SETTINGS[key])
+    kind = type(_DEFAULTS[key])
     try:
         if isinstance(value, str):
             return _BOOLEANS[value.lower()] if kind is bool else kind(value)

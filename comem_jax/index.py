@@ -61,11 +61,12 @@ class Index(NamedTuple):
             raise UserError(
                 f"{path} is not a readable index. Make one with `comem embed`."
             ) from error
-        # A stored index may name the weights alone.
-        if index.fingerprint not in (learner.fingerprint, learner._weights_fingerprint):
+        # A stored index may name the weights alone. Each of the two hashes all that trains.
+        current = learner.fingerprint
+        if index.fingerprint != current and index.fingerprint != learner._weights_fingerprint:
             raise UserError(
                 f"{path} is stale: model {index.fingerprint} made it, and this is "
-                f"{learner.fingerprint}. Run `comem embed` again, or pick that model with --after."
+                f"{current}. Run `comem embed` again, or pick that model with --after."
             )
         return index
 

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from comem_jax import config as configs
@@ -53,7 +52,7 @@ def listing(settings: Mapping[str, Any]) -> str:
 
 def _kept(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any]:
     given = configs.settings_of(config)
-    own = configs.DEFAULT_SETTINGS | flatten_dict(stored, sep=".")
+    own = configs.stored_settings(stored)
     unnamed = given.keys() - configs.overridden(config) - _ALWAYS_NAMED
     if given["memory.secret_noise"]:  # a wish for privacy is never overruled
         unnamed -= {"memory.secret_noise"}

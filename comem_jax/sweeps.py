@@ -86,7 +86,7 @@ def as_begun(trials: Sequence[Trial], out: str) -> list[Trial]:
 
 def differences(stored: Mapping[str, Any], config: ConfigDict) -> list[str]:
     """What keeps a finished run from standing for `config`. Its inputs are not read again."""
-    before = configs.DEFAULT_SETTINGS | flatten_dict(stored, sep=".")
+    before = configs.stored_settings(stored)
     inputs = {
         key: f"{key} ({before[key]!r} there, {value!r} here)"
         for key, value in configs.settings_of(config).items()

@@ -17,13 +17,6 @@ from tests.data.writers import put, put_images, table
 from tests.support import quick_config
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kinds")
-    put_images(folder, range(3))
-    return folder
-
-
 def read(path, **options):
     return read_task(path, ReadOptions(**options), whole=True)
 

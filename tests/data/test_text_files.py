@@ -22,13 +22,6 @@ from tests.support import python
 HEADER = ("image", "caption")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("text")
-    put_images(folder, range(3))
-    return folder
-
-
 def captions(path, **options):
     return [list(e.captions) for e in read_task(path, ReadOptions(**options), whole=True).train]
 
