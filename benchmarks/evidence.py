@@ -15,14 +15,14 @@ from pathlib import Path
 from hub_discount import discount_table
 
 from comem_jax import UserError, load_config
-from comem_jax.config import settings_of
-from comem_jax.data.arranging import ArrangedStream
+from comem_jax.cli.terminal import parse_with_overrides, run_command
+from comem_jax.config.loading import settings_of
+from comem_jax.data.streams.arranging import ArrangedStream
 from comem_jax.methods import METHODS
 from comem_jax.presets.retrieval import DEFAULTS
 from comem_jax.report import comparison, runs
 from comem_jax.report.formats import as_markdown
-from comem_jax.sweeps import Trial, differences, part_of, read_sweep, run_trials
-from comem_jax.terminal import parse_with_overrides, run_command
+from comem_jax.runs.sweeps import Trial, differences, part_of, read_sweep, run_trials
 
 SWEEPS = Path(__file__).parents[1] / "configs/sweeps"
 # Those that tie for first. So does `joint`, which has neither a budget nor an order.

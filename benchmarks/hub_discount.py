@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from comem_jax import Learner, UserError
-from comem_jax.data.pairs import Pairs
-from comem_jax.data.sources import reopen
+from comem_jax.data.streams.sources import reopen
+from comem_jax.features.sets import Pairs
 from comem_jax.report.bootstrap import paired_bootstrap
 from comem_jax.report.formats import Cell, Rows, Spread
 from comem_jax.tasks import KINDS

@@ -17,10 +17,11 @@ from stream import table
 from timing import in_turns
 
 from comem_jax import load_config
+from comem_jax.common.records import Concept, Evidence
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.devices.prefetch import ahead
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.memory.episode import STORED, Episode
-from comem_jax.training.prefetch import ahead
-from comem_jax.types import Concept, Evidence, Snapshot
 
 CONFIG = load_config("retrieval:paper")
 TASKS, WIDTH, PAIRS = 16, 768, 256

@@ -15,10 +15,10 @@ from timing import in_turns
 
 from comem_jax import load_config
 from comem_jax.backbones import load_backbone
-from comem_jax.data.scenes import scene_task
-from comem_jax.training.cache import feature_cache
-from comem_jax.training.features import FeatureExtractor
-from comem_jax.training.mesh import data_mesh
+from comem_jax.data.scenes.captioned import scene_task
+from comem_jax.devices.mesh import data_mesh
+from comem_jax.features.cache import feature_cache
+from comem_jax.features.encoder import FeatureExtractor
 from comem_jax.training.stage import Stage
 from comem_jax.training.trainer import Trainer
 

@@ -16,7 +16,7 @@ import transformers
 
 from comem_jax import Learner, load_config
 from comem_jax.data.images import decode_bytes
-from comem_jax.data.scenes import DOMAINS, scene_images
+from comem_jax.data.scenes.captioned import DOMAINS, scene_images
 
 SIDE, CONTEXT, RESERVED, SCENES = 48, 16, 1000, 3000
 TOWER = {

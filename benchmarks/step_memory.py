@@ -18,13 +18,13 @@ from flax import nnx
 
 from comem_jax import load_config
 from comem_jax.backbones import Compute, load_backbone
+from comem_jax.backbones.checkpoints.loading import FAMILIES
 from comem_jax.backbones.layers import ModelShape, TowerShape
-from comem_jax.backbones.loading import FAMILIES
-from comem_jax.data.scenes import scene_task
-from comem_jax.training.cache import feature_cache
-from comem_jax.training.features import FeatureExtractor
+from comem_jax.data.scenes.captioned import scene_task
+from comem_jax.devices.mesh import batch_layout, data_mesh, weight_layouts
+from comem_jax.features.cache import feature_cache
+from comem_jax.features.encoder import FeatureExtractor
 from comem_jax.training.fitting import room_within
-from comem_jax.training.mesh import batch_layout, data_mesh, weight_layouts
 from comem_jax.training.stage import Stage
 from comem_jax.training.step import initial_state, make_step
 from comem_jax.training.trainer import Trainer

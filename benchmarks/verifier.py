@@ -12,7 +12,7 @@ import numpy as np
 
 from comem_jax import Learner, concepts
 from comem_jax.concepts.calibration import mean_auroc
-from comem_jax.data import sources
+from comem_jax.data.streams import sources
 
 
 def main(workdir: str) -> None:

@@ -28,17 +28,18 @@ from flax import nnx
 from timing import in_turns
 
 from comem_jax import load_config
-from comem_jax.backbones import Compute, ModelShape, Tuning, tiny
+from comem_jax.backbones import Compute, ModelShape, Tuning
+from comem_jax.backbones.checkpoints import tiny
+from comem_jax.backbones.checkpoints.loading import FAMILIES, model_shape
+from comem_jax.backbones.checkpoints.weights import assign_weights
 from comem_jax.backbones.flops import pair_flops, peak_tflops
-from comem_jax.backbones.loading import FAMILIES, model_shape
 from comem_jax.backbones.model import DualEncoder
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import TrunkInputs
-from comem_jax.backbones.weights import assign_weights
+from comem_jax.common.records import PairBatch
+from comem_jax.devices.mesh import data_mesh, placed, weight_layouts
 from comem_jax.methods import METHODS
-from comem_jax.training.mesh import data_mesh, placed, weight_layouts
 from comem_jax.training.step import Batch, initial_state, make_step
-from comem_jax.types import PairBatch
 
 CONFIG = load_config()
 MATRIX, PRODUCTS = "matrix products", 8

@@ -12,23 +12,26 @@ import numpy as np
 from ml_collections import ConfigDict
 from scipy import special
 
-from comem_jax import backbones, hosts
-from comem_jax import config as configs
+from comem_jax import backbones
+from comem_jax.common.errors import UserError
+from comem_jax.common.files import new_folder
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.common.trees import named_arrays
+from comem_jax.config import loading as configs
+from comem_jax.config.resuming import with_own_settings
+from comem_jax.data.examples import Example, Task, kind_of
 from comem_jax.data.in_memory import ImageLike, as_image_source
-from comem_jax.data.pairs import Pairs
-from comem_jax.files import new_folder
+from comem_jax.devices import hosts
+from comem_jax.features.sets import Pairs
+from comem_jax.model.calibration import fit_scale_and_bias
 from comem_jax.report.runs import is_finished
 from comem_jax.report.table import score_table
-from comem_jax.resuming import with_own_settings
+from comem_jax.runs import intake
+from comem_jax.runs.reporting import logged_metrics
+from comem_jax.runs.run import Run
+from comem_jax.runs.storage.checkpoints import Mark
+from comem_jax.runs.storage.workdir import Workdir
 from comem_jax.tasks import KINDS, Matching, Vqa
-from comem_jax.tasks.probabilities import fit_scale_and_bias
-from comem_jax.training import intake
-from comem_jax.training.checkpoints import Mark
-from comem_jax.training.reporting import logged_metrics
-from comem_jax.training.run import Run
-from comem_jax.training.workdir import Workdir
-from comem_jax.trees import named_arrays
-from comem_jax.types import Example, Snapshot, Task, UserError, kind_of
 
 logger = logging.getLogger(__name__)
 

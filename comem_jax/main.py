@@ -6,9 +6,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from comem_jax.config import load_config
+from comem_jax.cli.terminal import CONFIG_HELP, parse_with_overrides, run_command
+from comem_jax.config.loading import load_config
 from comem_jax.learner import Learner
-from comem_jax.terminal import CONFIG_HELP, parse_with_overrides, run_command
 
 logger = logging.getLogger("comem_jax.main")
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from comem_jax import load_config
-from comem_jax.data.scenes import scene_task
-from comem_jax.data.sources import Stream
+from comem_jax.common.records import Concept, Evidence
+from comem_jax.data.scenes.captioned import scene_task
+from comem_jax.data.streams.sources import Stream
 from comem_jax.memory import MemorySettings, SamplerSettings
 from comem_jax.report.logs import MetricLog
-from comem_jax.training.workdir import Workdir
-from comem_jax.types import Concept, Evidence
+from comem_jax.runs.storage.workdir import Workdir
 
 REPOSITORY = Path(__file__).parents[1]
 TASKS = {"a": "studio", "b": "neon", "c": "sketch"}

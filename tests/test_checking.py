@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from comem_jax import Learner, UserError, check_data, cli
-from comem_jax.checking import report_text
-from comem_jax.data.scenes import scene_task
-from comem_jax.data.sources import Stream
+from comem_jax.data.scenes.captioned import scene_task
+from comem_jax.data.streams.sources import Stream
+from comem_jax.runs.checking import report_text
 from tests.data.writers import picture, put, put_images, put_tar, table
 from tests.support import python, quick_config
 

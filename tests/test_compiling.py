@@ -7,15 +7,16 @@ import jax
 import numpy as np
 import pytest
 
-from comem_jax import Learner, compiling
-from comem_jax.compiling import Jitted
+from comem_jax import Learner
+from comem_jax.devices import compiling
+from comem_jax.devices.compiling import Jitted
 from tests.support import REPOSITORY, python, quick_config, slow
 
 A_RUN = """
 import sys
 from comem_jax import Learner
 from comem_jax.data.images import decode_image
-from comem_jax.data.scene_questions import question_task
+from comem_jax.data.scenes.questions import question_task
 from tests.support import quick_config
 
 learner = Learner(quick_config(tune=sys.argv[1], hub_discount=0.5, data__tasks="studio,neon"))

@@ -5,9 +5,9 @@ import pytest
 from ml_collections import ConfigDict
 
 from comem_jax import UserError, load_config
-from comem_jax.config import changed_settings, check_config, settings_of
+from comem_jax.config.loading import changed_settings, check_config, settings_of
+from comem_jax.data.examples import Example, Origin, Statement, Task
 from comem_jax.training.epochs import epochs_of
-from comem_jax.types import Example, Origin, Statement, Task
 from tests.support import REPOSITORY
 
 

@@ -11,7 +11,8 @@ import sys
 import numpy as np
 import pytest
 
-from comem_jax import UserError, hosts
+from comem_jax import UserError
+from comem_jax.devices import hosts
 from comem_jax.main import main
 from tests.support import REPOSITORY, assert_same_state, last_checkpoint, quick_flags
 
@@ -48,7 +49,8 @@ def on_two_hosts(folder, script, *arguments):
 
 EXCHANGES = """
 import jax, numpy as np, pytest
-from comem_jax import UserError, hosts
+from comem_jax import UserError
+from comem_jax.devices import hosts
 from comem_jax.data.images import BadImage
 
 hosts.join()
@@ -82,8 +84,8 @@ def test_values_and_errors_reach_every_host(tmp_path):
 # The second host is late for its first exchange, and again in compiling a program for all devices.
 LATE = """
 import time, jax, numpy as np
-from comem_jax import hosts
-from comem_jax.training.mesh import data_mesh, shard
+from comem_jax.devices import hosts
+from comem_jax.devices.mesh import data_mesh, shard
 
 def dawdle():
     time.sleep(35 * jax.process_index())

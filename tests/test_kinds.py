@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from comem_jax import Learner, UserError, cli, load_config
-from comem_jax.data.pairs import Pairs
-from comem_jax.data.scene_questions import question_task
-from comem_jax.data.scene_statements import matching_task
-from comem_jax.data.splits import split_by_hash
+from comem_jax.data.scenes.questions import question_task
+from comem_jax.data.scenes.statements import matching_task
+from comem_jax.data.splits.making import split_by_hash
+from comem_jax.features.sets import Pairs
 from comem_jax.main import main
-from comem_jax.methods.comem_objective import replay_terms
+from comem_jax.methods.comem.objective import replay_terms
 from comem_jax.tasks import Model, Vqa
 from comem_jax.training.stage import Stage
 from tests.data.benchmark_writers import construct_vl

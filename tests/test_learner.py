@@ -10,8 +10,8 @@ from PIL import Image
 from comem_jax import Learner, UserError, cli
 from comem_jax.data.task_reader import read_task
 from comem_jax.main import main
-from comem_jax.tasks.hubs import QUERIES_PER_TASK
-from comem_jax.tasks.probabilities import MATCH_PRIOR
+from comem_jax.model.calibration import MATCH_PRIOR
+from comem_jax.model.hubs import QUERIES_PER_TASK
 from comem_jax.tasks.retrieval import retrieval_scores
 from tests.backbones.checkpoints import pytorch_outputs, write_clip
 from tests.support import (

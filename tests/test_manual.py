@@ -7,8 +7,9 @@ import shutil
 
 import pytest
 
-from comem_jax import cli, main, sweeps
+from comem_jax import cli, main
 from comem_jax.presets import retrieval
+from comem_jax.runs import sweeps
 from tests.support import QUICK, REPOSITORY
 
 PAGES = ["README.md", "docs/commands.md", "docs/report.md", "docs/privacy.md", "docs/sweeps.md"]

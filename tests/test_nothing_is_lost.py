@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from comem_jax import Learner, UserError, cli
-from comem_jax.inspecting import saved_memory
-from comem_jax.training.checkpoints import Checkpoints
-from comem_jax.training.workdir import Workdir
+from comem_jax.runs.inspecting import saved_memory
+from comem_jax.runs.storage.checkpoints import Checkpoints
+from comem_jax.runs.storage.workdir import Workdir
 from tests.support import last_checkpoint, quick_config, slow
 
 
@@ -55,7 +55,7 @@ def test_it_is_still_missed_after_an_attempt_to_learn_it_again(run, stream, monk
     shutil.rmtree(run / "checkpoints/task-0002")
     (run / "checkpoints/finished.json").unlink()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("comem_jax.training.run.Stage", lambda *_: 1 / 0)
+        patch.setattr("comem_jax.runs.run.Stage", lambda *_: 1 / 0)
         Learner.load(run).learn(stream / "b")
     with pytest.raises(UserError, match="after 'b' is damaged or missing"):
         Learner.load(run).learn(stream / "c")

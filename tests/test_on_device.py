@@ -17,10 +17,10 @@ from benchmarks.accelerator_steps.inputs import tuned_trainer, write_model
 from comem_jax import load_config
 from comem_jax.backbones import Compute, load_backbone
 from comem_jax.backbones.attention import attend
-from comem_jax.data.scene_statements import FAMILIES, matching_task
-from comem_jax.data.scenes import scene_task
+from comem_jax.common.trees import named_arrays
+from comem_jax.data.scenes.captioned import scene_task
+from comem_jax.data.scenes.statements import FAMILIES, matching_task
 from comem_jax.training.stage import Stage
-from comem_jax.trees import named_arrays
 from tests.backbones.models import relative_error
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 
@@ -219,7 +219,7 @@ def test_a_fusion_head_s_scores_match_float64(backbone, assert_within):
 @pytest.mark.slow
 def test_a_deterministic_step_repeats_bit_for_bit(backbone, monkeypatch):
     """Captions share words, so the token embeddings' gradient is a scatter with many collisions."""
-    monkeypatch.setattr("comem_jax.compiling._options", {})  # the setting outlasts its run
+    monkeypatch.setattr("comem_jax.devices.compiling._options", {})  # the setting outlasts its run
     settings = {"deterministic": True, "train.epochs": 1}
     trainer = tuned_trainer(backbone("siglip").name, PAIRS, settings)
     first, *others = (one_step(trainer, scenes())[2] for _ in range(3))

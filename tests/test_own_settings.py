@@ -9,10 +9,10 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from comem_jax import Learner, UserError, load_config
-from comem_jax.config import changed_settings, naming_all, settings_of
+from comem_jax.config.loading import changed_settings, naming_all, settings_of
+from comem_jax.config.resuming import former_values, with_own_settings
 from comem_jax.main import main
-from comem_jax.resuming import former_values, with_own_settings
-from comem_jax.sweeps import as_begun, differences, read_sweep
+from comem_jax.runs.sweeps import as_begun, differences, read_sweep
 from tests.support import REPOSITORY, slow
 
 STORED = REPOSITORY / "tests/fixtures/format-2-commands"  # never regenerate these

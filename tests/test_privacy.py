@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from scipy.optimize import nnls
 
 from comem_jax import Learner, UserError, cli, load_config
-from comem_jax.inspecting import saved_memory
 from comem_jax.memory import ConceptMemory
-from comem_jax.report import membership
-from comem_jax.training.workdir import Workdir
+from comem_jax.privacy import membership
+from comem_jax.runs.inspecting import saved_memory
+from comem_jax.runs.storage.workdir import Workdir
 from tests.support import (
     REPOSITORY,
     interrupt_at,

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from comem_jax import Learner, load_config
-from comem_jax.concepts.vocabulary import Vocabulary
-from comem_jax.config import settings_of
+from comem_jax.concepts.parsers.vocabulary import Vocabulary
+from comem_jax.config.loading import settings_of
 from comem_jax.data.formats import FORMATS
-from comem_jax.training.checkpoints import FORMAT_VERSION
+from comem_jax.runs.storage.checkpoints import FORMAT_VERSION
 from tests.support import REPOSITORY, python
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]

@@ -14,11 +14,11 @@ import filelock
 import pytest
 
 from comem_jax import Learner, UserError
+from comem_jax.cli.terminal import run_command
 from comem_jax.main import main
-from comem_jax.terminal import run_command
-from comem_jax.training import checkpoints
-from comem_jax.training.checkpoints import Mark
-from comem_jax.training.workdir import Workdir
+from comem_jax.runs.storage import checkpoints
+from comem_jax.runs.storage.checkpoints import Mark
+from comem_jax.runs.storage.workdir import Workdir
 from tests.support import (
     REPOSITORY,
     assert_same_state,
@@ -80,14 +80,14 @@ def fatal(*arguments, **options):
 setattr(holder, name, fatal)
 sys.exit(main(flags))
 """
-IN_A_SAVE = "comem_jax.training.checkpoints.Checkpoints.save"
+IN_A_SAVE = "comem_jax.runs.storage.checkpoints.Checkpoints.save"
 AT_A_BOUNDARY = "comem_jax.training.stage.Stage.finish"
 IN_EVALUATION = "comem_jax.tasks.retrieval.Retrieval.assess"
 IN_A_STEP = "comem_jax.report.logs.MetricLog.write"
 ELSEWHERE = [
-    "comem_jax.training.cache.ArrayCache.put",
-    "comem_jax.training.checkpoints.Checkpoints.prune",
-    "comem_jax.training.workdir.Workdir.write_json",
+    "comem_jax.features.cache.ArrayCache.put",
+    "comem_jax.runs.storage.checkpoints.Checkpoints.prune",
+    "comem_jax.runs.storage.workdir.Workdir.write_json",
     "comem_jax.memory.ConceptMemory.write",
 ]
 
@@ -175,7 +175,9 @@ sys.exit(main(flags))
 """
 
 
-@pytest.mark.parametrize("place", ["comem_jax.methods.comem.CoMem.end_task", slow(IN_EVALUATION)])
+@pytest.mark.parametrize(
+    "place", ["comem_jax.methods.comem.method.CoMem.end_task", slow(IN_EVALUATION)]
+)
 def test_a_signal_in_a_tasks_closing_work_leaves_a_checkpoint_within_ten_seconds(
     stream, unbroken, tmp_path, place
 ):

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from comem_jax import UserError, cli, load_config
-from comem_jax.config import settings_of
-from comem_jax.sweeps import differences, part_of, read_sweep
+from comem_jax.config.loading import settings_of
+from comem_jax.runs.sweeps import differences, part_of, read_sweep
 from tests.support import REPOSITORY, interrupt_at, quick_flags
 
 SWEEP = """
@@ -118,7 +118,7 @@ def test_a_sweep_resumes_and_ends_in_a_table(stream, tmp_path, monkeypatch, caps
     assert (first / "checkpoints/task-0001").stat().st_mtime_ns == written
 
     file.write_text(file.read_text().replace('"zaf", ', ""))
-    monkeypatch.setattr("comem_jax.sweeps.Learner", None)  # nothing is left to train
+    monkeypatch.setattr("comem_jax.runs.sweeps.Learner", None)  # nothing is left to train
     assert cli.main([*command, "--discard-models"]) == 0
     table = capsys.readouterr().out
     assert all(word in table for word in ("zero-shot", "finetune", "joint", "reference"))

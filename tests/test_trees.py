@@ -4,7 +4,7 @@ import optax
 import pytest
 from flax import nnx
 
-from comem_jax.trees import filled_like, named_arrays
+from comem_jax.common.trees import filled_like, named_arrays
 
 A, B = np.zeros(2), np.ones(2)
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from comem_jax import Learner, UserError
-from comem_jax.data.pairs import Pairs
-from comem_jax.data.scene_questions import question_task
-from comem_jax.methods.rivals.base import blend
-from comem_jax.randomness import Seeds
+from comem_jax.common.randomness import Seeds
+from comem_jax.data.scenes.questions import question_task
+from comem_jax.features.sets import Pairs
+from comem_jax.methods.rivals.shared.base import blend
 from comem_jax.training.stage import Stage
 from tests.support import (
     assert_same_state,
@@ -171,10 +171,10 @@ ON_EIGHT_DEVICES = """
 import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
-from comem_jax.methods.rivals.base import blend
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared.base import blend
+from comem_jax.common.randomness import Seeds
 from comem_jax.training.stage import Stage
-from comem_jax.trees import named_arrays
+from comem_jax.common.trees import named_arrays
 from tests.support import quick_config, read_stream
 from tests.training.trainers import make_trainer
 

@@ -12,13 +12,13 @@ from flax import nnx
 from PIL import Image
 
 from comem_jax import Learner, load_config
-from comem_jax.backbones import tiny
-from comem_jax.backbones.library import quiet_transformers
-from comem_jax.backbones.loading import FAMILIES, model_shape
-from comem_jax.backbones.weights import tensor_shapes
-from comem_jax.data.scenes import scene_images
+from comem_jax.backbones.checkpoints import tiny
+from comem_jax.backbones.checkpoints.library import quiet_transformers
+from comem_jax.backbones.checkpoints.loading import FAMILIES, model_shape
+from comem_jax.backbones.checkpoints.weights import tensor_shapes
+from comem_jax.data.examples import Example, Task
+from comem_jax.data.scenes.captioned import scene_images
 from comem_jax.training.trainer import Trainer
-from comem_jax.types import Example, Task
 
 PHOTO_SIZE = (640, 480)
 _TINY_TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}

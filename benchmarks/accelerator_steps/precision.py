@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from comem_jax.backbones import Compute
+from comem_jax.common.trees import named_arrays
+from comem_jax.data.examples import Task
 from comem_jax.training.stage import Stage
 from comem_jax.training.trainer import Trainer
-from comem_jax.trees import named_arrays
-from comem_jax.types import Task
 
 from .inputs import photo_task, tuned_trainer
 from .job import Failed, Job, Skipped, log

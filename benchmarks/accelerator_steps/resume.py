@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from comem_jax.training.checkpoints import Mark
-from comem_jax.training.workdir import Workdir
+from comem_jax.runs.storage.checkpoints import Mark
+from comem_jax.runs.storage.workdir import Workdir
 
 from .inputs import write_model
 from .job import Failed, Job, log

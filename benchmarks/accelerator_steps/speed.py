@@ -13,7 +13,7 @@ from etils import epath
 from timing import in_turns
 
 from comem_jax.backbones.flops import peak_tflops
-from comem_jax.training.profiling import profiled
+from comem_jax.runs.profiling import profiled
 from comem_jax.training.stage import Stage
 
 from .inputs import photo_task, tuned_trainer

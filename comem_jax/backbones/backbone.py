@@ -16,7 +16,7 @@ from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ModelShape
 from comem_jax.backbones.model import DualEncoder, Family
 from comem_jax.backbones.preprocess import ImageRules, tokenize
-from comem_jax.compiling import Jitted, float32_precision
+from comem_jax.devices.compiling import Jitted, float32_precision
 
 PROBE = "A photo of 2 red boots, and it's raining!"  # stored fingerprints depend on this text
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from comem_jax.types import UserError
+from comem_jax.common.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from comem_jax.backbones.library import quiet_transformers
+from comem_jax.backbones.checkpoints.library import quiet_transformers
 
 _LITTLE = 0.2
 

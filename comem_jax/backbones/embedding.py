@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from comem_jax.backbones.model import Heads
-from comem_jax.compiling import Jitted
+from comem_jax.devices.compiling import Jitted
 
 _CHUNK = 128
 _embed_images, _embed_texts = Jitted(Heads.embed_images), Jitted(Heads.embed_texts)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from comem_jax.compiling import in_float32
+from comem_jax.devices.compiling import in_float32
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 

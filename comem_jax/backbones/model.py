@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from comem_jax.backbones.layers import ModelShape
-from comem_jax.types import Array
+from comem_jax.common.records import Array
 
 
 def _unit(x: jax.Array) -> jax.Array:

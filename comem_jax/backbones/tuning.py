@@ -16,7 +16,8 @@ from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ModelShape
 from comem_jax.backbones.model import DualEncoder, Heads
 from comem_jax.backbones.preprocess import ImageRules
-from comem_jax.types import Array, UserError
+from comem_jax.common.errors import UserError
+from comem_jax.common.records import Array
 
 Trained = dict[str, Any]  # for "image" and "text": the upper part, or its adapters
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from comem_jax.ranking import auroc
+from comem_jax.common.ranking import auroc
 
 _RIDGE = 1e-3  # keeps the fit finite when the classes separate perfectly
 

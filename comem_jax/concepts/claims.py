@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from comem_jax.common.records import Concept, Parse
 from comem_jax.concepts.schema import RELATIONS, Relation
-from comem_jax.types import Concept, Parse
 
 
 def prompt(concept: Concept) -> str:

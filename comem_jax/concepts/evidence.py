@@ -7,9 +7,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from comem_jax.common.records import Encoder, Evidence, LabelledTexts
 from comem_jax.concepts.claims import Claims, read_claims
 from comem_jax.concepts.extraction import Extractor, triplet_share
-from comem_jax.types import Encoder, Evidence, Example, LabelledTexts, kind_of
+from comem_jax.data.examples import Example, kind_of
 
 
 class Sample(NamedTuple):

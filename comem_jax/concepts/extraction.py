@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from comem_jax.concepts.parser import Parser, RuleParser
-from comem_jax.concepts.prompted import LanguageModel, PromptedParser, require_pytorch
+from comem_jax.common.errors import UserError
+from comem_jax.common.records import ArrayStore, Parse
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.concepts.parsers.prompted import LanguageModel, PromptedParser, require_pytorch
+from comem_jax.concepts.parsers.rules import Parser, RuleParser
+from comem_jax.concepts.parsers.supplied import SuppliedTriplets
+from comem_jax.concepts.parsers.vocabulary import Vocabulary
+from comem_jax.concepts.parsers.word_lists import WordListParser
 from comem_jax.concepts.schema import Relation
-from comem_jax.concepts.supplied import SuppliedTriplets
-from comem_jax.concepts.vocabulary import Vocabulary
-from comem_jax.concepts.word_lists import WordListParser
-from comem_jax.types import ArrayStore, Parse, Snapshot, UserError
 
 LITTLE = 0.2  # the share of captions with a triplet, below which the user is told
 

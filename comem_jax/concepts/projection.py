@@ -8,8 +8,8 @@ import numpy as np
 import optax
 from flax import nnx
 
-from comem_jax.compiling import Jitted, in_float32
-from comem_jax.types import Array
+from comem_jax.common.records import Array
+from comem_jax.devices.compiling import Jitted, in_float32
 
 _FIT_BATCH = 64
 

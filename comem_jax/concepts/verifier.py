@@ -9,7 +9,9 @@ import numpy as np
 from scipy import special
 
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
-from comem_jax.compiling import Jitted
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.common.trees import filled_like, named_arrays
 from comem_jax.concepts.calibration import calibrate, mean_auroc
 from comem_jax.concepts.evidence import Sample, Verdict
 from comem_jax.concepts.gates import GateSettings, entropy_threshold, triplet_confidence
@@ -19,10 +21,8 @@ from comem_jax.concepts.projection import (
     alignment,
     fit_projection,
 )
+from comem_jax.devices.compiling import Jitted
 from comem_jax.losses import candidate_entropy
-from comem_jax.randomness import Seeds
-from comem_jax.trees import filled_like, named_arrays
-from comem_jax.types import Snapshot
 
 _CHUNK = 16  # images on the device at once
 _COLUMN_BLOCK = 64  # columns are padded to a multiple of this, so that tasks share compiled code

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from comem_jax.data.discovery import Layout, Source, advice_on
-from comem_jax.data.folders import other_files
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Example, ImageSource, Origin
+from comem_jax.data.files.discovery import Layout, Source, advice_on
+from comem_jax.data.files.folders import other_files
+from comem_jax.data.files.locating import ImageLocator, Place
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.images import ImageFile
-from comem_jax.data.locating import ImageLocator, Place
 from comem_jax.data.reading import Reading, Row
 from comem_jax.data.streamed import Shard, StreamedExamples
-from comem_jax.types import Example, ImageSource, Origin, UserError
 
 KEEP_SPLITS = " If the data is split by text and not by image, set data.keep_splits=true."
 

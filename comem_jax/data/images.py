@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from comem_jax.types import ImageSource, UserError
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import ImageSource
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 1000  # resizing the shorter side of a thinner image would exhaust the memory

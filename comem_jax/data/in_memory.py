@@ -11,24 +11,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from comem_jax.common.errors import UserError
 from comem_jax.data.collecting import keep_held_out_apart
-from comem_jax.data.frames import Held, Table, records_by_split
+from comem_jax.data.examples import Example, ImageSource, Origin, Question, Statement, Task, kind_of
+from comem_jax.data.files.locating import ImageLocator, Place
 from comem_jax.data.images import BadImage, as_viewed
-from comem_jax.data.locating import ImageLocator, Place
 from comem_jax.data.reading import Reading, ReadOptions
-from comem_jax.data.records import record_rows
-from comem_jax.data.split_columns import found_split_column
-from comem_jax.data.splits import SPLITS
-from comem_jax.types import (
-    Example,
-    ImageSource,
-    Origin,
-    Question,
-    Statement,
-    Task,
-    UserError,
-    kind_of,
-)
+from comem_jax.data.splits.columns import found_split_column
+from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.tables.frames import Held, Table, records_by_split
+from comem_jax.data.tables.records import record_rows
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
 _Texts = str | Sequence[str]

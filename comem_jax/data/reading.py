@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from comem_jax.types import Example, ImageSource, UserError, kind_of
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Example, ImageSource, kind_of
 
 PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
 WARNING = "Warning: "  # starts a note that is more than a choice

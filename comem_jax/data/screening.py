@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from comem_jax import hosts
+from comem_jax.common.display import printable
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Example, ImageSource, Task
 from comem_jax.data.images import BadImage, decode_bytes, is_nearly_black, read_image_bytes
 from comem_jax.data.reading import WARNING
-from comem_jax.data.splits import SPLITS
+from comem_jax.data.splits.making import SPLITS
 from comem_jax.data.streamed import select
-from comem_jax.display import printable, progress_bar
-from comem_jax.types import Example, ImageSource, Task, UserError
+from comem_jax.devices import hosts
+from comem_jax.devices.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

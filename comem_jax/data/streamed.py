@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from comem_jax.types import Example, UserError
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Example
 
 
 class Shard(NamedTuple):

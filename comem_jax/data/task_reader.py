@@ -5,16 +5,17 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from comem_jax.data.accounting import PASSED_OVER, account_for
+from comem_jax.common.errors import UserError
 from comem_jax.data.collecting import Collector, NoImages, folder_of
-from comem_jax.data.discovery import ANNOTATIONS, discover
+from comem_jax.data.examples import Example, Task
+from comem_jax.data.files.accounting import PASSED_OVER, account_for
+from comem_jax.data.files.discovery import ANNOTATIONS, discover
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.reading import LEGACY, Reading, ReadOptions
-from comem_jax.data.split_columns import NO_COLUMN, found_split_column
-from comem_jax.data.split_names import bare_name, held_out_folder, splits_of_folders
-from comem_jax.data.splits import SPLIT_WORDS, SPLITS, make_splits, split_of
+from comem_jax.data.splits.columns import NO_COLUMN, found_split_column
+from comem_jax.data.splits.making import SPLIT_WORDS, SPLITS, make_splits, split_of
+from comem_jax.data.splits.names import bare_name, held_out_folder, splits_of_folders
 from comem_jax.data.streamed import select
-from comem_jax.types import Example, Task, UserError
 
 _Found = dict[str, Sequence[Example]]  # by split; "" for those that are in none
 

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from comem_jax.common.records import Array
 from comem_jax.losses.masking import masked_mean
-from comem_jax.types import Array
 
 
 def cross_entropy(logits: Array, labels: Array, credits: Array, mask: Array) -> jax.Array:

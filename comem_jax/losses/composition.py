@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from comem_jax.common.records import Array
 from comem_jax.losses.masking import masked_kl, masked_log_softmax, masked_mean
-from comem_jax.types import Array
 
 
 def product_of_experts(

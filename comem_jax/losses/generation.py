@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from comem_jax.compiling import Jitted
+from comem_jax.common.records import Array
+from comem_jax.devices.compiling import Jitted
 from comem_jax.losses.masking import masked_mean
-from comem_jax.types import Array
 
 _TINY = 1e-12
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from comem_jax.types import Array
+from comem_jax.common.records import Array
 
 _EXCLUDED = -1e9  # not -inf, which would make a fully masked row NaN
 

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from comem_jax.types import Concept, Snapshot
+from comem_jax.common.records import Concept
+from comem_jax.common.snapshots import Snapshot
 
 STORED = np.float16
 

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from comem_jax.common.records import Concept, Evidence
+from comem_jax.common.snapshots import Snapshot
 from comem_jax.memory.episode import STORED, Episode, allowances, packed, unpacked
 from comem_jax.memory.graph import ConceptGraph
 from comem_jax.memory.settings import MemorySettings
 from comem_jax.memory.synonyms import find_synonyms, rename
 from comem_jax.memory.writing import frequent_only, prototypes, write_episode
-from comem_jax.types import Concept, Evidence, Snapshot
 
 EmbedPrompts = Callable[[Sequence[Concept]], np.ndarray]
 

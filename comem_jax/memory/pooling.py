@@ -5,10 +5,10 @@ from itertools import islice
 
 import numpy as np
 
+from comem_jax.common.records import Concept, Evidence, LabelledTexts
 from comem_jax.memory.anchors import Anchor, Supports, choose_anchors, decayed_gaps
 from comem_jax.memory.episode import STORED, Episode
 from comem_jax.memory.settings import MemorySettings
-from comem_jax.types import Concept, Evidence, LabelledTexts
 
 # From the features of all images [N, D] and a mask of the free ones, which it clears, to anchors.
 _Choose = Callable[[np.ndarray, np.ndarray], list[Anchor]]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from comem_jax.common.records import KIND_NAMES, SubgraphBatch
 from comem_jax.memory.memory import ConceptMemory
 from comem_jax.memory.settings import SamplerSettings
 from comem_jax.memory.subgraphs import TaskGraph
-from comem_jax.types import KIND_NAMES, SubgraphBatch
 
 _DISTRACTORS = 32  # slots of the vocabulary that no subgraph can take
 

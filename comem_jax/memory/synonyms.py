@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import igraph
 import numpy as np
 
-from comem_jax.types import Concept, Evidence
+from comem_jax.common.records import Concept, Evidence
 
 
 def find_synonyms(

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from comem_jax.common.records import Evidence
 from comem_jax.memory.anchors import Anchor
 from comem_jax.memory.episode import STORED, Episode
 from comem_jax.memory.pooling import task_anchors
 from comem_jax.memory.settings import MemorySettings
-from comem_jax.types import Evidence
 
 _MIN_LINK_IMAGES = 2  # one sighting of a pair of concepts is mostly the parser's noise
 

@@ -8,10 +8,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.backbones import ModelShape
-from comem_jax.randomness import Seeds
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.records import KIND_NAMES, Array, Encoder, LabelledBatch, PairBatch
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.data.examples import Task
+from comem_jax.model.hubs import RememberedPairs
 from comem_jax.tasks import Model, Predictor
-from comem_jax.tasks.hubs import RememberedPairs
-from comem_jax.types import KIND_NAMES, Array, Encoder, LabelledBatch, PairBatch, Snapshot, Task
 
 Params = dict[str, Any]  # modules by optimizer group
 RealBatch = PairBatch | LabelledBatch

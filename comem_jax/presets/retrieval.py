@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from ml_collections import ConfigDict
 
-from comem_jax.types import UserError
+from comem_jax.common.errors import UserError
 
 Changes = Mapping[str, object]  # values by dotted key
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from comem_jax.common.errors import UserError
+from comem_jax.common.snapshots import Snapshot
 from comem_jax.memory import ConceptMemory, MemorySettings
 from comem_jax.memory.graph import ConceptGraph
-from comem_jax.types import Snapshot, UserError
 
 
 class Showing(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from comem_jax.common.errors import UserError
 from comem_jax.report.bootstrap import difference
 from comem_jax.report.continual import continual_metrics
 from comem_jax.report.formats import Cell, FineSpread, Rows, Spread
 from comem_jax.report.runs import Groups, SavedRun
 from comem_jax.report.table import numbered
-from comem_jax.types import UserError
 
 _WIDEST = 8  # tasks that still get a column each
 _SHOULD_AGREE: dict[str, Callable[[SavedRun], Any]] = {

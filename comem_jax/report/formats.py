@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from comem_jax.display import printable
+from comem_jax.common.display import printable
 
 
 class Spread(NamedTuple):

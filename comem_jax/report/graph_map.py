@@ -7,7 +7,7 @@ import igraph
 import numpy as np
 
 from comem_jax.report.atlas import Atlas
-from comem_jax.report.drawing import colour
+from comem_jax.report.plots.drawing import colour
 
 _DRAWN, _LISTED = 2, 20  # of a concept's links: the most telling are drawn, the commonest listed
 

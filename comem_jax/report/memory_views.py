@@ -7,7 +7,7 @@ from pathlib import Path
 import igraph
 import numpy as np
 
-from comem_jax.display import printable
+from comem_jax.common.display import printable
 from comem_jax.memory import Sampler, SamplerSettings
 from comem_jax.report.atlas import Atlas
 from comem_jax.report.formats import Cell, Rows, as_text

@@ -12,12 +12,12 @@ from flax.traverse_util import flatten_dict
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
-from comem_jax.display import printable
+from comem_jax.common.display import printable
 from comem_jax.report.atlas import Atlas
 from comem_jax.report.continual import continual_metrics
-from comem_jax.report.drawing import colour
 from comem_jax.report.graph_map import graph_map
-from comem_jax.report.run_plots import Logged, Results, gains, run_plots, score_rows
+from comem_jax.report.plots.drawing import colour
+from comem_jax.report.plots.run import Logged, Results, gains, run_plots, score_rows
 from comem_jax.report.table import numbered
 
 

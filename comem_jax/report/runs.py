@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from etils import epath
 from flax.traverse_util import flatten_dict
 
-from comem_jax.display import printable
-from comem_jax.files import is_remote, read_json
-from comem_jax.types import UserError
+from comem_jax.common.display import printable
+from comem_jax.common.errors import UserError
+from comem_jax.common.files import is_remote, read_json
 
 logger = logging.getLogger(__name__)
 

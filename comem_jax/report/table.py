@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from comem_jax.display import printable
+from comem_jax.common.display import printable
+from comem_jax.common.records import REPEATED
 from comem_jax.report.continual import Score, continual_metrics
 from comem_jax.report.formats import as_text
-from comem_jax.types import REPEATED
 
 _SUMMARY = ("last", "average", "transfer", "forgetting", "bwt", "fwt")
 _RUNNING = ("last", "forgetting", "bwt", "fwt")

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from comem_jax.types import Question
+from comem_jax.data.examples import Question
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _ARTICLES = ("a", "an", "the")

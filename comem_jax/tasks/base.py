@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from comem_jax.data.pairs import LabelledPairs, Pairs
+from comem_jax.common.records import LabelledBatch
+from comem_jax.features.sets import LabelledPairs, Pairs
 from comem_jax.losses import cross_entropy
-from comem_jax.tasks.model import Model, Predictor
-from comem_jax.types import LabelledBatch
+from comem_jax.model.model import Model, Predictor
 
 Scores = dict[str, float]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from comem_jax.data.pairs import Pairs
-from comem_jax.ranking import auprc, auroc
+from comem_jax.common.ranking import auprc, auroc
+from comem_jax.data.examples import Statement
+from comem_jax.features.sets import Pairs
+from comem_jax.model.model import Predictor
 from comem_jax.tasks.base import Classification, Scores, by_image
-from comem_jax.tasks.model import Predictor
-from comem_jax.types import Statement
 
 
 class Matching(Classification):

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from comem_jax.data.pairs import Pairs
+from comem_jax.common.records import REPEATED, PairBatch
+from comem_jax.features.sets import Pairs
 from comem_jax.losses import info_nce
+from comem_jax.model.hubs import Hubs
+from comem_jax.model.model import Model, Predictor
 from comem_jax.tasks.base import Kind, Scores, by_image
-from comem_jax.tasks.hubs import Hubs
-from comem_jax.tasks.model import Model, Predictor
-from comem_jax.types import REPEATED, PairBatch
 
 _MANY_REPEATS = 0.1  # the share of captions that several images have
 _CUTOFFS = (1, 5, 10)

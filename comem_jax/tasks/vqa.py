@@ -6,11 +6,11 @@ from statistics import fmean, harmonic_mean
 
 import numpy as np
 
-from comem_jax.data.pairs import Pairs
+from comem_jax.data.examples import Question
+from comem_jax.features.sets import Pairs
+from comem_jax.model.model import Predictor
 from comem_jax.tasks.answers import accuracy, credit, normalised
 from comem_jax.tasks.base import Classification, Scores, by_image
-from comem_jax.tasks.model import Predictor
-from comem_jax.types import Question
 
 
 class Vqa(Classification):

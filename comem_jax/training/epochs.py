@@ -4,8 +4,9 @@ import re
 
 from ml_collections import ConfigDict
 
-from comem_jax.data.sources import listed
-from comem_jax.types import Task, UserError
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Task
+from comem_jax.data.streams.sources import listed
 
 
 def epochs_of(task: Task, train: ConfigDict) -> int:

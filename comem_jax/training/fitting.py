@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Self
 import jax
 from jax.sharding import Mesh
 
-from comem_jax import hosts
 from comem_jax.backbones import Tuning
-from comem_jax.types import UserError
+from comem_jax.common.errors import UserError
+from comem_jax.devices import hosts
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,17 @@ import numpy as np
 
 from comem_jax.backbones.flops import peak_tflops
 from comem_jax.backbones.tuning import TrunkInputs
-from comem_jax.data.pairs import Pairs
+from comem_jax.common.errors import UserError
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.common.trees import filled_like, named_arrays, on_host
+from comem_jax.data.examples import Task
+from comem_jax.devices.mesh import own_rows, placed, shard, shard_own_rows, weight_layouts
+from comem_jax.devices.prefetch import ahead
+from comem_jax.features.sets import Pairs
 from comem_jax.methods.base import Params, Statistics, Trained, served
-from comem_jax.randomness import Seeds
 from comem_jax.tasks import KINDS, Model, Predictor
 from comem_jax.training.epochs import epochs_of
-from comem_jax.training.mesh import own_rows, placed, shard, shard_own_rows, weight_layouts
-from comem_jax.training.prefetch import ahead
 from comem_jax.training.step import (
     Batch,
     TrainState,
@@ -25,8 +29,6 @@ from comem_jax.training.step import (
     initial_state,
 )
 from comem_jax.training.trainer import Trainer
-from comem_jax.trees import filled_like, named_arrays, on_host
-from comem_jax.types import Snapshot, Task, UserError
 
 logger = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ import optax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from comem_jax import hosts
 from comem_jax.backbones.tuning import Frozen, TrunkInputs, Tuning
-from comem_jax.compiling import Jitted
+from comem_jax.devices import hosts
+from comem_jax.devices.compiling import Jitted
+from comem_jax.devices.mesh import batch_layout, weight_layouts
 from comem_jax.methods.base import Method, Params, RealBatch, Scalars, Step, Trunks, through
 from comem_jax.tasks import KINDS, Model
 from comem_jax.training import workspace
 from comem_jax.training.fitting import Fitted
-from comem_jax.training.mesh import batch_layout, weight_layouts
 
 # A fusion head's centres are constants, and the last row of its output is a bias.
 _NEVER_DECAY = {"bias", "scale", "centres", "output"}

@@ -8,20 +8,21 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from comem_jax import hosts
 from comem_jax.backbones import Backbone, Heads
-from comem_jax.data.pairs import Pairs
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.records import Encoder
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.common.trees import filled_like, named_arrays
+from comem_jax.devices import hosts
+from comem_jax.features.encoder import FeatureExtractor
+from comem_jax.features.sets import Pairs
+from comem_jax.features.tuned_features import TunedExtractor
 from comem_jax.methods import METHODS
 from comem_jax.methods.base import Method, Params
-from comem_jax.randomness import Seeds
+from comem_jax.model.hubs import Hubs
 from comem_jax.tasks import Model, Predictor
 from comem_jax.tasks.fusion import Fusion
-from comem_jax.tasks.hubs import Hubs
-from comem_jax.training.features import FeatureExtractor
 from comem_jax.training.step import make_step, make_task_gradient
-from comem_jax.training.tuned_features import TunedExtractor
-from comem_jax.trees import filled_like, named_arrays
-from comem_jax.types import Encoder, Snapshot
 
 logger = logging.getLogger(__name__)
 

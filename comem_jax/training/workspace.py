@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from comem_jax.compiling import Jitted, in_float32
+from comem_jax.devices.compiling import Jitted, in_float32
 
 LARGE = 2**20  # values
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from flax import nnx
 
+from comem_jax.backbones.checkpoints.loading import FAMILIES
 from comem_jax.backbones.layers import ModelShape, TowerShape
-from comem_jax.backbones.loading import FAMILIES
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import TrunkInputs
 

@@ -13,9 +13,9 @@ from PIL import Image
 
 from comem_jax import UserError
 from comem_jax.backbones import export_model, image_embeddings, load_backbone, text_embeddings
-from comem_jax.backbones.tiny import letter_pair_tokenizer
+from comem_jax.backbones.checkpoints.tiny import letter_pair_tokenizer
 from comem_jax.data.images import decode_image
-from comem_jax.data.scenes import scene_task
+from comem_jax.data.scenes.captioned import scene_task
 from tests.backbones.checkpoints import pytorch_outputs, write_clip, write_siglip
 
 TEXTS = ["A Red circle.", "it's 2 stars, ABOVE a heart!", "x", "a very long caption " * 30]

@@ -14,13 +14,13 @@ from jax._src.cudnn import fused_attention_stablehlo
 from comem_jax import UserError, load_config
 from comem_jax.backbones import Compute, Tuning
 from comem_jax.backbones.tuning import lora_rank_within
+from comem_jax.common.records import PairBatch
+from comem_jax.common.trees import filled_like, named_arrays
+from comem_jax.devices.mesh import data_mesh, weight_layouts
 from comem_jax.methods.base import Method
 from comem_jax.tasks.fusion import Fusion
 from comem_jax.training import workspace
-from comem_jax.training.mesh import data_mesh, weight_layouts
 from comem_jax.training.step import Batch, initial_state, make_optimizers, make_step
-from comem_jax.trees import filled_like, named_arrays
-from comem_jax.types import PairBatch
 from tests.backbones.models import SMALL, plain_features, random_case, relative_error, trunks_of
 from tests.support import slow
 

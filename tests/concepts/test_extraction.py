@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comem_jax import UserError, load_config
+from comem_jax.common.snapshots import Snapshot
 from comem_jax.concepts import ConceptSettings, Extractor, RuleParser
-from comem_jax.concepts.prompted import LanguageModel, PromptedParser, Question
-from comem_jax.concepts.vocabulary import Vocabulary
-from comem_jax.concepts.word_lists import WordListParser
-from comem_jax.data.scenes import scene_task
-from comem_jax.training.cache import ArrayCache
-from comem_jax.types import AnnotatedCaption, Snapshot
+from comem_jax.concepts.parsers.prompted import LanguageModel, PromptedParser, Question
+from comem_jax.concepts.parsers.vocabulary import Vocabulary
+from comem_jax.concepts.parsers.word_lists import WordListParser
+from comem_jax.data.examples import AnnotatedCaption
+from comem_jax.data.scenes.captioned import scene_task
+from comem_jax.features.cache import ArrayCache
 
 CLINIC = """
 entities = ["nodule", "left lung", "lung", "Rib", "裙子", "腰带"]

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comem_jax.concepts import lexicon
-from comem_jax.concepts.parser import RuleParser
+from comem_jax.common.records import Concept, Parse
+from comem_jax.concepts.parsers import lexicon
+from comem_jax.concepts.parsers.rules import RuleParser
+from comem_jax.concepts.parsers.words import ing_form, singular
 from comem_jax.concepts.schema import RELATIONS
-from comem_jax.concepts.words import ing_form, singular
-from comem_jax.types import Concept, Parse
 
 
 def parse(caption, corpus=()):
@@ -166,7 +166,7 @@ def test_every_parse_is_well_formed(captions):
 
 def test_output_does_not_depend_on_hash_order():
     script = (
-        "from comem_jax.concepts.parser import RuleParser;"
+        "from comem_jax.concepts.parsers.rules import RuleParser;"
         "print(RuleParser().parse(['a big red fox and a hen walked near old stone farm walls']))"
     )
     outputs = {

@@ -10,12 +10,12 @@ from scipy import special
 
 from comem_jax import concepts, load_config
 from comem_jax.backbones import Heads
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.trees import filled_like, named_arrays
 from comem_jax.concepts.calibration import calibrate, mean_auroc
 from comem_jax.concepts.claims import read_claims
 from comem_jax.concepts.gates import triplet_confidence
 from comem_jax.concepts.projection import LowRankProjection, alignment
-from comem_jax.randomness import Seeds
-from comem_jax.trees import filled_like, named_arrays
 from tests.support import unit_vectors
 
 COLOURS, THINGS, WIDTH = ["red", "blue", "green", "pink"], ["cup", "hat", "car", "box"], 16

@@ -1,6 +1,6 @@
 """Writes small copies of the benchmarks, in their own layouts."""
 
-from comem_jax.data.sources import Stream
+from comem_jax.data.streams.sources import Stream
 from comem_jax.presets.retrieval import get_config
 from tests.data.writers import picture, put
 

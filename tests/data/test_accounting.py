@@ -10,9 +10,9 @@ import pytest
 from comem_jax import UserError
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import screened
-from comem_jax.data.sources import Stream, read_one_task, read_options
+from comem_jax.data.streams.sources import Stream, read_one_task, read_options
 from comem_jax.data.task_reader import read_task
-from comem_jax.index import Index
+from comem_jax.serving.index import Index
 from tests.data import writers
 from tests.data.test_formats import WRITERS
 from tests.data.test_layouts import DATA, manifest

@@ -7,13 +7,13 @@ import pytest
 
 from comem_jax import UserError, load_config
 from comem_jax.concepts import RuleParser
-from comem_jax.concepts.vocabulary import Vocabulary
-from comem_jax.data import sources
-from comem_jax.data.arranging import ArrangedStream
-from comem_jax.data.scene_questions import SKILLS, question_task
-from comem_jax.data.scene_statements import FAMILIES, matching_task
-from comem_jax.training.ordering import ordered
-from comem_jax.types import Example, Task
+from comem_jax.concepts.parsers.vocabulary import Vocabulary
+from comem_jax.data.examples import Example, Task
+from comem_jax.data.scenes.questions import SKILLS, question_task
+from comem_jax.data.scenes.statements import FAMILIES, matching_task
+from comem_jax.data.streams import sources
+from comem_jax.data.streams.arranging import ArrangedStream
+from comem_jax.runs.ordering import ordered
 from tests.support import quick_config
 
 SIZES = {"train": 90, "val": 30, "test": 60}

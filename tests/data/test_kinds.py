@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from comem_jax import UserError
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.sources import Stream
+from comem_jax.data.streams.sources import Stream
 from comem_jax.data.task_reader import read_task
 from tests.data.benchmark_writers import notes_of, tasks_at, texts
 from tests.data.writers import put, put_images, table

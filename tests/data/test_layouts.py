@@ -6,7 +6,7 @@ import pytest
 
 from comem_jax import UserError
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.sources import Stream, reopen
+from comem_jax.data.streams.sources import Stream, reopen
 from comem_jax.data.task_reader import read_task
 from tests.data import writers
 from tests.data.test_formats import WRITERS

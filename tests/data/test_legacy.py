@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.sources import Stream, fingerprint, reopen
-from comem_jax.data.splits import split_by_hash
-from comem_jax.training import intake
-from comem_jax.training.scoreboard import Column
+from comem_jax.data.splits.making import split_by_hash
+from comem_jax.data.streams.sources import Stream, fingerprint, reopen
+from comem_jax.runs import intake
+from comem_jax.runs.scoreboard import Column
 from tests.data.test_layouts import captions
 from tests.data.test_splits import put_parts
 from tests.data.writers import picture, put, table

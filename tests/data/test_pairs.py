@@ -7,7 +7,7 @@ from PIL import Image
 from comem_jax import UserError
 from comem_jax.data.images import decode_image
 from comem_jax.data.in_memory import as_examples
-from comem_jax.data.pairs import Pairs
+from comem_jax.features.sets import Pairs
 
 
 def test_rows_in_memory_take_arrays_and_pillow_images_alike():

@@ -12,15 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comem_jax import UserError
-from comem_jax.data import sources
-from comem_jax.data.formats import vqa as vqa_format
-from comem_jax.data.formats.vl_checklist import TASK_FILES
+from comem_jax.data.examples import Example, Question, Task
+from comem_jax.data.formats.datasets import vqa as vqa_format
+from comem_jax.data.formats.datasets.vl_checklist import TASK_FILES
 from comem_jax.data.protocols.skills import one_of_ten
 from comem_jax.data.protocols.vqacl import arranged
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.splits import SPLITS, split_by_hash
+from comem_jax.data.splits.making import SPLITS, split_by_hash
+from comem_jax.data.streams import sources
 from comem_jax.data.task_reader import read_task
-from comem_jax.types import Example, Question, Task
 from tests.data import benchmark_writers as write
 from tests.data.benchmark_writers import notes_of, stream_at, tasks_at, texts
 from tests.data.writers import put, put_images

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from comem_jax.data import painting
-from comem_jax.data.scenes import DOMAINS, scene_task
-from comem_jax.types import UserError
+from comem_jax.common.errors import UserError
+from comem_jax.data.scenes import painting
+from comem_jax.data.scenes.captioned import DOMAINS, scene_task
 
 CAPTION = re.compile(r"a (\w+ \w+ \w+ \w+) (.+) a (\w+ \w+ \w+ \w+)")
 # Where the first object lies from the second, as (right, down).
@@ -99,7 +99,7 @@ def test_resizing_splits_keeps_their_first_scenes():
 def test_another_process_with_another_hash_seed_gives_the_same_bytes():
     script = (
         "import sys\n"
-        "from comem_jax.data.scenes import DOMAINS, scene_task\n"
+        "from comem_jax.data.scenes.captioned import DOMAINS, scene_task\n"
         "for domain in DOMAINS:\n"
         "    (example,) = scene_task(domain, train=1, val=0, test=0).train\n"
         "    sys.stdout.buffer.write(example.captions[0].encode() + example.image.read_bytes())\n"

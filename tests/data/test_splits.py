@@ -8,7 +8,7 @@ import pytest
 
 from comem_jax import UserError
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.sources import Stream, read_one_task, reopen
+from comem_jax.data.streams.sources import Stream, read_one_task, reopen
 from comem_jax.data.task_reader import read_task
 from tests.data.test_layouts import captions, manifest, stream_of
 from tests.data.writers import picture, put, put_images, put_tar, table

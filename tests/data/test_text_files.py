@@ -11,10 +11,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from comem_jax import UserError
+from comem_jax.data.files.text_files import read_lines
 from comem_jax.data.formats import workbook
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.task_reader import read_task
-from comem_jax.data.text_files import read_lines
 from tests.data.benchmark_writers import tasks_at
 from tests.data.writers import put, put_images, put_workbook
 from tests.support import python
@@ -175,7 +175,7 @@ import resource, sys, time
 from pathlib import Path
 import openpyxl
 from comem_jax.data.task_reader import read_task
-from comem_jax.types import UserError
+from comem_jax.common.errors import UserError
 
 in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (in_use + 40_000_000,) * 2)

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
+from comem_jax.common.records import Concept
 from comem_jax.memory import ConceptMemory
 from comem_jax.memory.anchors import Supports, choose_anchors, decayed_gaps
 from comem_jax.memory.graph import npmi
 from comem_jax.memory.synonyms import find_synonyms
 from comem_jax.memory.writing import prototypes
-from comem_jax.types import Concept
 from tests.support import memory_settings, random_evidence, unrelated_prompts
 
 RNG = np.random.default_rng

@@ -1,7 +1,7 @@
 import numpy as np
 
+from comem_jax.common.records import LabelledTexts
 from comem_jax.memory.pooling import task_anchors
-from comem_jax.types import LabelledTexts
 from tests.support import memory_settings, random_evidence
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import optax
 import pytest
 
-from comem_jax.methods.comem_objective import TERMS, replay_terms
-from comem_jax.randomness import Seeds
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.trees import named_arrays
+from comem_jax.methods.comem.objective import TERMS, replay_terms
 from comem_jax.tasks import Model, Predictor
 from comem_jax.training.stage import Stage
-from comem_jax.trees import named_arrays
 from tests.support import quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 

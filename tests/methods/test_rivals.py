@@ -8,17 +8,17 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from comem_jax import Learner, UserError
-from comem_jax.data.scene_questions import question_task
-from comem_jax.data.scene_statements import FAMILIES, matching_task
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.trees import named_arrays
+from comem_jax.data.examples import Question, Statement
+from comem_jax.data.scenes.questions import question_task
+from comem_jax.data.scenes.statements import FAMILIES, matching_task
 from comem_jax.methods import METHODS
 from comem_jax.methods.base import Step, Trained, served, through
-from comem_jax.methods.rivals.reference import reference_examples
-from comem_jax.methods.rivals.reservoir import Item, packed_texts
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared.reference import reference_examples
+from comem_jax.methods.rivals.shared.reservoir import Item, packed_texts
 from comem_jax.tasks import Model
 from comem_jax.training.stage import Stage
-from comem_jax.trees import named_arrays
-from comem_jax.types import Question, Statement
 from tests.support import (
     assert_same_state,
     interrupt_at,

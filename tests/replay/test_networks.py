@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 from scipy import special
 
-from comem_jax.replay import Aggregator, EdgeAnchors, Generator, RelationMaps
+from comem_jax.methods.comem.aggregator import Aggregator
+from comem_jax.methods.comem.generator import Generator
+from comem_jax.methods.comem.relations import EdgeAnchors, RelationMaps
 from tests.support import unit_vectors
 
 

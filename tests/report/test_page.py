@@ -12,14 +12,14 @@ import igraph
 import pytest
 
 from comem_jax import Learner, cli
+from comem_jax.common.files import write_files
 from comem_jax.concepts.schema import RELATIONS
-from comem_jax.files import write_files
-from comem_jax.inspecting import saved_memory
 from comem_jax.memory import ConceptMemory
 from comem_jax.memory.episode import packed
 from comem_jax.report.atlas import Atlas
 from comem_jax.report.page import report_files
-from comem_jax.training.workdir import Workdir
+from comem_jax.runs.inspecting import saved_memory
+from comem_jax.runs.storage.workdir import Workdir
 from tests.support import REPOSITORY, memory_settings, quick_config
 
 NAMES = ['</script><img src="x" onerror="window.broken=1">', "=SUM(A1) & 'b' $^$"]

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from comem_jax.tasks import hubs as module
-from comem_jax.tasks.hubs import Hubs
+from comem_jax.model import hubs as module
+from comem_jax.model.hubs import Hubs
 from comem_jax.tasks.retrieval import _assessed
 from tests.support import unit_vectors
 

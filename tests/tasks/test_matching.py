@@ -4,9 +4,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from comem_jax.data.examples import Statement
 from comem_jax.tasks import Matching
 from comem_jax.tasks.matching import matching_scores
-from comem_jax.types import Statement
 
 
 # Few values, so that ties are common.

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from comem_jax.model.calibration import MATCH_PRIOR, fit_scale_and_bias
 from comem_jax.report.table import scores_text
-from comem_jax.tasks.probabilities import MATCH_PRIOR, fit_scale_and_bias
 from comem_jax.tasks.retrieval import retrieval_scores
 from tests.support import unit_vectors
 

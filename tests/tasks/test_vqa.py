@@ -2,10 +2,10 @@ from itertools import combinations
 
 import pytest
 
+from comem_jax.data.examples import Question
 from comem_jax.tasks import Vqa
 from comem_jax.tasks.answers import accuracy, credit, normalised
 from comem_jax.tasks.vqa import vqa_scores
-from comem_jax.types import Question
 
 
 def asked(*answers, scoring="vqa", **types):

@@ -22,15 +22,15 @@ from jax.interpreters import mlir
 
 from comem_jax import load_config
 from comem_jax.backbones import Compute, Tuning
+from comem_jax.backbones.checkpoints.loading import FAMILIES
 from comem_jax.backbones.layers import ModelShape, TowerShape
-from comem_jax.backbones.loading import FAMILIES
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import Frozen, TrunkInputs
+from comem_jax.common.records import PairBatch
+from comem_jax.devices.mesh import batch_layout, data_mesh, weight_layouts
+from comem_jax.features.cache import keep_compiled_code
 from comem_jax.methods.base import Method
-from comem_jax.training.cache import keep_compiled_code
-from comem_jax.training.mesh import batch_layout, data_mesh, weight_layouts
 from comem_jax.training.step import Batch, initial_state, make_step
-from comem_jax.types import PairBatch
 
 PAIRS = 120
 # The image's width and patch, the text's width, context and vocabulary, and the embedding's width.

@@ -10,8 +10,8 @@ from etils.epath import backend
 
 from comem_jax import Learner, UserError
 from comem_jax.main import main
-from comem_jax.training.checkpoints import Mark
-from comem_jax.training.workdir import Workdir
+from comem_jax.runs.storage.checkpoints import Mark
+from comem_jax.runs.storage.workdir import Workdir
 from tests.support import assert_same_state, interrupt_at, last_checkpoint, quick_flags
 
 RUN = "s3://bucket/run"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from tokenizers import normalizers
 
-from comem_jax.backbones.tiny import letter_pair_tokenizer
-from comem_jax.training.cache import ArrayCache
-from comem_jax.training.features import FeatureExtractor
+from comem_jax.backbones.checkpoints.tiny import letter_pair_tokenizer
+from comem_jax.features.cache import ArrayCache
+from comem_jax.features.encoder import FeatureExtractor
 from tests.support import read_stream
 
 

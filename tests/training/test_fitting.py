@@ -9,9 +9,9 @@ import pytest
 
 from comem_jax import Learner, UserError
 from comem_jax.backbones import Compute, Tuning
+from comem_jax.devices.mesh import data_mesh
 from comem_jax.training import fitting
 from comem_jax.training.fitting import Fitted
-from comem_jax.training.mesh import data_mesh
 from comem_jax.training.stage import Stage
 from tests.backbones.models import relative_error
 from tests.support import quick_config, read_stream

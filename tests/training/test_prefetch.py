@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from comem_jax.training.prefetch import ahead
+from comem_jax.devices.prefetch import ahead
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 7])

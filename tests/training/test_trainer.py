@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from comem_jax import Learner, UserError
-from comem_jax.training import cache, features
+from comem_jax.common.trees import named_arrays
+from comem_jax.data.examples import Example
+from comem_jax.features import cache
+from comem_jax.features import encoder as features
 from comem_jax.training.stage import Stage
-from comem_jax.trees import named_arrays
-from comem_jax.types import Example
 from tests.support import python, quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 
@@ -147,7 +148,7 @@ import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
 from comem_jax.training.stage import Stage
-from comem_jax.trees import named_arrays
+from comem_jax.common.trees import named_arrays
 from tests.support import quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 

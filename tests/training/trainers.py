@@ -2,9 +2,9 @@
 
 import jax
 
-from comem_jax.training.cache import ArrayCache, cache_root
-from comem_jax.training.features import FeatureExtractor
-from comem_jax.training.mesh import data_mesh
+from comem_jax.devices.mesh import data_mesh
+from comem_jax.features.cache import ArrayCache, cache_root
+from comem_jax.features.encoder import FeatureExtractor
 from comem_jax.training.stage import Stage
 from comem_jax.training.trainer import Trainer
 

@@ -1,18 +1,18 @@
 """One reader for each way in which datasets are saved. docs/data.md describes them."""
 
-from comem_jax.data.formats.clove import CLOVE
-from comem_jax.data.formats.coco import COCO, KARPATHY, REDCAPS
+from comem_jax.data.formats.datasets.clove import CLOVE
+from comem_jax.data.formats.datasets.coco import COCO, KARPATHY, REDCAPS
+from comem_jax.data.formats.datasets.ecommerce import ECOMMERCE
+from comem_jax.data.formats.datasets.flickr import FLICKR
+from comem_jax.data.formats.datasets.iapr import IAPR
+from comem_jax.data.formats.datasets.rsicd import RSICD
+from comem_jax.data.formats.datasets.vl_checklist import VL_CHECKLIST
+from comem_jax.data.formats.datasets.vqa import VQA, VQACL
 from comem_jax.data.formats.delimited import CSV
-from comem_jax.data.formats.ecommerce import ECOMMERCE
-from comem_jax.data.formats.flickr import FLICKR
-from comem_jax.data.formats.iapr import IAPR
 from comem_jax.data.formats.imagefolder import IMAGEFOLDER
 from comem_jax.data.formats.json_records import JSON, JSON_LINES
 from comem_jax.data.formats.parquet import PARQUET
-from comem_jax.data.formats.rsicd import RSICD
 from comem_jax.data.formats.sidecar import SIDECAR
-from comem_jax.data.formats.vl_checklist import VL_CHECKLIST
-from comem_jax.data.formats.vqa import VQA, VQACL
 from comem_jax.data.formats.webdataset import WEBDATASET
 from comem_jax.data.formats.workbook import WORKBOOK
 from comem_jax.data.reading import Format

@@ -9,14 +9,14 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from comem_jax.data.cells import TEXT_KEYS
-from comem_jax.data.columns import Columns, find_columns
+from comem_jax.data.files.packed import unpacked
+from comem_jax.data.files.text_files import MAX_LINE, parse_json, peek, read_lines
 from comem_jax.data.images import SUFFIXES
-from comem_jax.data.packed import unpacked
 from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, ReadOptions, Row, refusal
-from comem_jax.data.records import record_rows
-from comem_jax.data.reshaping import SAMPLE, find_shape
-from comem_jax.data.text_files import MAX_LINE, parse_json, peek, read_lines
+from comem_jax.data.tables.cells import TEXT_KEYS
+from comem_jax.data.tables.columns import Columns, find_columns
+from comem_jax.data.tables.records import record_rows
+from comem_jax.data.tables.reshaping import SAMPLE, find_shape
 
 _DELIMITERS = "\t,;|"
 _TITLE_LINES = 20  # the header must be among the first this many

@@ -8,15 +8,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.cells import looks_like_image, split_named
+from comem_jax.common.errors import UserError
+from comem_jax.data.files.packed import unpacked
+from comem_jax.data.files.text_files import filled_lines, parse_json, peek, read_json
 from comem_jax.data.images import SUFFIXES
-from comem_jax.data.packed import unpacked
 from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, Row, refusal
-from comem_jax.data.records import INFERRED, has_columns, record_rows
-from comem_jax.data.reshaping import SAMPLE, find_shape
-from comem_jax.data.splits import SPLIT_WORDS
-from comem_jax.data.text_files import filled_lines, parse_json, peek, read_json
-from comem_jax.types import UserError
+from comem_jax.data.splits.making import SPLIT_WORDS
+from comem_jax.data.tables.cells import looks_like_image, split_named
+from comem_jax.data.tables.records import INFERRED, has_columns, record_rows
+from comem_jax.data.tables.reshaping import SAMPLE, find_shape
 
 _IMAGE_KEY = re.compile(rf'({"|".join(map(re.escape, SUFFIXES))})"\s*:', re.IGNORECASE)
 

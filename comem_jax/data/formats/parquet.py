@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.columns import find_columns
+from comem_jax.common.errors import UserError
 from comem_jax.data.reading import BadRecord, Format, Reading, Row, refusal
-from comem_jax.data.records import record_rows
-from comem_jax.data.split_columns import COLUMN_WORDS
-from comem_jax.types import UserError
+from comem_jax.data.splits.columns import COLUMN_WORDS
+from comem_jax.data.tables.columns import find_columns
+from comem_jax.data.tables.records import record_rows
 
 _BATCH = 64  # rows in memory at once
 _STATUS = "status"  # img2dataset keeps a row, without an image, for each failed download

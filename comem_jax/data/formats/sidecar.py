@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from comem_jax.data.folders import entries
+from comem_jax.data.files.folders import entries
+from comem_jax.data.files.text_files import read_lines
 from comem_jax.data.images import HEIF, SUFFIXES, ImageFile
 from comem_jax.data.reading import Format, Reading, Row, one_caption, refusal
-from comem_jax.data.text_files import read_lines
 
 _TEXTS = (".txt", ".caption")
 # Not `labels`, whose files are as a rule boxes or classes.

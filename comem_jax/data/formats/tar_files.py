@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from comem_jax.data.files.text_files import MAX_LINE
 from comem_jax.data.images import MAX_BYTES
 from comem_jax.data.reading import Reading, refusal
-from comem_jax.data.text_files import MAX_LINE
 
 TEXTS = (".txt", ".caption", ".json")
 # Images hardly compress, so a real shard is far inside these.

@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.columns import described_captions
+from comem_jax.data.files.text_files import MAX_LINE, parse_json
 from comem_jax.data.formats.tar_files import TEXTS, Member, members
 from comem_jax.data.images import SUFFIXES
 from comem_jax.data.reading import (
@@ -21,8 +21,8 @@ from comem_jax.data.reading import (
     Row,
     refusal,
 )
-from comem_jax.data.split_columns import COLUMN_WORDS, NO_COLUMN, split_in
-from comem_jax.data.text_files import MAX_LINE, parse_json
+from comem_jax.data.splits.columns import COLUMN_WORDS, NO_COLUMN, split_in
+from comem_jax.data.tables.columns import described_captions
 
 _GZIPPED = re.compile(r"\.(tar\.gz|tgz)$", re.IGNORECASE)
 _PLAIN_TEXTS = (".txt", ".caption")

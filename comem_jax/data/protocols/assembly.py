@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from comem_jax.data.collecting import KEEP_SPLITS, Collector
-from comem_jax.data.discovery import Layout, Source, home_of
+from comem_jax.data.examples import Example, ImageSource, Origin, Task
+from comem_jax.data.files.discovery import Layout, Source, home_of
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.reading import Reading
-from comem_jax.data.splits import SPLITS, split_by_hash, split_of
-from comem_jax.types import Example, ImageSource, Origin, Task
+from comem_jax.data.splits.making import SPLITS, split_by_hash, split_of
 
 
 @dataclass(kw_only=True)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from comem_jax.data.discovery import Source, advice_on
-from comem_jax.data.formats.clove import STAGES, stage_of
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Task
+from comem_jax.data.files.discovery import Source, advice_on
+from comem_jax.data.formats.datasets.clove import STAGES, stage_of
 from comem_jax.data.protocols.assembly import Download, Protocol, complete_ones, split_alike
-from comem_jax.types import Task, UserError
 
 
 def _find(download: Download) -> list[Source]:

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from comem_jax.data.discovery import Source
-from comem_jax.data.formats.vl_checklist import TASK_FILES
+from comem_jax.data.examples import Task
+from comem_jax.data.files.discovery import Source
+from comem_jax.data.files.text_files import read_json
+from comem_jax.data.formats.datasets.vl_checklist import TASK_FILES
 from comem_jax.data.protocols.assembly import Download, Protocol, complete_ones, split_alike
 from comem_jax.data.protocols.novel_pairs import with_novel_pairs
 from comem_jax.data.reading import PICKLES, refusal
-from comem_jax.data.splits import SPLITS
-from comem_jax.data.text_files import read_json
-from comem_jax.types import Task
+from comem_jax.data.splits.making import SPLITS
 
 _FORMAT = "vl_checklist"
 _CONVERT = (

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from comem_jax.types import Example, Statement, Task
+from comem_jax.data.examples import Example, Statement, Task
 
 # Model-labelled. A preposition is a concept only where it is the word that is tested.
 _FILLERS = set("a an the and or is are has have its his her their 's".split())  # noqa: SIM905

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
+from comem_jax.data.examples import ImageSource, Question
+from comem_jax.data.files.text_files import read_json
 from comem_jax.data.formats.json_records import each_record
 from comem_jax.data.protocols.assembly import Download
 from comem_jax.data.reading import refusal
-from comem_jax.data.text_files import read_json
-from comem_jax.types import ImageSource, Question
 
 # A question's group; 0 if its category is in none, and None if it has no category.
 Finder = Callable[[ImageSource, Question], int | None]

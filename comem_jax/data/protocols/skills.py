@@ -6,7 +6,7 @@ The question types of eight skills are those in the authors' test partitions. Th
 
 from functools import lru_cache
 
-from comem_jax.types import Question
+from comem_jax.data.examples import Question
 
 # Each skill's VQA v2 question types, which are the words that a question starts with.
 _OPENINGS = {

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from comem_jax.data.discovery import Source
-from comem_jax.data.formats.vqa import skill_of_partition
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Example, Origin, Question, Task
+from comem_jax.data.files.discovery import Source
+from comem_jax.data.formats.datasets.vqa import skill_of_partition
 from comem_jax.data.protocols import object_groups, skills
 from comem_jax.data.protocols.assembly import Download, Protocol, complete, merged, split_alike
-from comem_jax.data.splits import SPLITS
-from comem_jax.types import Example, Origin, Question, Task, UserError
+from comem_jax.data.splits.making import SPLITS
 
 Cells = Mapping[str, Mapping[int, Task]]  # by skill, in order, and by object group
 

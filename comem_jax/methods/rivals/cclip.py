@@ -5,8 +5,8 @@ import numpy as np
 
 from comem_jax.losses import info_nce
 from comem_jax.methods.base import Params, Scalars, Step, Trained
-from comem_jax.methods.rivals.base import Rival, blend, embedded
-from comem_jax.replay.mlp import Mlp
+from comem_jax.methods.rivals.shared.base import Rival, blend, embedded
+from comem_jax.model.mlp import Mlp
 
 _SAME = 1 - 1e-5  # the cosine of two copies of one image or text
 

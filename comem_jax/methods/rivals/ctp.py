@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from comem_jax.common.randomness import Seeds
 from comem_jax.losses import masked_mean, similarity_distillation
 from comem_jax.losses.masking import masked_kl, masked_log_softmax
 from comem_jax.methods.base import Params, Scalars, Statistics, Step
-from comem_jax.methods.rivals.base import Rival, blend, embedded
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared.base import Rival, blend, embedded
 from comem_jax.tasks import Model
 
 # What the momentum copy takes from the student and from the teacher in each step.

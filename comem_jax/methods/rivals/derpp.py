@@ -5,15 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from comem_jax.data.pairs import Pairs
+from comem_jax.common.randomness import Seeds
+from comem_jax.data.examples import Task
+from comem_jax.features.sets import Pairs
 from comem_jax.losses import masked_mean
 from comem_jax.methods.base import Scalars, Statistics, Step
-from comem_jax.methods.rivals.base import cosines
 from comem_jax.methods.rivals.er import ER
-from comem_jax.methods.rivals.reservoir import Item, packed_vectors
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared.base import cosines
+from comem_jax.methods.rivals.shared.reservoir import Item, packed_vectors
 from comem_jax.tasks import Predictor
-from comem_jax.types import Task
 
 
 class DERpp(ER):

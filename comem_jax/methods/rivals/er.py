@@ -1,12 +1,12 @@
 """Experience Replay (Chaudhry et al., 2019). It keeps raw images and texts."""
 
+from comem_jax.common.randomness import Seeds
+from comem_jax.data.examples import Task
 from comem_jax.data.images import read_image_bytes
 from comem_jax.methods.base import Scalars, Statistics, Step
-from comem_jax.methods.rivals.rehearsal import Rehearsal, Rehearsed
-from comem_jax.methods.rivals.reservoir import Item, ReservoirRival, packed_texts
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared.rehearsal import Rehearsal, Rehearsed
+from comem_jax.methods.rivals.shared.reservoir import Item, ReservoirRival, packed_texts
 from comem_jax.tasks import KINDS, Predictor
-from comem_jax.types import Task
 
 
 class ER(ReservoirRival):

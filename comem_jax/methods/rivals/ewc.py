@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import optax
 
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.common.trees import filled_like, named_arrays
 from comem_jax.methods.base import Params, Scalars, Step, Trained, served
-from comem_jax.methods.rivals.base import Rival
-from comem_jax.trees import filled_like, named_arrays
-from comem_jax.types import Snapshot
+from comem_jax.methods.rivals.shared.base import Rival
 
 
 class EWC(Rival):

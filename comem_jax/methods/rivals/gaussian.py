@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from comem_jax import hosts
-from comem_jax.data.pairs import Pairs
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.data.examples import Task
+from comem_jax.devices import hosts
+from comem_jax.features.sets import Pairs
 from comem_jax.methods.base import Scalars, Statistics, Step
-from comem_jax.methods.rivals import feature_replay
-from comem_jax.methods.rivals.base import Rival
-from comem_jax.methods.rivals.feature_replay import FeaturePairs
-from comem_jax.methods.rivals.reservoir import STORED
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared import feature_replay
+from comem_jax.methods.rivals.shared.base import Rival
+from comem_jax.methods.rivals.shared.feature_replay import FeaturePairs
+from comem_jax.methods.rivals.shared.reservoir import STORED
+from comem_jax.model.hubs import QUERIES_PER_TASK, RememberedPairs
 from comem_jax.tasks import Predictor
-from comem_jax.tasks.hubs import QUERIES_PER_TASK, RememberedPairs
-from comem_jax.types import Snapshot, Task
 
 logger = logging.getLogger(__name__)
 

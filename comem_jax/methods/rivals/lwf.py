@@ -2,7 +2,7 @@
 
 from comem_jax.losses import logit_distillation, similarity_distillation
 from comem_jax.methods.base import Scalars, Step
-from comem_jax.methods.rivals.base import Rival, cosines, embedded
+from comem_jax.methods.rivals.shared.base import Rival, cosines, embedded
 
 
 class LwF(Rival):

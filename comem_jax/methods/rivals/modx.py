@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from comem_jax.losses.masking import masked_kl
 from comem_jax.methods.base import Scalars, Step
-from comem_jax.methods.rivals.base import Rival, cosines
+from comem_jax.methods.rivals.shared.base import Rival, cosines
 
 
 class ModX(Rival):

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from comem_jax.data.pairs import Pairs
+from comem_jax.common.randomness import Seeds
+from comem_jax.data.examples import Task
+from comem_jax.features.sets import Pairs
 from comem_jax.methods.base import Scalars, Statistics, Step, Stored
-from comem_jax.methods.rivals import feature_replay
-from comem_jax.methods.rivals.feature_replay import FeaturePairs
-from comem_jax.methods.rivals.reservoir import Item, ReservoirRival, packed_vectors
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared import feature_replay
+from comem_jax.methods.rivals.shared.feature_replay import FeaturePairs
+from comem_jax.methods.rivals.shared.reservoir import Item, ReservoirRival, packed_vectors
+from comem_jax.model.hubs import RememberedPairs
 from comem_jax.tasks import Predictor
-from comem_jax.tasks.hubs import RememberedPairs
-from comem_jax.types import Task
 
 
 class PairDistill(ReservoirRival):

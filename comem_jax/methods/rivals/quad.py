@@ -4,13 +4,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from comem_jax.common.randomness import Seeds
+from comem_jax.data.examples import Task
 from comem_jax.losses import logit_distillation
 from comem_jax.methods.base import Scalars, Statistics, Step
-from comem_jax.methods.rivals.base import embedded
-from comem_jax.methods.rivals.reservoir import Item, ReservoirRival, packed_texts
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared.base import embedded
+from comem_jax.methods.rivals.shared.reservoir import Item, ReservoirRival, packed_texts
 from comem_jax.tasks import Predictor
-from comem_jax.types import Task
 
 
 class QUAD(ReservoirRival):

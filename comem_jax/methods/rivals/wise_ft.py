@@ -1,7 +1,7 @@
 """WiSE-FT (Wortsman et al., 2022)."""
 
 from comem_jax.methods.base import Params, Trained
-from comem_jax.methods.rivals.base import Rival, blend
+from comem_jax.methods.rivals.shared.base import Rival, blend
 
 
 class WiseFT(Rival):

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from comem_jax.common.randomness import Seeds
 from comem_jax.losses import masked_mean
 from comem_jax.methods.base import Params, Scalars, Statistics, Step, Trained, served
-from comem_jax.methods.rivals.base import blend, embedded
-from comem_jax.methods.rivals.reference import ReferenceRival
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared.base import blend, embedded
+from comem_jax.methods.rivals.shared.reference import ReferenceRival
 from comem_jax.tasks import Model
 
 

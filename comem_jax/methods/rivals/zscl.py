@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from comem_jax import hosts
-from comem_jax.data.pairs import Pairs
+from comem_jax.common.randomness import Seeds
+from comem_jax.data.examples import Task
+from comem_jax.devices import hosts
+from comem_jax.features.sets import Pairs
 from comem_jax.losses import similarity_distillation
 from comem_jax.methods.base import Params, Scalars, Statistics, Step, Trained, served
-from comem_jax.methods.rivals.base import blend
-from comem_jax.methods.rivals.reference import ReferenceRival
-from comem_jax.randomness import Seeds
+from comem_jax.methods.rivals.shared.base import blend
+from comem_jax.methods.rivals.shared.reference import ReferenceRival
 from comem_jax.tasks import Predictor
-from comem_jax.types import Task
 
 _TEMPERATURE = 2
 

@@ -1,0 +1,1 @@
+"""Reads and writes pretrained models in the layout of transformers."""

@@ -1,0 +1,130 @@
+"""Moves weights between Hugging Face files and our modules. Nothing is unpickled."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, serialization, traverse_util
+from safetensors import SafetensorError, safe_open
+
+from comem_jax.backbones.model import DualEncoder
+from comem_jax.common.errors import UserError
+
+_TORCH_LEAF = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
+_KERNEL_TO_TORCH = {2: (1, 0), 4: (3, 2, 0, 1)}  # a linear map, a convolution
+
+
+def read_weights(folder: Path) -> dict[str, np.ndarray]:
+    """Every tensor of the checkpoint in `folder`, in PyTorch's names and layout."""
+    index, flax_file = folder / "model.safetensors.index.json", folder / "flax_model.msgpack"
+    try:
+        if (folder / "model.safetensors").exists():
+            return _read_safetensors([folder / "model.safetensors"])
+        if index.exists():
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            return _read_safetensors([folder / shard for shard in sorted(shards)])
+        if flax_file.exists():
+            return _read_flax(flax_file)
+    except (SafetensorError, OSError, ValueError) as error:
+        raise UserError(
+            f"The weights in {folder} are damaged ({error}). Fetch them again."
+        ) from error
+    raise UserError(
+        f"{folder} has no model.safetensors or flax_model.msgpack. A pytorch_model.bin is a pickle "
+        "and is never opened: load it with transformers and call save_pretrained to convert it."
+    )
+
+
+def _read_safetensors(paths: list[Path]) -> dict[str, np.ndarray]:
+    tensors = {}
+    for path in paths:
+        with safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            tensors.update({name: file.get_tensor(name) for name in names})
+    return tensors
+
+
+def _read_flax(path: Path) -> dict[str, np.ndarray]:
+    tensors = {}
+    tree = serialization.msgpack_restore(path.read_bytes())
+    for keys, value in traverse_util.flatten_dict(tree).items():
+        is_kernel = keys[-1] == "kernel"
+        tensors[_torch_name(keys)] = (
+            value.transpose(_KERNEL_TO_TORCH[value.ndim]) if is_kernel else value
+        )
+    return tensors
+
+
+def _torch_name(keys: tuple[Any, ...]) -> str:
+    return ".".join([*keys[:-1], _TORCH_LEAF.get(keys[-1], keys[-1])])
+
+
+def assign_weights(
+    model: DualEncoder, tensors: Mapping[str, np.ndarray], prefixes: Mapping[str, str], source: str
+) -> None:
+    """Fills every parameter of `model`, which may be abstract, from `tensors`."""
+    for name, expected in tensor_shapes(model, prefixes).items():
+        if name not in tensors:
+            raise UserError(f"{source} lacks the tensor {name}. Both towers are needed.")
+        if tensors[name].shape != expected:
+            raise UserError(
+                f"{source}: {name} has shape {tensors[name].shape} where config.json implies "
+                f"{expected}. The config and the weights are from different models."
+            )
+    for parameter, names, _, axes in _correspondence(model, prefixes):
+        layers = np.stack([tensors[name].transpose(np.argsort(axes)) for name in names])
+        parameter.set_value(jnp.asarray(layers.reshape(parameter.shape), jnp.float32))
+
+
+def tensor_shapes(model: DualEncoder, prefixes: Mapping[str, str]) -> dict[str, tuple[int, ...]]:
+    """The tensors that a checkpoint of `model` holds."""
+    return {
+        name: tuple(shape[axis] for axis in axes)
+        for _, names, shape, axes in _correspondence(model, prefixes)
+        for name in names
+    }
+
+
+def checkpoint_tensors(model: DualEncoder, prefixes: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """The inverse of `assign_weights`."""
+    return {
+        name: layer.transpose(axes)
+        for parameter, names, shape, axes in _correspondence(model, prefixes)
+        for name, layer in zip(names, np.reshape(parameter.get_value(), (-1, *shape)), strict=True)
+    }
+
+
+def fingerprints(
+    model: DualEncoder, tensors: Mapping[str, np.ndarray], prefixes: Mapping[str, str]
+) -> dict[str, str]:
+    """A hash of the "trunks" and one of the "heads".
+
+    Saved runs refer to a backbone by these, so they depend on the checkpoint's names and values
+    alone, and never on how our modules are arranged.
+    """
+    parts = {"trunks": hashlib.sha256(), "heads": hashlib.sha256()}
+    heads = tensor_shapes(DualEncoder(None, None, model.heads), prefixes)
+    for name in sorted(tensor_shapes(model, prefixes)):
+        digest = parts["heads" if name in heads else "trunks"]
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(tensors[name], "<f4").data)
+    return {part: digest.hexdigest()[:24] for part, digest in parts.items()}
+
+
+def _correspondence(
+    model: DualEncoder, prefixes: Mapping[str, str]
+) -> Iterator[tuple[Any, list[str], tuple[int, ...], tuple[int, ...]]]:
+    """Each parameter, its tensors' names (one a layer), a layer's shape, and PyTorch's axes."""
+    for keys, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        name, shape = _torch_name(keys), parameter.shape
+        ours = next(prefix for prefix in prefixes if name.startswith(prefix))
+        names = [prefixes[ours] + name.removeprefix(ours)]
+        if "layers" in keys:
+            depth, *shape = shape
+            names = [names[0].replace(".layers.", f".layers.{layer}.") for layer in range(depth)]
+        axes = _KERNEL_TO_TORCH[len(shape)] if keys[-1] == "kernel" else tuple(range(len(shape)))
+        yield parameter, names, tuple(shape), axes

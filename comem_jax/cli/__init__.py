@@ -1,0 +1,5 @@
+"""The `comem` command."""
+
+from comem_jax.cli.flags import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""The small things that every package uses: errors, records, seeds and safe output."""

@@ -1,0 +1,6 @@
+"""Makes users' text safe to show in a terminal."""
+
+
+def printable(text: str) -> str:
+    """Users' text cannot break a row or send codes to the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,142 @@
+"""The records that pass between packages. This module imports nothing from the project.
+
+Shapes use the same letters everywhere:
+
+    N   images, or pairs in a batch     Di, Dt  widths of image and text features at the cut
+    P   regions of an image             D       width of an anchor: Di + Dt if paired, else Di
+    C   concepts                        J       width of the joint embedding space
+    M   subgraphs in a batch            K, E    nodes and typed edges in a subgraph
+    A   anchors                         S       samples drawn from a subgraph
+    V   concepts in a replay batch      Q       negatives for an edge
+    R   relations in the schema         L       right labels of one example
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+Array = np.ndarray | jax.Array  # built on the host, then used on the device
+KIND_NAMES = ("retrieval", "matching", "vqa")
+
+REPEATED = "repeated captions"  # a retrieval score that is there only if many are
+
+
+class ArrayStore(Protocol):
+    """A cache, which may lose anything at any time."""
+
+    def get(self, key: str) -> np.ndarray | None: ...
+
+    def put(self, key: str, array: np.ndarray) -> None: ...
+
+    def on_behalf_of(self, owner: str) -> AbstractContextManager:
+        """Notes which entries are used within this, so that they can be dropped together."""
+
+
+class Encoder(Protocol):
+    """The trunks: from images and texts to features at the cut."""
+
+    @property
+    def cache(self) -> ArrayStore: ...
+
+    def images(self, sources: Sequence[Any]) -> np.ndarray:
+        """[N, Di]."""
+
+    def regions(self, sources: Sequence[Any]) -> np.ndarray:
+        """[N, P, Di]."""
+
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        """[N, Dt]."""
+
+    def inputs(self, images: Sequence[Any], texts: Sequence[str]) -> Any:
+        """What a step needs to encode these pairs itself; None if the trunks are frozen."""
+
+
+class Concept(NamedTuple):
+    """A node of the concept graph. "orange" the colour and "orange" the fruit are two concepts."""
+
+    name: str
+    kind: Literal["attribute", "entity"]
+
+
+class Triplet(NamedTuple):
+    """A typed edge (Eq. 1): (red, colour, car) or (man, riding, horse). The tail is an entity."""
+
+    head: Concept
+    relation: str
+    tail: Concept
+
+
+class Parse(NamedTuple):
+    """What one caption says. `concepts` holds both ends of every triplet, and any bare word."""
+
+    concepts: tuple[Concept, ...]
+    triplets: tuple[Triplet, ...]
+
+
+class PairBatch(NamedTuple):
+    """Real image-caption pairs, padded to a fixed size."""
+
+    images: Array  # [N, Di]
+    texts: Array  # [N, Dt]
+    text_ids: Array  # [N] equal where the caption is the same
+    mask: Array  # [N] False on padding
+
+
+class LabelledBatch(NamedTuple):
+    """Real images, each with a statement or a question, padded to a fixed size."""
+
+    images: Array  # [N, Di]
+    texts: Array  # [N, Dt]
+    labels: Array  # [N, L] the right outputs of the task's head
+    credits: Array  # [N, L] what each would earn; 0 on padding
+    mask: Array  # [N] False on padding
+
+
+class LabelledTexts(NamedTuple):
+    """A row for each image and each label that its texts have."""
+
+    images: np.ndarray  # [n]
+    labels: np.ndarray  # [n]
+    features: np.ndarray  # [n, Dt] the mean of those texts
+
+
+class Evidence(NamedTuple):
+    """What the verifier accepted from one task: all that the memory is ever shown.
+
+    A *mention* is one concept verified in one image.
+    """
+
+    concepts: tuple[Concept, ...]
+    image_features: np.ndarray  # [N, Di]
+    text_features: np.ndarray  # [N, Dt] the mean over each image's captions
+    mentions: np.ndarray  # [mentions, 2] image, concept
+    confidence: np.ndarray  # [mentions] Eq. 3
+    grounded: np.ndarray  # [mentions, Di] the regions that show the concept (Eq. 4)
+    triplets: np.ndarray  # [triplets, 4] image, head concept, relation, tail concept
+    kind: str = "retrieval"
+    labelled: LabelledTexts | None = None  # where the texts fall into classes
+
+
+class SubgraphBatch(NamedTuple):
+    """Sampled subgraphs and their anchors. Shapes depend on the settings, never on the graph."""
+
+    vocabulary: Array  # [V] positions in the memory's `concepts`
+    vocabulary_mask: Array  # [V]
+    nodes: Array  # [M, K] positions in `vocabulary`
+    node_mask: Array  # [M, K]
+    first_part: Array  # [M, K] splits the nodes in two, for Eq. 15
+    edges: Array  # [M, E, 3] head slot in K, relation, tail slot in K
+    edge_mask: Array  # [M, E]
+    edge_embeddings: Array  # [M, E, D]
+    embedded: Array  # [M, E] whether the edge has a stored embedding
+    edge_ends: Array  # [M, E, 2] slots in A: an anchor of the head and one of the tail
+    negatives: Array  # [M, E, Q, 2] head and tail, as positions in `vocabulary`
+    negative_mask: Array  # [M, E, Q]
+    anchors: Array  # [M, A, D]
+    anchor_mask: Array  # [M, A] a subgraph with no anchor is padding
+    anchor_nodes: Array  # [M, A, K] whether the anchor is in the node's reservoir
+    finished: Array  # [M] whether the anchors are from a finished task
+    kinds: Array  # [M] that task's kind, as a position in `KIND_NAMES`

@@ -1,0 +1,1 @@
+"""The parsers, which turn a text into concepts and relations."""

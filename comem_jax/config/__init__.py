@@ -1,0 +1,1 @@
+"""Loads and checks settings. Their defaults are in `presets/`."""

@@ -1,0 +1,72 @@
+"""Counts, by cause, the files under a task that reading it did not use.
+
+People delete their data once it is learned, so no file may be passed over in silence. The folder
+is listed afresh and compared with what the readers used, which holds for every format alike.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from comem_jax.data.files.discovery import BOOKKEEPING, advice_on
+from comem_jax.data.files.folders import DEPTH, is_hidden, walk
+from comem_jax.data.formats import FORMATS, TABLES
+from comem_jax.data.images import SUFFIXES
+from comem_jax.data.reading import Reading
+
+HIDDEN = "Hidden files and folders, which are not read"
+PASSED_OVER = "Files not read, as others hold the task's splits or its kind of data"
+
+
+def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()) -> None:
+    """Adds to `reading.dropped` each file below `root` that is not in `reading.used`.
+
+    Args:
+        passed_over: the files and folders that have captions, and lost to others.
+    """
+    used = _by_real_folder(reading.used)
+    for folder, names in walk(root):
+        below = folder.relative_to(root)
+        for name in sorted(set(names) - used[os.path.realpath(folder)]):
+            if is_hidden(name):
+                if used.get(os.path.realpath(folder / name)):
+                    continue
+                cause = HIDDEN
+            elif folder in passed_over or (passed_over and folder / name in passed_over):
+                cause = PASSED_OVER
+            elif name.lower().endswith(SUFFIXES):
+                spellings = (name, name.rpartition(".")[0])
+                if row := next(filter(reading.uncaptioned.get, spellings), None):
+                    reading.uncaptioned[row] -= 1  # it is among the skipped
+                    continue
+                cause = "Images not read, as no caption was found for them"
+            elif len(below.parts) > DEPTH:
+                cause = f"Files not read, as they are more than {DEPTH} folders deep"
+            else:
+                cause = _cause(folder / name)
+            reading.drop(cause, example=f"{below}/{name}" if below.parts else name)
+
+
+def _cause(file: Path) -> str:
+    if BOOKKEEPING.fullmatch(file.name):
+        return "Files of a tool's statistics or settings, which are not read"
+    if file.suffix.lower() in (".txt", ".caption"):
+        return "Text files not read, as they are not the caption of an image that was read"
+    if any(FORMATS[name].claims(file) for name in TABLES):
+        return "Tables not read, as they lack images and captions, or other files have them"
+    if FORMATS["webdataset"].claims(file) or advice_on([file]):
+        return "Archives and other data not read, as the task's captions are in other files"
+    return "Files not read, as they are in no known format of images or captions"
+
+
+def _by_real_folder(files: Iterable[str]) -> dict[str, set[str]]:
+    """Links and `..` give one folder several paths."""
+    spelled, real = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    for file in files:
+        folder, _, name = file.rpartition("/")
+        spelled[folder].add(name)
+    for folder, names in spelled.items():
+        if "\0" not in folder:  # a damaged table may name anything
+            real[os.path.realpath(folder)] |= names
+    return real

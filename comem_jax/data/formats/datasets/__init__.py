@@ -1,0 +1,1 @@
+"""Readers for the files of particular public datasets."""

@@ -1,0 +1,1 @@
+"""The built-in synthetic scenes, which let every config run with no dataset."""

@@ -1,0 +1,109 @@
+"""Makes a longer stream: cuts one stream's tasks into parts, and spreads another's among them."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from comem_jax.common.display import printable
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Task
+from comem_jax.data.streamed import select
+from comem_jax.data.streams.sources import Stream
+
+logger = logging.getLogger(__name__)
+
+
+class _Part(NamedTuple):
+    """Part `number`, from 0, of the `parts` that the task `whole` is cut into."""
+
+    stream: Stream
+    whole: str
+    number: int = 0
+    parts: int = 1
+
+
+class ArrangedStream:
+    """A `Stream` that follows `data.interleave` and `data.length` too.
+
+    The parts of a task divide its training images, and are all scored on its whole held-out split.
+    """
+
+    def __init__(self, data: Any, learned: Mapping[str, Mapping[str, Any]]) -> None:
+        learned = {source.get("part_of", name): source for name, source in learned.items()}
+        first, second = Stream(data, learned), _second_stream(data, learned)
+        for note in (*first.notes, *(second.notes if second else ())):
+            logger.warning("%s", printable(note))
+        others = [_Part(second, name) for name in second.names] if second else []
+        parts = _cut(first, data.length - len(others))
+        places = [(i + 0.5) / len(group) for group in (parts, others) for i in range(len(group))]
+        ordered = [[*parts, *others][index] for index in np.argsort(places, kind="stable")]
+
+        self._is_mixed = bool(others)
+        self.names = [_name(part) for part in ordered]
+        self._parts = dict(zip(self.names, ordered, strict=True))
+        if shared := sorted({*map(_name, parts)} & {*map(_name, others)}):
+            raise UserError(
+                f"data.root and data.interleave both have a task named {shared[0]!r}. Rename one."
+            )
+        # A task is read and screened once, however many parts it has.
+        self._to_learn, self._to_score = cache(Stream.to_learn), cache(Stream.to_score)
+
+    def read(self, name: str) -> Task:
+        part = self._parts[name]
+        return self._taken(part.stream.read(part.whole), part)
+
+    def to_learn(self, name: str) -> Task:
+        part = self._parts[name]
+        whole = self._to_learn(part.stream, part.whole)
+        if 0 < len(whole.train) < part.parts:
+            raise UserError(
+                f"{part.whole} has too few training images to be cut into {part.parts}. "
+                "Lower data.length."
+            )
+        return self._taken(whole, part)
+
+    def to_score(self, name: str) -> Task | None:
+        part = self._parts[name]
+        whole = self._to_score(part.stream, part.whole)
+        return whole and self._taken(whole, part)
+
+    def _taken(self, whole: Task, part: _Part) -> Task:
+        if self._is_mixed:  # the other stream may train on what this one keeps unseen
+            whole = replace(whole, unseen=())
+        if part.parts == 1:
+            return whole
+        size = len(whole.train)
+        train = select(whole.train, np.arange(size) * part.parts // max(size, 1) == part.number)
+        source = {**whole.source, "part_of": part.whole}
+        return replace(whole, name=_name(part), train=train, source=source)
+
+
+def _second_stream(data: Any, learned: Mapping[str, Mapping[str, Any]]) -> Stream | None:
+    if not data.interleave and (data.root or data.builtin != "mixed"):
+        if data.builtin == "mixed":
+            logger.warning("data.interleave is empty, so the stream has data.root's tasks only.")
+        return None
+    data = copy.deepcopy(data)
+    data.root, data.tasks, data.builtin = data.interleave, "", "svlc"
+    data.kind = data.kind or "matching"
+    return Stream(data, learned)
+
+
+def _cut(stream: Stream, length: int) -> list[_Part]:
+    """At least `length` parts in all; the earlier tasks get any that are left over."""
+    each, extra = divmod(max(length, len(stream.names)), len(stream.names) or 1)
+    counts = [each + (position < extra) for position in range(len(stream.names))]
+    return [
+        _Part(stream, name, number, count)
+        for name, count in zip(stream.names, counts, strict=True)
+        for number in range(count)
+    ]
+
+
+def _name(part: _Part) -> str:
+    return part.whole if part.parts == 1 else f"{part.whole}-{part.number + 1}"

@@ -1,0 +1,1 @@
+"""Turns a table's columns and cells into images, texts and targets."""

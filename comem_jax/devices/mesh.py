@@ -1,0 +1,95 @@
+"""The device mesh, and how arrays are laid out on it.
+
+Whatever the layout, the step computes over the global batch, so only its rounding differs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from comem_jax.common.errors import UserError
+
+_AXES = ("data", "fsdp")
+
+
+def data_mesh(devices: Sequence[Any] | None = None, fsdp: int = 1) -> Mesh:
+    """All devices, or the given ones. Each `fsdp` of them share one copy of the weights."""
+    devices = devices or jax.devices()
+    if len(devices) % fsdp:
+        raise UserError(
+            f"mesh.fsdp={fsdp} does not divide the number of devices, {len(devices)}. "
+            "Give a number that does."
+        )
+    return Mesh(np.reshape(devices, (-1, fsdp)), _AXES)
+
+
+def weight_layouts(weights: Any, mesh: Mesh) -> Any:
+    """For each array, its longest axis that `fsdp` divides is split; with none, it is copied."""
+    parts = mesh.shape["fsdp"]
+
+    def layout(array: Any) -> NamedSharding:
+        lengths = [length * (length % parts == 0) for length in np.shape(array)]
+        if parts == 1 or not any(lengths):
+            return NamedSharding(mesh, PartitionSpec())
+        return NamedSharding(mesh, PartitionSpec(*[None] * int(np.argmax(lengths)), "fsdp"))
+
+    return jax.tree.map(layout, weights)
+
+
+def batch_layout(mesh: Mesh) -> NamedSharding:
+    """The first axis, split over all devices."""
+    return NamedSharding(mesh, PartitionSpec(_AXES))
+
+
+def placed(arrays: Any, layouts: Any) -> Any:
+    """Puts arrays that every host holds whole on the mesh, with no word between the hosts."""
+
+    def place(array: Any, layout: NamedSharding) -> jax.Array:
+        if layout.is_fully_addressable:
+            return jax.device_put(array, layout)
+        array = array if isinstance(array, jax.Array) else np.asarray(array)
+        parts = layout.addressable_devices_indices_map(array.shape).items()
+        on_devices = [jax.device_put(array[index], device) for device, index in parts]
+        return jax.make_array_from_single_device_arrays(array.shape, layout, on_devices)
+
+    return jax.tree.map(place, arrays, layouts)
+
+
+def shard(batch: Any, mesh: Mesh) -> Any:
+    """Splits each array's first axis over all devices, or copies it where that does not divide."""
+
+    def layout(array: Any) -> NamedSharding:
+        divides = np.ndim(array) > 0 and len(array) % mesh.size == 0
+        return batch_layout(mesh) if divides else NamedSharding(mesh, PartitionSpec())
+
+    return placed(batch, jax.tree.map(layout, batch))
+
+
+def own_rows(size: int, mesh: Mesh) -> np.ndarray:
+    """The rows of a batch that `shard` gives to this host's devices."""
+    is_own = [device.process_index == jax.process_index() for device in mesh.devices.flat]
+    return np.flatnonzero(np.repeat(is_own, size // mesh.size))
+
+
+def shard_own_rows(rows: Any, mesh: Mesh) -> Any:
+    """As `shard`, where each host has only its `own_rows`."""
+    return jax.make_array_from_process_local_data(batch_layout(mesh), rows)
+
+
+class LocalDevices:
+    """This host's devices, for encoding: each has all the weights, and a part of every batch."""
+
+    def __init__(self) -> None:
+        self._mesh = data_mesh(jax.local_devices())
+
+    def batch_size(self, on_a_cpu: int = 8) -> int:
+        return self._mesh.size * (on_a_cpu if jax.default_backend() == "cpu" else 64)
+
+    def copies(self, weights: Any) -> Any:
+        return jax.device_put(weights, NamedSharding(self._mesh, PartitionSpec()))
+
+    def split(self, batch: Any) -> Any:
+        return shard(batch, self._mesh)

@@ -1,0 +1,22 @@
+"""Progress bars, which only the lead host draws."""
+
+import sys
+
+from tqdm.auto import tqdm
+
+from comem_jax.common.display import printable
+from comem_jax.devices import hosts
+
+
+def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
+    """A bar on standard error. In a log file it redraws seldom, to keep the file short."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        desc=printable(description),
+        total=total,
+        initial=done,
+        leave=False,
+        mininterval=interval,
+        dynamic_ncols=True,
+        disable=not hosts.is_lead(),
+    )

@@ -1,0 +1,228 @@
+"""CoMem (Algorithm 1): induce concepts, remember them in a graph, and rehearse from it."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from comem_jax import concepts
+from comem_jax.backbones import Heads, image_embeddings, text_embeddings
+from comem_jax.common.randomness import Seeds
+from comem_jax.common.records import Concept
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.data.examples import Task
+from comem_jax.devices import hosts
+from comem_jax.devices.compiling import Jitted
+from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
+from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
+from comem_jax.methods.base import Method, Params, Scalars, Statistics, Step, Stored
+from comem_jax.methods.comem.objective import TERMS, Replay, build_networks, replay_terms
+from comem_jax.model.hubs import RememberedPairs
+from comem_jax.tasks import KINDS, Predictor
+
+logger = logging.getLogger(__name__)
+
+_KEPT = ("memory", "verifier", "extractor")
+_candidate_entropy = Jitted(candidate_entropy)
+
+
+class CoMem(Method):
+    """The host's side of the method. `comem_objective.py` has the device's."""
+
+    stores_data = keeps_pairs = True
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        config, shape, encoder = self.config, self.shape, self.encoder
+        self.anchor_width = shape.image.width + config.memory.paired * shape.text.width
+        self.memory = ConceptMemory(MemorySettings(**config.memory))
+        self.extractor = concepts.Extractor(
+            concepts.ConceptSettings(**config.concepts), encoder.cache, config.memory.pool_size
+        )
+        self.verifier = concepts.Verifier(
+            concepts.VerifierSettings(**config.verifier),
+            concepts.GateSettings(**config.gate),
+            shape.embedding_width,
+            config.train.logit_scale,
+            Seeds(config.seed, 0).rng("projection"),
+        )
+
+    def check(self) -> None:
+        self.extractor.check()
+
+    def networks(self, rng: np.random.Generator) -> Params:
+        return build_networks(self.config, self.shape.embedding_width, self.anchor_width, rng)
+
+    def start_task(self, task: Task, teacher: Predictor, seeds: Seeds) -> Statistics:
+        """Induction. The teacher is frozen, so once a task gives what every epoch would."""
+        self._task, self._is_first, heads = task, not seeds.position, teacher.model.heads
+        self._sample = self._observe(teacher, seeds)
+        warning = concepts.parser_warning(self._sample.triplet_share)
+        if warning and task.kind != "vqa":  # a question seldom states a relation
+            logger.warning("%r: %s", task.name, warning)
+        self.verifier.fit(self._sample, heads, seeds)
+        self._verdict = self.verifier.verify(self._sample, heads)
+        self._remember(teacher, seeds)
+
+        sampling = SamplerSettings(**self.config.sampler)
+        self._sampler = Sampler(self.memory, sampling, seeds.position, self.anchor_width)
+        self._prompts = self._teacher_prompts = self._prompt_features(self.memory.concepts)
+        if teacher.trunks not in (None, self.encoder):
+            self._teacher_prompts = self._prompt_features(self.memory.concepts, teacher)
+        relations = self.encoder.texts([relation.prompt for relation in self.extractor.relations])
+        self._relations = np.resize(
+            relations, (self.config.concepts.max_relations, relations.shape[1])
+        )
+        self._threshold = self._replay_threshold(heads, seeds.position)
+        return self._verdict.statistics | {"parser/triplet_share": self._sample.triplet_share}
+
+    def draw(self, seeds: Seeds, step: int) -> tuple[Replay, Statistics]:
+        subgraphs, statistics = self._sampler.sample(seeds.rng("subgraphs", step))
+
+        def drawn(features: np.ndarray) -> np.ndarray:
+            prompts = np.zeros((len(subgraphs.vocabulary), self.shape.text.width), np.float32)
+            used = subgraphs.vocabulary_mask
+            prompts[used] = features[subgraphs.vocabulary[used]]
+            return prompts
+
+        key = seeds.key("replay", step)
+        replay = Replay(subgraphs, drawn(self._prompts), self._relations, self._threshold, key)
+        if self._teacher_prompts is not self._prompts:
+            replay = replay._replace(teacher_prompts=drawn(self._teacher_prompts))
+        return replay, statistics
+
+    def weights(self, epoch: int) -> dict[str, float]:
+        """A warm-up phase has no consistency terms, and little distillation."""
+        loss = self.config.loss
+        warmup = {"distillation": loss.warmup_distillation, "poe": 0, "relation": 0}
+        factors = warmup if epoch < loss.warmup_epochs else {}
+        weights = {name: loss[name] * factors.get(name, 1) for name in TERMS if loss[name]}
+        if self.config.tune != "head":
+            weights["trunk"] = 0 if self._is_first else loss.trunk
+        return weights
+
+    def terms(self, step: Step) -> tuple[Scalars, Scalars]:
+        config, width = self.config, self.shape.image.width
+        terms, statistics = replay_terms(step.params, step.teacher, step.drawn, config, width)
+        # The compiler removes the work behind a term that is not returned.
+        terms = {name: term for name, term in terms.items() if config.loss[name]}
+        if step.trunks:  # replay enters above them, so they are held still on the data at hand
+            now, before = step.pairs, step.before
+            images = relative_error(now.images, before.images, now.mask)
+            terms["trunk"] = images + relative_error(now.texts, before.texts, now.mask)
+        return terms, statistics
+
+    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
+        """Rechecks the queue with the next teacher, then lets go of everything per image."""
+        settings, statistics = self.verifier.settings, {}
+        if has_moved := self.config.tune != "head":  # what is stored must be the new trunks'
+            self._sample = self._observe(student, seeds)
+        if has_moved or settings.recheck or settings.model == "student":
+            second = self.verifier.verify(self._sample, student.model.heads)
+            stands_alone = has_moved or settings.model == "student"
+            self._verdict = second if stands_alone else self._verdict.rechecked(second)
+            statistics = self._verdict.statistics
+            self._remember(student, seeds)
+        if not len(self.memory.episodes[-1].anchors):
+            logger.warning(
+                "Nothing of %r is in the memory, so it will not be rehearsed. That takes at least "
+                "memory.pool_size images, and room in memory.budget_mb.",
+                self._task.name,
+            )
+        statistics = statistics | self._coverage()
+        del self._task, self._sample, self._verdict, self._sampler
+        return statistics
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot.of(**{name: getattr(self, name).snapshot() for name in _KEPT})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for name in _KEPT:
+            getattr(self, name).restore(snapshot.part(name))
+
+    def memory_summary(self) -> dict[str, int]:
+        return self.memory.summary()
+
+    def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
+        width = self.shape.image.width
+        return [
+            RememberedPairs.of(e.anchors, width, e.anchor_images / e.anchor_images.sum())
+            for e in self.memory.episodes
+            if e.kind == "retrieval" and len(e.anchors)
+        ]
+
+    def stored_vectors(self) -> list[Stored]:
+        return [
+            Stored(episode.task, name, getattr(episode, name))
+            for episode in self.memory.episodes
+            for name in ("anchors", "prototypes", "edge_embeddings")
+        ]
+
+    def _observe(self, model: Predictor, seeds: Seeds) -> concepts.Sample:
+        settings, kind = self.verifier.settings, KINDS[self._task.kind]
+        return concepts.observe(
+            self._task.train,
+            model.trunks or self.encoder,
+            self.extractor,
+            seeds.rng("induction"),
+            max_images=settings.images,
+            held_out_share=settings.held_out_share,
+            min_images=self.config.memory.pool_size,
+            max_concepts=settings.max_concepts,
+            asserts=kind.asserts,
+            label=kind.label,
+        )
+
+    def _remember(self, model: Predictor, seeds: Seeds) -> None:
+        """Devices may round differently, so one host writes the memory, and the others copy it."""
+        # Unseeded, NumPy takes 128 bits from the system.
+        is_secret = self.config.memory.secret_noise
+
+        @hosts.from_lead
+        def written() -> Snapshot:
+            self.memory.write(
+                seeds.position,
+                self._task.name,
+                self._verdict.evidence(self._sample),
+                lambda words: text_embeddings(
+                    model.model.heads, self._prompt_features(words, model)
+                ),
+                np.random.default_rng() if is_secret else seeds.rng("anchor noise"),
+            )
+            return self.memory.snapshot()
+
+        snapshot = written()
+        if not hosts.is_lead():
+            self.memory.restore(snapshot)
+
+    def _coverage(self) -> Statistics:
+        """Lemma 1's radius, measured on this task while its data is at hand."""
+        sample, anchors = self._sample, self.memory.episodes[-1].anchors
+        features = np.concatenate([sample.image_features, sample.text_features], axis=1)
+        if not len(anchors):
+            return {}
+        return {
+            "memory/coverage_radius": coverage_radius(features[:, : self.anchor_width], anchors)
+        }
+
+    def _prompt_features(
+        self, words: Sequence[Concept], model: Predictor | None = None
+    ) -> np.ndarray:
+        encoder = (model and model.trunks) or self.encoder
+        return encoder.texts([concepts.prompt(word) for word in words])
+
+    @hosts.from_lead
+    def _replay_threshold(self, teacher: Heads, position: int) -> np.float32:
+        """The replay gate's xi. The anchors stand in for held-out data of the finished tasks."""
+        anchors = [e.anchors for e in self.memory.episodes if e.task < position]
+        entropies = np.zeros(0)
+        if anchors and len(self._prompts):
+            images = image_embeddings(teacher, np.concatenate(anchors)[:, : self.shape.image.width])
+            logits = (
+                self.config.train.logit_scale
+                * images
+                @ text_embeddings(teacher, self._teacher_prompts).T
+            )
+            entropies = np.asarray(_candidate_entropy(logits, np.ones(logits.shape[1], bool)))
+        return np.float32(concepts.entropy_threshold(entropies, self.verifier.gates))

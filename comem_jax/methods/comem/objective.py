@@ -1,0 +1,288 @@
+"""CoMem's objective (Eq. 12) beyond the task loss, as one pure function of a replay batch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.lax import stop_gradient
+from ml_collections import ConfigDict
+
+from comem_jax import losses
+from comem_jax.backbones import Heads
+from comem_jax.common.records import KIND_NAMES, Array, SubgraphBatch
+from comem_jax.methods.base import Params, Scalars
+from comem_jax.methods.comem.aggregator import Aggregator, Summary
+from comem_jax.methods.comem.generator import Generator
+from comem_jax.methods.comem.relations import EdgeAnchors, RelationMaps
+from comem_jax.tasks import Model
+
+TERMS: tuple[str, ...] = (
+    "distillation",
+    "replay_contrast",
+    "poe",
+    "relation",
+    "generator",
+    "hull",
+    "edge",
+)
+TERMS += ("outputs",)  # only once the model has a fusion head
+
+
+class Replay(NamedTuple):
+    """What the host sends for one step."""
+
+    subgraphs: SubgraphBatch
+    prompts: Array  # [V, Dt] the vocabulary's prompts at the cut
+    relations: Array  # [R, Dt] the relations' prompts at the cut
+    entropy_threshold: np.float32
+    key: jax.Array
+    teacher_prompts: Array | None = None  # `prompts` by the teacher's trunks, if those are others
+
+    @property
+    def for_teacher(self) -> Array:
+        return self.prompts if self.teacher_prompts is None else self.teacher_prompts
+
+
+class GraphNetworks(nnx.Module):
+    """The paper's psi: the networks that read the graph. They share an optimizer group."""
+
+    def __init__(
+        self, config: ConfigDict, width: int, anchor_width: int, rng: np.random.Generator
+    ) -> None:
+        replay, relations = config.replay, config.concepts.max_relations
+        self.attention = Aggregator(width, replay.rank, replay.aggregator_hidden, rng)
+        self.edge_anchors = EdgeAnchors(anchor_width, replay.edge_hidden, rng)
+        self.relation_maps = RelationMaps(relations, width, replay.relation_rank, rng)
+
+
+def build_networks(
+    config: ConfigDict, width: int, anchor_width: int, rng: np.random.Generator
+) -> Params:
+    replay = config.replay
+    return {
+        "aggregator": GraphNetworks(config, width, anchor_width, rng),
+        "generator": Generator(
+            replay.rank, replay.generator_hidden, anchor_width, replay.span_noise, rng
+        ),
+    }
+
+
+def replay_terms(
+    params: Params, teacher: Model, replay: Replay, config: ConfigDict, image_width: int
+) -> tuple[Scalars, Scalars]:
+    """Each of `TERMS`, unweighted, and statistics to log."""
+    step = _Rehearsal(params, teacher.heads, replay, config, image_width)
+    distillation, gate_statistics = step.distillation()
+    generator_terms, generator_statistics = step.generator_terms()
+    terms = {
+        "distillation": distillation,
+        "replay_contrast": step.replay_contrast(),
+        "poe": step.product_of_experts(),
+        "relation": step.relation_contrast(),
+        **generator_terms,
+    }
+    if teacher.fusions:
+        terms["outputs"] = step.output_distillation(teacher, Model.of(params))
+    return terms, gate_statistics | generator_statistics
+
+
+class _Rehearsal:
+    """Generates one step's features (Eq. 8 and 9), and offers each loss term on them."""
+
+    def __init__(
+        self, params: Params, teacher: Heads, replay: Replay, config: ConfigDict, image_width: int
+    ) -> None:
+        self.student, self.teacher = params["student"], teacher
+        self.graph, self.generator = params["aggregator"], params["generator"]
+        self.replay, self.batch, self.config = replay, replay.subgraphs, config
+        self.image_width, self.scale = image_width, config.train.logit_scale
+        batch, count = self.batch, config.replay.samples
+
+        self.prompts = self.student.embed_texts(replay.prompts)
+        self.teacher_prompts = teacher.embed_texts(replay.for_teacher)
+        self.relations = self.student.embed_texts(replay.relations)
+        # [M, E, 2] the vocabulary positions of each edge's head and tail
+        self.ends = jax.vmap(jnp.take)(batch.nodes, batch.edges[..., ::2])
+
+        anchors, mask = batch.anchors, batch.anchor_mask
+        if not config.replay.node_anchors:  # all start alike, and only their words set them apart
+            anchors = jnp.broadcast_to(anchors[:, 0], (len(mask), *anchors[:, 0].shape))
+            mask = mask[:, 0] & (batch.kinds[:, None] == batch.kinds)
+        inputs = (self._condition(batch.node_mask), anchors, mask)
+        mean, noise = self.generator.mean(*inputs), self.generator.noise(*inputs, replay.key, count)
+        self.generated = mean[:, None] + noise  # [M, S, D]
+
+        # Anchors are means, and so spread less than real features do; `spread` makes up for it.
+        is_retrieval = batch.kinds == KIND_NAMES.index("retrieval")
+        spread = jnp.where(is_retrieval, config.replay.spread, config.fusion.spread)
+        replayed = self._detached(mean[:, None] + spread[:, None, None] * noise)
+        self.replayed = replayed.reshape(-1, replayed.shape[-1])  # [M * S, D]
+        self.real = jnp.repeat(batch.anchor_mask.any(axis=1), count)
+        self.finished = self.real & jnp.repeat(batch.finished, count)
+        self.images = self._embed(self.student, self.replayed)
+        self.centres = self._embed(self.student, self._detached(mean))  # [M, J]
+
+    def distillation(self) -> tuple[jax.Array, Scalars]:
+        """Eq. 14, on finished tasks only: the teacher has not seen the current one."""
+        config, words = self.config, self.batch.vocabulary_mask
+        old_images = self._embed(self.teacher, self.replayed)
+        old_logits = self.scale * old_images @ self.teacher_prompts.T
+        kept, statistics = self.finished, {}
+        if config.replay.entropy_gate:
+            entropy = losses.candidate_entropy(stop_gradient(old_logits), words)
+            kept &= entropy <= self.replay.entropy_threshold
+            # NaN marks a rate that this step cannot measure, and is left out of the logs.
+            rate = kept.sum() / self.finished.sum()
+            statistics["gate/replay_pass"] = jnp.where(words.any(), rate, jnp.nan)
+            statistics["replay/filtered"] = 1 - statistics["gate/replay_pass"]
+
+        features = losses.feature_distillation(old_images, self.images, kept)
+        if config.memory.paired:
+            captions = self.replayed[:, self.image_width :]
+            old_texts, texts = (
+                self.teacher.embed_texts(captions),
+                self.student.embed_texts(captions),
+            )
+            features += losses.feature_distillation(old_texts, texts, kept)
+            logits = losses.similarity_distillation(
+                self.scale * old_images @ old_texts.T, self.scale * self.images @ texts.T, kept
+            )
+        else:
+            new_logits = self.scale * self.images @ self.prompts.T
+            logits = losses.logit_distillation(old_logits, new_logits, kept, words)
+        return logits + config.loss.feature_weight * features, statistics
+
+    def output_distillation(self, teacher: Model, student: Model) -> jax.Array:
+        """Eq. 14 for the matching and VQA heads, each on what is replayed of its own tasks.
+
+        The teacher gives no chance to an answer that is newer than itself. So this also keeps
+        the new answers from taking over the old questions.
+        """
+        batch, count = self.batch, self.config.replay.samples
+        if self.config.memory.paired:
+            texts = old_texts = self.replayed[:, self.image_width :]
+        else:  # the subgraph's prompts stand in for the text that its anchors lack
+            mask = batch.node_mask[..., None]
+            texts, old_texts = (
+                losses.masked_mean(jnp.asarray(prompts)[batch.nodes], mask, 1).repeat(count, 0)
+                for prompts in (self.replay.prompts, self.replay.for_teacher)
+            )
+        old = self._embed(teacher.heads, self.replayed), teacher.heads.embed_texts(old_texts)
+        new = self.images, student.heads.embed_texts(texts)
+        total = jnp.zeros(())
+        for kind, head in student.fusions.items():
+            rows = self.finished & jnp.repeat(batch.kinds == KIND_NAMES.index(kind), count)
+            logits = teacher.fusions[kind](*old), head(*new)
+            total += losses.logit_distillation(*logits, rows, head.in_use)
+        return total
+
+    def replay_contrast(self) -> jax.Array:
+        """The replay half of Eq. 13. Nested or much alike subgraphs are no negatives."""
+        batch, count = self.batch, self.config.replay.samples
+        texts = self._summary(batch.node_mask, self.prompts, self.relations).text
+        holds = jax.nn.one_hot(batch.nodes, len(self.prompts)) * batch.node_mask[..., None]
+        holds = jnp.repeat(holds.sum(axis=1), count, axis=0)
+        named = self.real & holds.any(axis=1)
+        texts = jnp.repeat(texts, count, axis=0)
+        shared, sizes = holds @ holds.T, holds.sum(axis=1)
+        nested = shared == jnp.minimum(sizes[:, None], sizes)
+        alike = nested | (2 * shared > jnp.maximum(sizes[:, None], sizes))
+        return losses.info_nce(self.images, texts, named, alike, self.scale)
+
+    def product_of_experts(self) -> jax.Array:
+        """Eq. 15, at the generator's mean for each subgraph and for its two parts."""
+        batch = self.batch
+        logits, has_parts = [self.scale * self.centres @ self.prompts.T], jnp.array(True)
+        for part in (batch.first_part, ~batch.first_part):
+            nodes = batch.node_mask & part
+            anchors = batch.anchor_mask & (batch.anchor_nodes & nodes[:, None]).any(axis=2)
+            mean = self.generator.mean(self._condition(nodes), batch.anchors, anchors)
+            logits.append(
+                self.scale * self._embed(self.student, self._detached(mean)) @ self.prompts.T
+            )
+            has_parts &= anchors.any(axis=1)
+        whole, first, second = logits
+        return losses.product_of_experts(whole, first, second, has_parts, batch.vocabulary_mask)
+
+    def relation_contrast(self) -> jax.Array:
+        """Eq. 16. A negative that the teacher prefers to the true triplet may be true: drop it."""
+        batch = self.batch
+        ends = jnp.concatenate([self.ends[:, :, None], batch.negatives], axis=2)  # [M, E, 1 + Q, 2]
+        scores = jnp.einsum("mj,meqj->meq", self.centres, self._probes(self.prompts, ends))
+        scores *= self.scale / 2  # a score is the sum of two cosines
+
+        old_centres = self._embed(self.teacher, stop_gradient(self.generated).mean(axis=1))
+        old_scores = jax.vmap(jnp.take)(old_centres @ self.teacher_prompts.T, ends).sum(axis=-1)
+        plainly_false = batch.negative_mask & (old_scores[..., 1:] < old_scores[..., :1])
+        return losses.relation_contrast(
+            scores[..., 0], scores[..., 1:], batch.edge_mask, plainly_false
+        )
+
+    def generator_terms(self) -> tuple[Scalars, Scalars]:
+        """Eq. 10 and 11 against Z_S, and the fit of the edge anchors to real features."""
+        batch, settings = self.batch, self.config.replay
+        edge_anchors = self.graph.edge_anchors(
+            jax.vmap(lambda a, i: a[i])(batch.anchors, batch.edge_ends)
+        )
+        edge_error = losses.relative_error(edge_anchors, batch.edge_embeddings, batch.embedded)
+        targets, mask = batch.anchors, batch.anchor_mask
+        if settings.edge_anchors:
+            # Were the targets and the kernel free to move, the MMD would collapse them.
+            targets = jnp.concatenate([targets, stop_gradient(edge_anchors)], axis=1)
+            mask = jnp.concatenate([mask, batch.edge_mask], axis=1)
+
+        phi = (self._relation_space(self.generated), self._relation_space(targets))
+        fit = mmd = jax.vmap(losses.relation_mmd, in_axes=(0, 0, 0, 0, 0, None))(
+            self.generated, targets, mask, *phi, settings.relation_kernel
+        )
+        if settings.generator_loss == "sinkhorn":
+            fit = jax.vmap(losses.sinkhorn_divergence)(self.generated, targets, mask)
+        distances = jax.vmap(losses.hull_distance)(self.generated, targets, mask)
+        real = jnp.any(mask, axis=1)
+        terms = {
+            "generator": losses.masked_mean(fit, real),
+            "hull": losses.support_hull(distances, real[:, None], settings.hull_margin),
+            "edge": edge_error,
+        }
+        return terms, {
+            "replay/mmd": jnp.sqrt(jax.nn.relu(losses.masked_mean(mmd, real))),
+            "replay/hull_distance": losses.masked_mean(distances, real[:, None]),
+            "replay/hull_distance_90": jnp.nanquantile(
+                stop_gradient(jnp.where(real[:, None], distances, jnp.nan)), 0.9
+            ),
+            "replay/on_manifold": losses.masked_mean(
+                distances <= settings.hull_margin, real[:, None]
+            ),
+        }
+
+    def _summary(self, nodes: Array, prompts: jax.Array, relations: jax.Array) -> Summary:
+        """Eq. 8 for the part of each subgraph that the mask `nodes` [M, K] induces."""
+        batch = self.batch
+        edges = batch.edge_mask & jax.vmap(jnp.take)(nodes, batch.edges[..., ::2]).all(axis=-1)
+        heads, tails = prompts[self.ends[..., 0]], prompts[self.ends[..., 1]]
+        triplets = jnp.stack([heads, relations[batch.edges[..., 1]], tails], axis=2)
+        return self.graph.attention(prompts[batch.nodes], nodes, triplets, edges)
+
+    def _condition(self, nodes: Array) -> jax.Array:
+        # Fitting the generator must not bend the student's text head.
+        return self._summary(nodes, *stop_gradient((self.prompts, self.relations))).condition
+
+    def _probes(self, prompts: jax.Array, ends: jax.Array) -> jax.Array:
+        heads, tails = prompts[ends[..., 0]], prompts[ends[..., 1]]
+        return self.graph.relation_maps.probes(heads, self.batch.edges[..., 1], tails)
+
+    def _relation_space(self, features: Array) -> jax.Array:
+        """Phi of Eq. 10, [M, n, E]: the teacher's Eq. 16 score of each edge on each feature."""
+        if not self.config.replay.relation_kernel:
+            return jnp.zeros((*features.shape[:2], 1))
+        probes = stop_gradient(self._probes(self.teacher_prompts, self.ends[:, :, None]))[:, :, 0]
+        return self._embed(self.teacher, features) @ (probes * self.batch.edge_mask[..., None]).mT
+
+    def _embed(self, heads: Heads, features: Array) -> jax.Array:
+        return heads.embed_images(features[..., : self.image_width])
+
+    def _detached(self, features: jax.Array) -> jax.Array:
+        """The student's losses must not teach the generator to make features that are easy."""
+        return stop_gradient(features) if self.config.replay.stop_gradient else features

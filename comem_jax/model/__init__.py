@@ -1,0 +1,1 @@
+"""The model that is served, and what predicts with it. Nothing here trains."""

@@ -1,0 +1,72 @@
+"""Groups of runs side by side, as plots."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from comem_jax.report.comparison import figure
+from comem_jax.report.formats import Spread
+from comem_jax.report.plots import drawing
+from comem_jax.report.runs import Groups, SavedRun, differing
+
+_TITLES = {"last": "Last score", "forgetting": "Forgetting"}
+
+
+def comparison_plots(groups: Groups) -> dict[str, bytes]:
+    """Image files by name. Bars and bands are one standard deviation over the seeds."""
+    with drawing.styled():
+        plots = {key: _dots(groups, key) for key in _TITLES} | {"progress": _progress(groups)}
+        firsts = [members[0] for members in groups.values()]
+        for setting in differing(firsts):
+            values = {run.settings[setting] for run in firsts}
+            if len(values) > 2 and all(isinstance(value, int | float) for value in values):
+                plots |= {f"{key}-by-{setting}": _curves(groups, key, setting) for key in _TITLES}
+        return drawing.rendered(plots, ("png", "pdf"))
+
+
+def _spread(runs: Sequence[SavedRun], key: str) -> tuple[float, float]:
+    mean, deviation = Spread.of([figure(run, key) for run in runs]) or (np.nan, None)
+    return mean, deviation or 0
+
+
+def _dots(groups: Groups, key: str) -> Axes:
+    axes = drawing.new_axes(_TITLES[key], size=(6.5, 1 + 0.32 * len(groups)))
+    means, deviations = zip(*(_spread(runs, key) for runs in groups.values()), strict=True)
+    axes.errorbar(means, range(len(groups)), xerr=deviations, fmt="o", color=drawing.colour(0))
+    axes.set_yticks(range(len(groups)), list(map(drawing.wrapped, groups)))
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    axes.grid(axis="x", alpha=0.3)
+    return axes
+
+
+def _progress(groups: Groups) -> Axes:
+    axes = drawing.new_axes("Mean score on the tasks so far", "tasks learned", size=(7, 3.6))
+    in_turn = {label: runs for label, runs in groups.items() if runs[0].results.get("progress")}
+    best = list(in_turn)[: len(drawing.COLOURS)]
+    for index, runs in enumerate(in_turn[label] for label in best):
+        scores = np.array([[p["last"] for p in run.results["progress"]] for run in runs], float)
+        axes.plot(np.arange(scores.shape[1]) + 1, scores.mean(0), "o-", color=drawing.colour(index))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    drawing.legend(axes, [drawing.label(label, 36) for label in best])
+    return axes
+
+
+def _curves(groups: Groups, key: str, setting: str) -> Axes:
+    """A line for each set of groups that differ in `setting` alone."""
+    others = [k for k in differing([runs[0] for runs in groups.values()]) if k != setting]
+    lines = defaultdict(list)
+    for runs in groups.values():
+        settings = runs[0].settings
+        lines[tuple(settings[k] for k in others)].append((settings[setting], *_spread(runs, key)))
+    curves = {rest: np.array(sorted(points)).T for rest, points in lines.items() if points[1:]}
+    axes = drawing.new_axes(_TITLES[key], setting, size=(6.5, 3.4))
+    for index, (values, means, deviations) in enumerate(curves.values()):
+        colour = drawing.colour(index)
+        axes.plot(values, means, "o-", color=colour)
+        axes.fill_between(values, means - deviations, means + deviations, color=colour, alpha=0.15)
+    if len(curves) > 1:
+        drawing.legend(axes, [drawing.label(", ".join(map(str, rest)), 30) for rest in curves])
+    return axes

@@ -1,0 +1,139 @@
+"""One run, as plots."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from comem_jax.report.plots import drawing
+from comem_jax.report.table import numbered
+
+Results = Mapping[str, Any]
+Logged = Sequence[Mapping[str, Any]]
+_MOST_POINTS = 400  # on a line; a longer one is averaged down
+_GATES = {"confidence": "claims", "entropy": "images", "replay": "replayed"}
+
+
+def run_plots(
+    results: Results, logged: Logged, budget_mb: float, suffixes: Sequence[str]
+) -> dict[str, bytes]:
+    """Image files by name, from `results.json` and the lines of `metrics.jsonl`.
+
+    A plot that would be empty is left out.
+    """
+    with drawing.styled():
+        plots = {"curves": _curves(results), "losses": _losses(logged), "gates": _gates(results)}
+        plots |= {"memory": _memory(logged, budget_mb), "speed": _speed(logged)}
+        plots = {name: axes for name, axes in plots.items() if axes.lines}
+        matrix = {"scores": _matrix(results)} if results["tasks"] else {}
+        return drawing.rendered(matrix | plots, suffixes)
+
+
+def score_rows(results: Results) -> tuple[list[str], np.ndarray]:
+    """Each model's label, and [models, tasks] its scores, with NaN where there is none."""
+    labels = ["zero-shot", *(f"after {name}" for name in numbered(results["stages"]))]
+    return labels, np.array([results["zero_shot"], *results["scores"]], float)
+
+
+def gains(scores: np.ndarray) -> np.ndarray:
+    """Each score less its task's zero-shot one, scaled to lie from -1 to 1."""
+    changes = np.nan_to_num(scores - scores[0])
+    return changes / max(np.abs(changes).max(initial=0), 1)
+
+
+def _matrix(results: Results) -> Axes:
+    (labels, scores), tasks = score_rows(results), numbered(results["tasks"])
+    size = (min(2.4 + 0.6 * len(tasks), 16), min(1.5 + 0.34 * len(labels), 14))
+    axes = drawing.new_axes("Scores", size=size)
+    axes.imshow(gains(scores), cmap="RdBu", vmin=-1.7, vmax=1.7, aspect="auto")
+    axes.set_xticks(range(len(tasks)), list(map(drawing.label, tasks)), rotation=35, ha="right")
+    axes.set_yticks(range(len(labels)), list(map(drawing.label, labels)))
+    for (row, column), score in np.ndenumerate(scores if len(tasks) <= 20 else []):
+        axes.text(
+            column, row, "n/a" if np.isnan(score) else f"{score:.1f}", ha="center", va="center"
+        )
+    return axes
+
+
+def _curves(results: Results) -> Axes:
+    axes = _by_task("Each task's score", "score, %")
+    scores, lines = score_rows(results)[1], []
+    for task, column in enumerate(scores.T):
+        learned, colour = min(task + 1, len(column) - 1), drawing.colour(task)
+        steps = np.arange(len(column))
+        axes.plot(steps[: learned + 1], column[: learned + 1], ":", color=colour)
+        lines += axes.plot(steps[learned:], column[learned:], "o-", color=colour, markersize=4)
+    axes.set_xlabel("tasks learned (dotted: before its turn)")
+    drawing.legend(axes, [drawing.label(name, 16) for name in numbered(results["tasks"])], lines)
+    return axes
+
+
+def _losses(logged: Logged) -> Axes:
+    axes = drawing.new_axes("Losses, before their weights", "step")
+    keys = dict.fromkeys(
+        k for line in logged for k, v in line.items() if k.startswith("loss/") and v
+    )
+    names = [key.removeprefix("loss/") for key in keys if key != "loss/total"]
+    names.sort(key=lambda name: name != "task")
+    for index, name in enumerate(names):
+        axes.plot(*_series(logged, f"loss/{name}"), color=drawing.colour(index), linewidth=1)
+    axes.set_yscale("symlog", linthresh=0.01)
+    axes.yaxis.set_major_formatter("{x:g}")
+    drawing.legend(axes, names)
+    _mark_task_ends(axes, logged)
+    return axes
+
+
+def _gates(results: Results) -> Axes:
+    axes, names = _by_task("What passes the gates", "%"), list[str]()
+    for gate, what in _GATES.items():
+        rates = np.array([stage.get(f"gate/{gate}_pass") for stage in results["statistics"]], float)
+        if not np.isnan(rates).all():
+            axes.plot(
+                np.arange(len(rates)) + 1, 100 * rates, "o-", color=drawing.colour(len(names))
+            )
+            names.append(what)
+    axes.set_ylim(0, 103)
+    drawing.legend(axes, names)
+    return axes
+
+
+def _memory(logged: Logged, budget_mb: float) -> Axes:
+    axes = _by_task("Memory against its budget", "MB")
+    sizes = [line["memory/bytes"] / 1e6 for line in logged if "memory/bytes" in line]
+    if any(sizes):
+        bars = axes.bar(np.arange(len(sizes)) + 1, sizes, 0.6, color=drawing.colour(0))
+        limit = axes.axhline(budget_mb, color=drawing.colour(3), linestyle="--")
+        drawing.legend(axes, ["stored", "budget"], [bars, limit])
+    return axes
+
+
+def _speed(logged: Logged) -> Axes:
+    axes = drawing.new_axes("Speed", "step", "pairs a second")
+    steps, speeds = _series(logged, "pairs_per_second")
+    if len(steps):
+        axes.plot(steps, speeds, color=drawing.colour(0), linewidth=1)
+        axes.set_ylim(bottom=0)
+        _mark_task_ends(axes, logged)
+    return axes
+
+
+def _by_task(title: str, unit: str) -> Axes:
+    axes = drawing.new_axes(title, "tasks learned", unit)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return axes
+
+
+def _series(logged: Logged, key: str) -> np.ndarray:
+    """[2, points] steps and values."""
+    points = np.reshape([(line["step"], line[key]) for line in logged if key in line], (-1, 2))
+    if len(points) > _MOST_POINTS:
+        points = np.array([part.mean(axis=0) for part in np.array_split(points, _MOST_POINTS)])
+    return points.T
+
+
+def _mark_task_ends(axes: Axes, logged: Logged) -> None:
+    for step in [line["step"] for line in logged if "memory/bytes" in line][:-1]:
+        axes.axvline(step + 0.5, color="0.88", linewidth=0.8, zorder=0)

@@ -1,0 +1,181 @@
+"""Looks a dataset over as a run would, and reports what it finds. Nothing is trained."""
+
+import copy
+import hashlib
+import logging
+import os
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from comem_jax import backbones, concepts
+from comem_jax.config import loading as configs
+from comem_jax.data.streams import sources
+from comem_jax.data.images import read_image_bytes
+from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
+from comem_jax.data.splits.making import SPLITS
+from comem_jax.common.display import printable
+from comem_jax.tasks import Vqa
+from comem_jax.tasks.answers import normalised
+from comem_jax.features.cache import feature_cache
+from comem_jax.runs.intake import InMemory, in_memory
+from comem_jax.data.examples import Example, Statement, Task
+from comem_jax.common.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def check_data(
+    path: str | os.PathLike | InMemory, config: ConfigDict | None = None
+) -> list[dict[str, Any]]:
+    """A report on each task at `path`, which is one task or a folder of them.
+
+    In place of a path, it takes any table or rows that `Learner.learn` does, as one task.
+    A report's `error` says why a run would stop at that task, and is None if it would not.
+    docs/data.md lists the other keys.
+    """
+    config = copy.deepcopy(config or configs.load_config())
+    is_path = isinstance(path, str | os.PathLike)
+    config.data.root = str(path) if is_path else ""
+    configs.check_config(config)
+    config = configs.with_absolute_paths(config)
+    stream = sources.Stream(config.data) if is_path else None
+    settings, cache = concepts.ConceptSettings(**config.concepts), feature_cache(config.cache_gb)
+    parser = concepts.Extractor(settings, cache, config.memory.pool_size)
+    parser.check()
+    try:
+        tokenizer = backbones.load_tokenizer(config.backbone)
+    except UserError as error:
+        logger.warning("%s Captions are not checked for length.", error)
+        tokenizer = None
+
+    reports: list[dict[str, Any]] = []
+    vocabulary: tuple[str, ...] = ()  # it grows along the stream
+    options, rows = sources.read_options(config.data), cast(InMemory, path)
+    for name in stream.names if stream else ["the table"]:
+        try:
+            task = screened(stream.read(name) if stream else in_memory(rows, options, name, False))
+        except UserError as error:
+            reports.append({"name": name, "error": str(error)})
+            continue
+        if task.kind == "vqa":
+            limit = config.fusion.new_answers
+            vocabulary = Vqa().labels(vocabulary, list(_texts(task.train)), limit)
+        captions = sources.some_captions(task.train or task.test)
+        coverage = backbones.text_coverage(*tokenizer, captions) if tokenizer else None
+        share = concepts.triplet_share(parser.parse(captions))
+        stops = too_many_skipped(task, config.data.max_skipped_share)
+        # A question states nothing until its answer is put in.
+        few_triplets = "" if task.kind == "vqa" else concepts.parser_warning(share)
+        warnings = [few_triplets, coverage.warning if coverage else ""]
+        reports.append(
+            {
+                "name": name,
+                "format": task.origin.format,
+                "kind": task.kind,
+                **_counts(task),
+                **(_labels(task) if task.kind == "matching" else {}),
+                **(_answers(task, vocabulary) if task.kind == "vqa" else {}),
+                "skipped": list(task.origin.skipped),
+                "ignored": dict(task.origin.ignored),
+                "truncated_share": coverage.truncated if coverage else None,
+                "triplet_share": share,
+                "notes": [*task.origin.notes, *filter(None, warnings)],
+                "error": stops or unfit_to_learn(task, config.evaluate.split) or None,
+            }
+        )
+    if stream and stream.notes:  # they are about the whole folder, and are said once
+        reports[0]["notes"] = [*stream.notes, *reports[0].get("notes", ())]
+    return reports
+
+
+def report_text(report: Mapping[str, Any]) -> str:
+    rows = []
+    if "format" in report:
+        truncated, overlap = report["truncated_share"], report["overlap"]
+        noun = {"matching": "statements", "vqa": "questions"}.get(report["kind"], "captions")
+
+        def sizes(counts: Mapping[str, int]) -> str:
+            return f"{counts['images']:,} images, {counts['captions']:,} {noun}"
+
+        rows = [
+            ("format", report["format"]),
+            ("kind", report["kind"]),
+            *((split, sizes(counts)) for split, counts in report["splits"].items()),
+            *([("unseen", sizes(report["unseen"]))] if report["unseen"]["images"] else []),
+            *_rows_of_kind(report),
+            ("duplicates", sizes(report["duplicates"])),
+            ("also in train", f"{overlap['val']:,} val images, {overlap['test']:,} test images"),
+            ("truncated", "n/a" if truncated is None else f"{truncated:.1%} of {noun}"),
+            ("triplets", f"from {report['triplet_share']:.1%} of {noun}"),
+            ("skipped", f"{len(report['skipped']):,}"),
+            *(("", line) for line in report["skipped"]),
+        ]
+    rows += [("note", note) for note in report.get("notes", ())]
+    rows += [("error", report["error"])] if report["error"] else []
+    return "\n".join(map(printable, [report["name"], *(f"  {k:<15}{text}" for k, text in rows)]))
+
+
+def _rows_of_kind(report: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if report["kind"] == "matching":
+        shares = (f"{share:.1%} of {split}" for split, share in report["true_share"].items())
+        both = f"{report['contradictions']:,} statements are both true and false of one image"
+        return [("true", ", ".join(shares)), ("contradictions", both)]
+    if report["kind"] == "vqa":
+        share = report["unanswerable_share"]
+        new = "n/a" if share is None else f"{share:.1%} of test questions have no trained answer"
+        return [("answers", f"{report['answers']:,} distinct in train"), ("unanswerable", new)]
+    return []
+
+
+def _labels(task: Task) -> dict[str, Any]:
+    labels = {s: [text.true for text in _texts(getattr(task, s))] for s in SPLITS}
+    said = {
+        (image, str(text), cast(Statement, text).true)
+        for image, texts in (*task.train, *task.val, *task.test)
+        for text in texts
+    }
+    return {
+        "true_share": {split: float(np.mean(some)) for split, some in labels.items() if some},
+        "contradictions": len(said) - len({(image, text) for image, text, _ in said}),
+    }
+
+
+def _answers(task: Task, vocabulary: Sequence[str]) -> dict[str, Any]:
+    own = {normalised(answer) for question in _texts(task.train) for answer in question.answers}
+    new = [not target for target in Vqa().targets(_texts(task.test), vocabulary)]
+    return {"answers": len(own), "unanswerable_share": float(np.mean(new)) if new else None}
+
+
+def _texts(examples: Sequence[Example]) -> Iterable[Any]:
+    return (text for example in examples for text in example.captions)
+
+
+def _counts(task: Task) -> dict[str, Any]:
+    """Images are compared by content, so a copy under another name is found."""
+    hashes = {split: _hashes(getattr(task, split)) for split in SPLITS}
+    distinct = [hashes[s] for s in SPLITS if s != "val" or task.val is not task.test]
+    return {
+        "splits": {s: {"images": len(i), "captions": len(c)} for s, (i, c) in hashes.items()},
+        "unseen": {"images": len(task.unseen), "captions": sum(1 for _ in _texts(task.unseen))},
+        "duplicates": {
+            kind: sum(len(pair[index]) - len(np.unique(pair[index])) for pair in distinct)
+            for index, kind in enumerate(("images", "captions"))
+        },
+        "overlap": {s: int(np.isin(hashes[s][0], hashes["train"][0]).sum()) for s in SPLITS[1:]},
+    }
+
+
+def _hashes(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
+    images, captions = array("Q"), array("Q")
+    for image, texts in examples:
+        images.extend(_short([read_image_bytes(image)]))
+        captions.extend(_short(text.encode() for text in texts))
+    return np.array(images), np.array(captions)
+
+
+def _short(contents: Iterable[bytes]) -> list[int]:
+    return [int.from_bytes(hashlib.sha256(content).digest()[:8]) for content in contents]

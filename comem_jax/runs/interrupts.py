@@ -1,0 +1,68 @@
+"""Holds back SIGTERM and Ctrl-C until the work in hand can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from comem_jax.devices import hosts
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run was asked to stop, and has saved its place."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. Run it again to go on.")
+        self.exit_code = 128 + number
+
+
+class Signals:
+    """Those that were held back."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._stops_at_once = False
+
+    def anywhere(self) -> list[int]:
+        """What any host has had. All of them must ask."""
+        return [number for numbers in hosts.from_each(self.received.copy) for number in numbers]
+
+    @contextmanager
+    def let_through(self) -> Iterator[None]:
+        """For slow work that has nothing to save. A signal cuts it short.
+
+        Several hosts finish it, since one that left would keep the others waiting.
+        """
+        self._stops_at_once = hosts.count() == 1
+        try:
+            if signals := self.anywhere():
+                raise Interrupted(signals[0])
+            yield
+        finally:
+            self._stops_at_once = False
+
+    def note(self, number: int, _: FrameType | None) -> None:
+        """A second Ctrl-C stops at once. A second SIGTERM does not: schedulers send several."""
+        if number == signal.SIGINT and number in self.received:
+            raise KeyboardInterrupt
+        self.received.append(number)
+        if self._stops_at_once:
+            self._stops_at_once = False
+            raise Interrupted(number)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[Signals]:
+    """If any host has a signal within this, the block ends in `Interrupted`."""
+    signals, in_main_thread = Signals(), threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
+    before = {number: signal.signal(number, signals.note) for number in numbers}
+    try:
+        yield signals
+        found = signals.anywhere()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if found := found or signals.received:
+        raise Interrupted(found[0])

@@ -1,0 +1,245 @@
+"""Every score of a run: each model that it has made, on each task that it has met."""
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from comem_jax.data.streams import sources
+from comem_jax.data.images import BadImage
+from comem_jax.features.sets import Pairs
+from comem_jax.report.continual import by_kind, by_skill, continual_metrics, progress
+from comem_jax.tasks import KINDS, Predictor, Scores
+from comem_jax.model.calibration import cosine_histograms
+from comem_jax.common.records import Encoder
+from comem_jax.data.examples import Example, Task
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.common.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_COLUMNS = ("tasks", "unseen", "watched")
+
+
+@dataclass
+class Column:
+    """A set of held-out examples, known by a hash and never stored.
+
+    Attributes:
+        source: where to look for it again.
+        scores: the pretrained model's, then those after each stage; None if not measured.
+    """
+
+    name: str
+    source: dict[str, Any]
+    fingerprint: str
+    scores: list[Scores | None] = field(default_factory=list)
+    kind: str = "retrieval"
+
+    def headline(self, model: int) -> float | None:
+        scores = self.scores[model] if model < len(self.scores) else None
+        return scores[KINDS[self.kind].metric] if scores else None
+
+    @property
+    def size(self) -> float:
+        """How many questions it has, if it is a VQA task's."""
+        return max((scores or {}).get("questions", 0) for scores in (None, *self.scores))
+
+
+class Scoreboard:
+    """The score matrix, and the held-out features behind it for as long as the process lives.
+
+    Attributes:
+        tasks: a column for each task of the stream, those still to come included.
+        unseen: a column for each of those that also tests combinations that none trains on.
+        watched: a column for each evaluation-only set.
+        histograms: each learned retrieval task's cosines when last seen, to refit the logits.
+        by_image: by fingerprint, the newest model's `Kind.assess` of each image. It is not saved
+            in checkpoints.
+    """
+
+    def __init__(self, split: str, encoder: Encoder, trunks_train: bool) -> None:
+        self.split, self.encoder, self._trunks_train = split, encoder, trunks_train
+        self.tasks: list[Column] = []
+        self.unseen: list[Column] = []
+        self.watched: list[Column] = []
+        self.histograms: dict[str, np.ndarray] = {}
+        self.by_image: dict[str, np.ndarray] = {}
+        self._features: dict[str, Pairs | None] = {}  # by fingerprint; None once known to be gone
+        self._examples: dict[str, Sequence[Example]] = {}  # likewise, only if the trunks train
+        self._tuned: dict[str, Pairs | None] = {}  # as the model that was scored last sees those
+
+    def column(self, task: Task) -> Column:
+        """Encodes the task's held-out split now, so that a bad file shows before any training."""
+        return self._column(task, getattr(task, self.split))
+
+    def plan(self, position: int, tasks: Sequence[Task]) -> None:
+        """Sets the tasks from `position` on. Those that were already expected keep their scores."""
+        planned = [self.column(task) for task in tasks]
+        known = {column.fingerprint: column.scores for column in self.tasks[position:]}
+        novel = []
+        for task, column in zip(tasks, planned, strict=True):
+            column.scores = list(known.get(column.fingerprint, ()))
+            if column.fingerprint in known:  # more looks unseen once old training files are gone
+                novel += [replace(c, source=column.source) for c in self._unseen_of(column)]
+            elif task.unseen and self.split == "test":
+                novel.append(self._column(task, task.unseen))
+        self.keep_first(position)
+        self.tasks += planned
+        self.unseen += novel
+
+    def relocate(self, column: Column, source: dict[str, Any]) -> None:
+        """Notes that a task's files have moved."""
+        for moved in (column, *self._unseen_of(column)):
+            moved.source = source
+
+    def keep_first(self, count: int) -> None:
+        """Forgets the tasks that were to come after that many."""
+        self.tasks = self.tasks[:count]
+        names = {column.name for column in self.tasks}
+        self.unseen = [column for column in self.unseen if column.name in names]
+
+    def watch(self, task: Task) -> None:
+        """Adds an evaluation-only set, unless it is there already."""
+        if not getattr(task, self.split) and not task.test:
+            raise UserError(f"{task.name} has no test examples, so there is nothing to watch.")
+        column = self.column(task if getattr(task, self.split) else replace(task, val=task.test))
+        same = [old for old in self.watched if old.fingerprint == column.fingerprint]
+        if same:
+            same[0].source = column.source
+        else:
+            self.watched.append(column)
+
+    def measure(self, models: int, model_of: Callable[[int], Predictor | None]) -> None:
+        """Fills in the missing scores of the first `models` models, where the data is there."""
+        columns = [*self.tasks, *self.unseen, *self.watched]
+        for model in range(models):
+            for column in columns:
+                column.scores += [None] * (model + 1 - len(column.scores))
+            due = [c for c in columns if c.scores[model] is None and self._pairs(c) is not None]
+            self._tuned.clear()
+            if due and (predictor := model_of(model)) is not None:
+                for column in due:
+                    if (pairs := self._pairs_for(predictor, column)) is not None:
+                        column.scores[model], shares = KINDS[column.kind].assess(predictor, pairs)
+                        if model == models - 1:
+                            self.by_image[column.fingerprint] = shares
+
+    def note_cosines(
+        self, newest: Predictor, first: int, count: int, trained: Callable[[int], Pairs]
+    ) -> None:
+        """Updates `histograms`, right after `measure`.
+
+        Args:
+            first, count: the tasks that were just learned. `trained` gives each one's split.
+        """
+        for index, column in enumerate(self.tasks[: first + count]):
+            if column.kind != "retrieval":
+                continue
+            pairs = self._pairs_for(newest, column)
+            if pairs := pairs or (trained(index - first) if index >= first else None):
+                self.histograms[f"task{index}"] = cosine_histograms(newest.model.heads, pairs)
+
+    def results(self, stages: int, together: bool) -> dict[str, Any]:
+        """The part of `results.json` that is about scores. `together` is for `joint`."""
+        zero_shot, *rows = [[c.headline(m) for c in self.tasks] for m in range(stages + 1)]
+        names, kinds = [c.name for c in self.tasks], [c.kind for c in self.tasks]
+        return {
+            "split": self.split,
+            "tasks": names,
+            "kinds": kinds,
+            "held_out_data": [column.fingerprint for column in self.tasks],
+            "metrics": [KINDS[kind].metric for kind in kinds],
+            "zero_shot": zero_shot,
+            "scores": rows,
+            **continual_metrics(rows, zero_shot),
+            "progress": [] if together else progress(rows, zero_shot),
+            "by_kind": by_kind(rows, zero_shot, kinds),
+            "by_skill": by_skill(rows, zero_shot, names, [c.size for c in self.tasks]),
+            "summary": _summaries(self.tasks, stages),
+            "unseen": {
+                "summary": _summaries(self.unseen, stages),
+                "tasks": [column.name for column in self.unseen],
+                "details": [list(column.scores) for column in self.unseen],
+            },
+            "watched": [
+                {
+                    "name": column.name,
+                    "path": column.source.get("path"),
+                    "zero_shot": column.headline(0),
+                    "scores": [column.headline(model + 1) for model in range(stages)],
+                }
+                for column in self.watched
+            ],
+            "details": [list(column.scores) for column in self.tasks],
+        }
+
+    def snapshot(self) -> Snapshot:
+        facts = {name: [asdict(c) for c in getattr(self, name)] for name in _COLUMNS}
+        return Snapshot(dict(self.histograms), facts)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        facts = copy.deepcopy(snapshot.facts)
+        self.histograms, self.by_image = dict(snapshot.arrays), {}
+        for name in _COLUMNS:
+            setattr(self, name, [Column(**column) for column in facts[name]])
+
+    def _unseen_of(self, column: Column) -> list[Column]:
+        return [unseen for unseen in self.unseen if unseen.name == column.name]
+
+    def _column(self, task: Task, examples: Sequence[Example]) -> Column:
+        column = Column(task.name, dict(task.source), sources.fingerprint(examples), kind=task.kind)
+        if self._features.get(column.fingerprint) is None:
+            self._hold(column, examples)
+        elif self._trunks_train:
+            self._examples[column.fingerprint] = examples  # the files may have moved
+        return column
+
+    def _hold(self, column: Column, examples: Sequence[Example]) -> None:
+        self._features[column.fingerprint] = None
+        if examples:
+            self._features[column.fingerprint] = _encoded(examples, self.encoder, column)
+        if self._trunks_train:
+            self._examples[column.fingerprint] = examples
+
+    def _pairs_for(self, predictor: Predictor, column: Column) -> Pairs | None:
+        """Tuned trunks need the files again, which may have gone or changed in the meantime."""
+        pairs, key = self._pairs(column), column.fingerprint
+        if pairs is None or predictor.trunks is None:
+            return pairs
+        if key not in self._tuned:
+            self._tuned[key] = None
+            with suppress(BadImage):
+                if sources.fingerprint(self._examples[key]) == key:
+                    self._tuned[key] = _encoded(self._examples[key], predictor.trunks, column)
+        return self._tuned[key]
+
+    def _pairs(self, column: Column) -> Pairs | None:
+        if column.fingerprint not in self._features:
+            task = sources.reopen(column.source)
+            found = [split for split in (task.val, task.test, task.unseen) if split] if task else []
+            same = [split for split in found if sources.fingerprint(split) == column.fingerprint]
+            self._hold(column, same[0] if same else ())
+            if not same:
+                logger.info(
+                    "No held-out data for %r any more: its new scores are n/a.", column.name
+                )
+        return self._features[column.fingerprint]
+
+
+def _encoded(examples: Sequence[Example], encoder: Encoder, column: Column) -> Pairs:
+    with encoder.cache.on_behalf_of(column.fingerprint):
+        return Pairs.encode(examples, encoder)
+
+
+def _summaries(columns: Sequence[Column], model: int) -> dict[str, Scores | None]:
+    """For each kind, all the scores of one model over its columns; None if any is missing."""
+    summaries = {}
+    for kind in dict.fromkeys(column.kind for column in columns):
+        scores = [c.scores[model] if c.scores[model:] else None for c in columns if c.kind == kind]
+        summaries[kind] = KINDS[kind].summary(list(filter(None, scores))) if all(scores) else None
+    return summaries

@@ -1,0 +1,24 @@
+"""Brings a snapshot that an earlier version stored up to the present format."""
+
+import copy
+from collections.abc import Callable
+
+from comem_jax.common.snapshots import Snapshot
+
+FORMAT_VERSION = 2
+
+
+def _add_kinds(snapshot: Snapshot) -> Snapshot:
+    """Format 1 knew retrieval only, so its teacher was the backbone's heads and nothing more."""
+    facts = copy.deepcopy(snapshot.facts)
+    facts["trainer"]["params"]["labels"] = {}
+    facts["scores"]["unseen"] = []
+    arrays = {
+        name.replace("stage.teacher.", "stage.teacher.heads."): array
+        for name, array in snapshot.arrays.items()
+    }
+    return Snapshot(arrays, facts)
+
+
+# Entry n turns a snapshot of format n into one of format n + 1.
+MIGRATIONS: dict[int, Callable[[Snapshot], Snapshot]] = {1: _add_kinds}

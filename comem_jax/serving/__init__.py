@@ -1,0 +1,1 @@
+"""Puts a model to use outside a run: indexes, search and export."""
