@@ -14,6 +14,7 @@ from comem_jax.concepts.parsers.supplied import SuppliedTriplets
 from comem_jax.concepts.parsers.vocabulary import Vocabulary
 from comem_jax.concepts.parsers.word_lists import WordListParser
 from comem_jax.concepts.schema import Relation
+from comem_jax.data.examples import Triplets
 
 LITTLE = 0.2  # the share of captions with a triplet, below which the user is told
 
@@ -44,11 +45,21 @@ class Extractor:
         self.relations: list[Relation] = []
         self._vocabulary_text: str | None = None
 
-    def parse(self, captions: Sequence[str], images: Sequence[int] = ()) -> list[Parse]:
-        """`images` numbers each caption's image; by default, each has its own."""
+    def parse(
+        self,
+        texts: Sequence[str],
+        images: Sequence[int] = (),
+        supplied: Sequence[Triplets | None] = (),
+    ) -> list[Parse]:
+        """Finds the concepts and triplets of each text.
+
+        Args:
+            images: the number of each text's image. By default, each text has its own.
+            supplied: for each text, the triplets that the data gives, or None to parse the text.
+        """
         vocabulary = self._vocabulary()
         self.relations = self._grown(vocabulary.relations)
-        parses = SuppliedTriplets(self._parser(vocabulary), vocabulary).parse(captions)
+        parses = SuppliedTriplets(self._parser(vocabulary), vocabulary).parse(texts, supplied)
         if vocabulary.dynamic:
             owned = zip(images or range(len(parses)), parses, strict=True)
             seen = dict.fromkeys((image, t.relation) for image, p in owned for t in p.triplets)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Example, ImageSource, Origin
+from comem_jax.data.examples import Example, ImageSource, Origin, Text, example_of
 from comem_jax.data.files.discovery import Layout, Source, advice_on
 from comem_jax.data.files.folders import other_files
 from comem_jax.data.files.locating import ImageLocator, Place
@@ -18,8 +18,8 @@ from comem_jax.data.streamed import Shard, StreamedExamples
 
 KEEP_SPLITS = " If the data is split by text and not by image, set data.keep_splits=true."
 
-_Captions = dict[ImageSource, list[str]]
-_Rows = dict[str, dict[str | ImageSource, list[str]]]  # captions by split and image
+_Captions = dict[ImageSource, list[Text]]
+_Rows = dict[str, dict[str | ImageSource, list[Text]]]  # captions by split and image
 
 
 class NoImages(UserError):
@@ -33,6 +33,7 @@ class Collector:
         self.layout, self.reading = layout, reading
         self.skipped: list[str] = []
         self.folders: set[str] = set()  # those that the images are in
+        self.kind = ""  # that of the rows so far
         self._kinds: dict[str, str] = {}  # where each was first seen
 
     def origin(self) -> Origin:
@@ -64,7 +65,7 @@ class Collector:
                 self.reading.used.add(path)
         keep_held_out_apart(splits, self.reading)
         return {
-            split: [Example(image, tuple(captions)) for image, captions in images.items()]
+            split: [example_of(image, captions) for image, captions in images.items()]
             for split, images in splits.items()
         }
 
@@ -80,14 +81,14 @@ class Collector:
     def _read_again(self, source: Source, split: str) -> list[Example]:
         again = Reading(self.reading.options, split_column=self.reading.split_column)
         rows = Collector(self.layout, again)._rows(source)[split].items()  # nothing counts twice
-        return [Example(image, tuple(texts)) for image, texts in rows if not isinstance(image, str)]
+        return [example_of(image, texts) for image, texts in rows if not isinstance(image, str)]
 
     def _rows(self, source: Source) -> _Rows:
         rows: _Rows = defaultdict(dict)
         self.reading.use(source.path)
-        last_type, last_name, normal = None, "", ""  # a row is mostly like the one before it
+        last_name, normal = "", ""  # a row is mostly like the one before it
         for row in FORMATS[source.format].read(source.path, self.reading):
-            image, captions, place, split, lacks = row
+            image, captions, place, split, lacks, kind = row
             if image is None or not captions:
                 self.skipped.append(f"{source.path}, {place}: no {lacks if image else 'image'}")
                 if isinstance(image, str):
@@ -95,8 +96,8 @@ class Collector:
                 elif isinstance(image, ImageFile):
                     self.reading.use(path_of(image))
                 continue
-            if type(captions[0]) is not last_type:
-                last_type = type(captions[0])
+            if kind != self.kind:
+                self.kind = kind
                 self._check_kind(row, source.path)
             if isinstance(image, str) and "://" not in image:
                 if image != last_name:

@@ -1,10 +1,11 @@
 """What the readers give: examples, and the tasks that they make up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol
 
 Scoring = Literal["vqa", "vqacl", "normalised", "tdiuc"]  # `tasks/answers.py` has each one's rules
+Triplets = tuple[tuple[str, str, str], ...]  # each is (head, relation, tail)
 
 
 class ImageSource(Protocol):
@@ -17,66 +18,65 @@ class ImageSource(Protocol):
     def read_bytes(self) -> bytes: ...
 
 
-class AnnotatedCaption(str):
-    """A caption whose manifest also gives its triplets, as (head, relation, tail)."""
-
-    triplets: tuple[tuple[str, str, str], ...]
-
-    def __new__(cls, text: str, triplets: tuple[tuple[str, str, str], ...] = ()) -> Self:
-        caption = super().__new__(cls, text)
-        caption.triplets = triplets
-        return caption
-
-
-class Statement(str):
-    """A text of a matching task, which is true or false of its image.
+class Truth(NamedTuple):
+    """The target of a statement: whether it is true of its image.
 
     Attributes:
         foil: the false statement that a true one is paired with, which the image also lists.
     """
 
     true: bool
-    foil: str
-
-    def __new__(cls, text: str, true: bool = True, foil: str = "") -> Self:
-        statement = super().__new__(cls, text)
-        statement.true, statement.foil = true, foil
-        return statement
+    foil: str = ""
 
 
-class Question(str):
-    """A text of a VQA task, with the answers that people gave, as they spelled them."""
+class Answers(NamedTuple):
+    """The target of a question: the answers that people gave, as they spelled them."""
 
-    answers: tuple[str, ...]
-    question_type: str
-    answer_type: str
-    scoring: Scoring
-
-    def __new__(
-        cls,
-        text: str,
-        answers: tuple[str, ...] = (),
-        question_type: str = "",
-        answer_type: str = "",
-        scoring: Scoring = "normalised",
-    ) -> Self:
-        question = super().__new__(cls, text)
-        question.answers, question.scoring = answers, scoring
-        question.question_type, question.answer_type = question_type, answer_type
-        return question
+    given: tuple[str, ...]
+    question_type: str = ""
+    answer_type: str = ""
+    scoring: Scoring = "normalised"
 
 
 class Example(NamedTuple):
-    """One image and all of its texts: captions, `Statement`s or `Question`s, and never a mix."""
+    """An image with all of its texts.
+
+    Attributes:
+        targets: what the data says is right for each text. It is empty for retrieval.
+        triplets: those that the data gives for each text, or None. It is empty if no text has any.
+    """
 
     image: ImageSource
-    captions: tuple[str, ...]
+    texts: tuple[str, ...]
+    targets: tuple[Any, ...] = ()
+    triplets: tuple[Triplets | None, ...] = ()
+
+    @property
+    def pairs(self) -> Iterator[tuple[str, Any]]:
+        """Each text with its target, which is None if the example has no targets."""
+        return zip(self.texts, self.targets or (None,) * len(self.texts), strict=True)
 
 
-def kind_of(examples: Sequence[Example]) -> str:
-    """The kind of task that the examples make: one of `KIND_NAMES`."""
-    text = examples[0].captions[0] if examples else ""
-    return {Statement: "matching", Question: "vqa"}.get(type(text), "retrieval")
+class Annotated(NamedTuple):
+    """A text with what the data says about it, on its way from a reader into an `Example`."""
+
+    text: str
+    target: Any = None
+    triplets: Triplets | None = None
+
+
+Text = str | Annotated
+
+
+def example_of(image: ImageSource, texts: Sequence[Text]) -> Example:
+    """Makes an example of the texts that a reader found for an image."""
+    if Annotated not in map(type, texts):
+        return Example(image, tuple(texts))  # type: ignore[arg-type]
+    annotated = (Annotated(text) if isinstance(text, str) else text for text in texts)
+    plain, targets, triplets = zip(*annotated, strict=True)
+    return Example(
+        image, plain, () if targets[0] is None else targets, triplets if any(triplets) else ()
+    )
 
 
 class Origin(NamedTuple):
@@ -102,6 +102,7 @@ class Task:
 
     Attributes:
         unseen: test examples of a combination of concepts that no task of the stream trains on.
+        kind: such as "retrieval", "matching" or "vqa". It says what the targets are.
     """
 
     name: str
@@ -111,7 +112,4 @@ class Task:
     source: Mapping[str, Any] = field(default_factory=dict)  # how to find it again, as JSON
     origin: Origin = field(default_factory=Origin)
     unseen: Sequence[Example] = ()
-
-    @property
-    def kind(self) -> str:
-        return kind_of(self.train or self.test or self.val)
+    kind: str = "retrieval"

@@ -13,18 +13,28 @@ from PIL import Image
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.collecting import keep_held_out_apart
-from comem_jax.data.examples import Example, ImageSource, Origin, Question, Statement, Task, kind_of
+from comem_jax.data.examples import (
+    Annotated,
+    Answers,
+    ImageSource,
+    Origin,
+    Task,
+    Text,
+    Truth,
+    example_of,
+)
 from comem_jax.data.files.locating import ImageLocator, Place
 from comem_jax.data.images import BadImage, as_viewed
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.splits.columns import found_split_column
 from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.tables.cells import is_target, scoring_for
 from comem_jax.data.tables.frames import Held, Table, records_by_split
 from comem_jax.data.tables.records import record_rows
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
 _Texts = str | Sequence[str]
-Captioned = Iterable[tuple[ImageLike, _Texts] | tuple[ImageLike, str, bool | _Texts]]
+Captioned = Iterable[tuple[ImageLike, _Texts] | tuple[ImageLike, str, float | _Texts]]
 
 _TABLE = Path("The table")  # in a message, where a file's path would be
 
@@ -67,24 +77,27 @@ def as_image_source(image: ImageLike) -> ImageSource:
     return EncodedImage(buffer.getvalue())
 
 
-def as_examples(rows: Captioned) -> list[Example]:
-    """Rows that share an image are merged. All have one of these forms:
+def rows_task(rows: Captioned, options: ReadOptions, name: str, whole: bool) -> Task:
+    """Makes a task of rows, merging those that share an image. All have one of these forms:
 
     retrieval   (image, a caption or several)
     matching    (image, statement, True or False)
     vqa         (image, question, an answer or several)
+    any other   (image, text, target), with the kind named by `options.kind`
     """
-    merged: dict[ImageSource, list[str]] = {}
+    merged: dict[ImageSource, list[Text]] = {}
     kinds = set()
     for index, row in enumerate(rows):
-        texts = _texts(row, index)
-        kinds.add(kind_of([Example(Path(), tuple(texts))]))
+        kind, texts = _texts(row, index, options)
+        kinds.add(kind)
         if len(kinds) > 1:
             raise UserError(
                 f"Row {index} mixes {' and '.join(sorted(kinds))}. Give each its own task."
             )
         merged.setdefault(as_image_source(row[0]), []).extend(texts)
-    return [Example(image, tuple(texts)) for image, texts in merged.items()]
+    train = [example_of(image, texts) for image, texts in merged.items()]
+    held_out = train if whole else []
+    return Task(name, train, held_out, held_out, kind=min(kinds, default="retrieval"))
 
 
 def table_task(
@@ -100,12 +113,12 @@ def table_task(
         whole: a table without held-out rows is all of each split.
     """
     reading, skipped = Reading(options or ReadOptions()), list[str]()
-    found = defaultdict[str, dict[ImageSource, list[str]]](dict)
-    by_split = _table_rows(table, reading, skipped)
+    found = defaultdict[str, dict[ImageSource, list[Text]]](dict)
+    kind, by_split = _table_rows(table, reading, skipped)
     if column := found_split_column(reading, "val" in by_split or "test" in by_split):
         reading, skipped = Reading(reading.options, split_column=column), []
         reading.note(f"The splits are in the column {column!r}; data.split_column changes that.")
-        by_split = _table_rows(table, reading, skipped)
+        kind, by_split = _table_rows(table, reading, skipped)
     for split, rows in by_split.items():
         files = _files([image for image in rows if isinstance(image, str)], split, reading)
         for image, texts in rows.items():
@@ -116,7 +129,7 @@ def table_task(
         raise UserError(f"The table has no image with a caption.{first} Is it the right data?")
     keep_held_out_apart(found, reading)
     train, val, test, rest = (
-        [Example(i, tuple(t)) for i, t in found[s].items()] for s in (*SPLITS, "")
+        [example_of(i, t) for i, t in found[s].items()] for s in (*SPLITS, "")
     )
     if train and rest:
         reading.drop("Images that are in no split are left out", len(rest))
@@ -127,20 +140,20 @@ def table_task(
         reading.note("It has no test split, so val serves as both.")
     ignored = tuple((+reading.dropped).items())
     origin = Origin("table", reading.all_notes(), tuple(skipped), ignored=ignored)
-    return Task(name, train, val, test or val, origin=origin)
+    return Task(name, train, val, test or val, origin=origin, kind=kind)
 
 
 def _table_rows(
     table: Table, reading: Reading, skipped: list[str]
-) -> Mapping[str, Mapping[str | ImageSource, list[str]]]:
+) -> tuple[str, Mapping[str, Mapping[str | ImageSource, list[Text]]]]:
     """The texts by split and image. A row that cannot be used is added to `skipped`."""
-    rows = defaultdict[str, dict[str | ImageSource, list[str]]](dict)
+    rows = defaultdict[str, dict[str | ImageSource, list[Text]]](dict)
     held: dict[bytes, ImageSource] = {}  # so that rows with equal images are merged
     kinds: dict[str, str] = {}
     for split, records in records_by_split(table):
         for row in record_rows(_placed(records, split), _TABLE, reading):
             image, place = row.image, f"{_TABLE}, {row.place}"
-            if image is None or not row.captions:
+            if image is None or not row.texts:
                 skipped.append(f"{place}: no {row.lacks if image else 'image'}")
                 continue
             kinds.setdefault(row.kind, f"{row.place} is {row.kind} data")
@@ -153,8 +166,8 @@ def _table_rows(
                     skipped.append(f"{place}: truncated or damaged")
                     continue
                 image = held.setdefault(content, EncodedImage(content, place))
-            rows[row.split or split].setdefault(image, []).extend(row.captions)
-    return rows
+            rows[row.split or split].setdefault(image, []).extend(row.texts)
+    return min(kinds, default=""), rows
 
 
 def _placed(records: Iterable[Any], split: str) -> Iterator[tuple[str, Any]]:
@@ -175,19 +188,29 @@ def _files(names: Sequence[str], split: str, reading: Reading) -> dict[str, Imag
     }
 
 
-def _texts(row: Any, index: int) -> list[str]:
+def _texts(row: Any, index: int, options: ReadOptions) -> tuple[str, Sequence[Text]]:
+    """Returns the kind of task that a row is for, and its texts."""
     if not isinstance(row, tuple | list) or len(row) not in (2, 3):
         raise UserError(
             f"Row {index} is not a pair or a triple. Give (image, caption), (image, [captions]), "
             "(image, statement, True or False) or (image, question, answer)."
         )
+    if options.has_other_kind:
+        target = row[-1].item() if isinstance(row[-1], np.generic) else row[-1]
+        if len(row) == 2 or not is_target(target):
+            raise UserError(
+                f"Row {index} needs text, a number or True or False as its {options.kind} target. "
+                "Give (image, text, target)."
+            )
+        texts = _filled(row[1], f"Row {index} needs a text")
+        return options.kind, [Annotated(text, target) for text in texts]
     if len(row) == 2:
-        return _filled(row[1], f"Row {index} needs a caption, or a list of them")
+        return "retrieval", _filled(row[1], f"Row {index} needs a caption, or a list of them")
     [text] = _filled([row[1]], f"Row {index} needs one statement or question")
     if isinstance(row[2], bool | np.bool_):
-        return [Statement(text.lower(), bool(row[2]))]
+        return "matching", [Annotated(text.lower(), Truth(bool(row[2])))]
     answers = _filled(row[2], f"Row {index} needs True or False, or answers as text")
-    return [Question(text, tuple(answers), scoring="vqa" if len(answers) == 10 else "normalised")]
+    return "vqa", [Annotated(text, Answers(tuple(answers), scoring=scoring_for(answers)))]
 
 
 def _filled(value: Any, need: str) -> list[str]:

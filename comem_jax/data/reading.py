@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Example, ImageSource, kind_of
+from comem_jax.data.examples import ImageSource, Text
 
 PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
 WARNING = "Warning: "  # starts a note that is more than a choice
 LEGACY = "legacy"  # as data.split_column, the rules of runs from before there was that setting
-_ANY_IMAGE = Path()
 _NAMED = 5  # of the things that are dropped for one reason
 
 
@@ -39,6 +38,11 @@ class ReadOptions:
         """Those that read the task with this `Task.source` into the splits that it had."""
         options: dict[str, Any] = {"split_column": LEGACY, **source["options"]}
         return cls(**options)
+
+    @property
+    def has_other_kind(self) -> bool:
+        """Whether `kind` is one that the readers do not know, whose targets are read as is."""
+        return self.kind not in ("", "retrieval", "matching", "vqa")
 
     @property
     def is_legacy(self) -> bool:
@@ -106,18 +110,16 @@ class Row(NamedTuple):
         image: a path as the file spells it, or the image itself if the file holds it.
         place: where the record is in its file, such as "line 3".
         split: "train", "val" or "test", if the record says.
-        lacks: what to call the missing value, if it has no captions.
+        lacks: what to call the missing value, if it has no texts.
+        kind: the kind of task that its texts are for.
     """
 
     image: str | ImageSource | None
-    captions: tuple[str, ...]
+    texts: tuple[Text, ...]
     place: str
     split: str = ""
     lacks: str = "caption"
-
-    @property
-    def kind(self) -> str:
-        return kind_of([Example(_ANY_IMAGE, self.captions)]) if self.captions else ""
+    kind: str = "retrieval"
 
 
 class Format(NamedTuple):

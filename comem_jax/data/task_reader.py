@@ -70,7 +70,8 @@ def read_task(
     source = {"path": str(path), "options": asdict(options), "years": years, "whole": whole}
     source |= {"group": group} if group else {}
     source |= {"beside": list(beside)} if beside else {}
-    return Task(years or group or task_name(path), train, val, test, source, collector.origin())
+    name = years or group or task_name(path)
+    return Task(name, train, val, test, source, collector.origin(), kind=collector.kind)
 
 
 def task_name(path: Path) -> str:
@@ -112,6 +113,7 @@ def _hold_out(folder: Path, collector: Collector, found: _Found) -> None:
         first = other.reading.examples.get(reason)
         reading.drop(reason, count, f"../{folder.name}/{first[0]}" if first else "")
     collector.skipped += other.skipped
+    collector.kind = collector.kind or other.kind
 
 
 def _collected(

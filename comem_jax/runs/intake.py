@@ -9,19 +9,19 @@ from pathlib import Path
 
 from comem_jax import concepts
 from comem_jax.backbones import text_coverage
-from comem_jax.data.streams import benchmarks, sources
-from comem_jax.data.streams.arranging import ArrangedStream
-from comem_jax.data.tables.frames import Table, is_table, rewound
-from comem_jax.data.in_memory import Captioned, as_examples, table_task
+from comem_jax.common.errors import UserError
+from comem_jax.data.examples import Task
+from comem_jax.data.in_memory import Captioned, rows_task, table_task
 from comem_jax.data.reading import LEGACY, ReadOptions
 from comem_jax.data.screening import admitted, screened, unfit_to_learn
 from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.streams import benchmarks, sources
+from comem_jax.data.streams.arranging import ArrangedStream
+from comem_jax.data.tables.frames import Table, is_table, rewound
 from comem_jax.data.task_reader import read_task
 from comem_jax.runs.ordering import ordered
 from comem_jax.runs.run import Run
 from comem_jax.runs.scoreboard import Column
-from comem_jax.data.examples import Example, Task, kind_of
-from comem_jax.common.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +39,9 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
         task = sources.read_one_task(Path(data), run.config.data, reading)
     else:
         task = in_memory(data, options, f"task {len(run.stages) + 1}", whole=False)
-    if held_out and task.train and kind_of(held_out) != task.kind:
+    if held_out and task.train and tests.kind != task.kind:
         raise UserError(
-            f"The data makes a {task.kind} task, and the test rows a {kind_of(held_out)} one. "
+            f"The data makes a {task.kind} task, and the test rows a {tests.kind} one. "
             "Give both in one form."
         )
     if held_out:
@@ -91,7 +91,8 @@ def sets_to_watch(run: Run, extra: Sequence[PathLike]) -> list[Task]:
     return [admitted(task, options.max_skipped_share, sources.HELD_OUT) for task in tasks]
 
 
-def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Sequence[Example]:
+def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Task:
+    """Reads and screens one split of `data`, and returns it as the test split of a task."""
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from: {', '.join(SPLITS)}.")
     options = sources.read_options(run.config.data)
@@ -109,17 +110,17 @@ def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Sequen
             task = _less_trained_images(run, path, task, split)
     else:
         task = in_memory(data, options, "the rows", whole=True)
-    if not (examples := getattr(admitted(task, options.max_skipped_share, [split]), split)):
+    task = admitted(task, options.max_skipped_share, [split])
+    if not (examples := getattr(task, split)):
         raise UserError(f"There are no {split} examples to score. Choose another split, or a file.")
-    return examples
+    return replace(task, train=[], val=[], test=examples, unseen=())
 
 
 def in_memory(data: InMemory, options: ReadOptions, name: str, whole: bool) -> Task:
     """A table or rows as a task. If `whole`, data that holds nothing out is all of each split."""
     if is_table(data := rewound(data)):
         return table_task(data, options, name, whole)
-    rows = as_examples(data)
-    return Task(name, rows, rows if whole else [], rows if whole else [])
+    return rows_task(data, options, name, whole)
 
 
 def _begun(run: Run) -> list[Column]:
@@ -172,7 +173,7 @@ def _trainable(run: Run, task: Task) -> Task:
     backbone = run.backbone
     if reason := unfit_to_learn(task, run.config.evaluate.split):
         raise UserError(reason)
-    captions = sources.some_captions(task.train, 256)
+    captions = sources.some_texts(task.train, 256)
     if warning := text_coverage(backbone.tokenizer, backbone.shape.context, captions).warning:
         logger.warning("%r: %s", task.name, warning)
     return task

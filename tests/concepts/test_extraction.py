@@ -13,7 +13,6 @@ from comem_jax.concepts import ConceptSettings, Extractor, RuleParser
 from comem_jax.concepts.parsers.prompted import LanguageModel, PromptedParser, Question
 from comem_jax.concepts.parsers.vocabulary import Vocabulary
 from comem_jax.concepts.parsers.word_lists import WordListParser
-from comem_jax.data.examples import AnnotatedCaption
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.features.cache import ArrayCache
 
@@ -36,8 +35,8 @@ def extractor(tmp_path, vocabulary="", **changes):
     return Extractor(settings, ArrayCache(tmp_path / "cache", 10**8), min_images=2)
 
 
-def said(parser, *captions):
-    parses = parser.parse(captions)
+def said(parser, *captions, **given):
+    parses = parser.parse(captions, **given)
     return {(h.name, relation, t.name) for parse in parses for h, relation, t in parse.triplets}
 
 
@@ -120,19 +119,20 @@ def test_a_vocabulary_may_grow_or_go_and_relations_keep_their_places(tmp_path):
 
 def test_supplied_triplets_replace_the_parser_for_their_caption_only(tmp_path, caplog):
     triplets = (("Rot", "color", "Auto"), ("Mann", "rides", "Pferd"), ("Auto", "tows", "Boot"))
-    captions = [AnnotatedCaption("a blue cat", triplets), "a green dog"]
-    assert said(extractor(tmp_path), *captions) == {
+    captions, supplied = ["a blue cat", "a green dog"], [triplets, None]
+    assert said(extractor(tmp_path), *captions, supplied=supplied) == {
         ("rot", "colour", "auto"),
         ("mann", "riding", "pferd"),
         ("green", "colour", "dog"),
     }
-    loose = AnnotatedCaption("", (("the cars", "colour", "red"), ("men", "is riding", "a horse")))
-    assert said(extractor(tmp_path), loose) == {
+    loose = (("the cars", "colour", "red"), ("men", "is riding", "a horse"))
+    assert said(extractor(tmp_path), "", supplied=[loose]) == {
         ("red", "colour", "car"),
         ("man", "riding", "horse"),
     }
     assert "no relation for 'tows'" in caplog.text
-    assert ("auto", "tows", "boot") in said(extractor(tmp_path, dynamic_schema=True), *captions * 2)
+    dynamic = extractor(tmp_path, dynamic_schema=True)
+    assert ("auto", "tows", "boot") in said(dynamic, *captions * 2, supplied=supplied * 2)
 
 
 def test_a_dynamic_schema_takes_in_frequent_relations_while_it_has_room(tmp_path):
@@ -202,9 +202,7 @@ def test_a_model_gives_its_likeliest_choice_and_is_asked_once(tmp_path, tiny, ki
 
 @pytest.mark.slow
 def test_a_small_real_model_finds_most_of_the_scenes_triplets(tmp_path):
-    captions = [
-        example.captions[0] for example in scene_task("studio", train=20, val=0, test=0).train
-    ]
+    captions = [example.texts[0] for example in scene_task("studio", train=20, val=0, test=0).train]
     prompted = extractor(tmp_path, parser="prompted", model="google/flan-t5-small").parse(captions)
     truth = RuleParser().parse(captions)  # which is exact on these, as test_parser.py shows
     right = [

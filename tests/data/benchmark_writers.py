@@ -30,7 +30,11 @@ def notes_of(tasks):
 
 
 def texts(examples):
-    return [text for example in examples for text in example.captions]
+    return [text for example in examples for text in example.texts]
+
+
+def pairs(examples):
+    return [pair for example in examples for pair in example.pairs]
 
 
 def construct_vl(root, files, below="data"):

@@ -14,13 +14,10 @@ from comem_jax.data.scenes.statements import FAMILIES, matching_task
 from comem_jax.data.streams import sources
 from comem_jax.data.streams.arranging import ArrangedStream
 from comem_jax.runs.ordering import ordered
+from tests.data.benchmark_writers import pairs, texts
 from tests.support import quick_config
 
 SIZES = {"train": 90, "val": 30, "test": 60}
-
-
-def texts(examples):
-    return [text for example in examples for text in example.captions]
 
 
 def is_true(statement, scene):
@@ -37,21 +34,21 @@ def is_true(statement, scene):
 def test_every_statement_is_rightly_labelled_and_as_often_true_as_false(family):
     task = matching_task(family, **SIZES)
     for split in (task.train, task.val, task.test, task.unseen):
-        true, false = (Counter(t for t in texts(split) if t.true == v) for v in (True, False))
+        true, false = (Counter(s for s, t in pairs(split) if t.true == v) for v in (True, False))
         assert true and true == false
-        for image, statements in split:
-            assert all(s.true == is_true(s, image.scene) for s in statements)
-            assert all(s.foil in statements for s in statements if s.true)
+        for example in split:
+            assert all(t.true == is_true(s, example.image.scene) for s, t in example.pairs)
+            assert all(truth.foil in example.texts for truth in example.targets if truth.true)
 
 
 def test_unseen_pairs_are_neither_shown_nor_named_in_any_training_split():
     tasks = [matching_task(family, **SIZES) for family in FAMILIES]
 
-    def pairs(split):
+    def shown(split):
         views = (view for t in tasks for e in getattr(t, split) for view in e.image.scene.views)
         return {(view.subject.colour, view.subject.shape) for view in views}
 
-    seen, unseen = pairs("train"), pairs("unseen")
+    seen, unseen = shown("train"), shown("unseen")
     assert len(unseen) == 10 and not seen & unseen
     assert {word for pair in unseen for word in pair} <= {word for pair in seen for word in pair}
     said = {text for task in tasks for text in texts(task.train)}
@@ -63,14 +60,14 @@ def test_knowing_a_questions_words_is_no_better_than_knowing_its_skill():
 
     def accuracy(key):
         votes = defaultdict(Counter)
-        for question in texts(task.train):
-            votes[key(question)][question.answers] += 1
-        guesses = [votes[key(q)].most_common(1)[0][0] == q.answers for q in texts(task.test)]
+        for question, answers in pairs(task.train):
+            votes[key(question, answers)][answers.given] += 1
+        guesses = [votes[key(q, a)].most_common(1)[0][0] == a.given for q, a in pairs(task.test)]
         return sum(guesses) / len(guesses)
 
     chance = (1 / 5 + 1 / 4 + 1 / 2 + 1 / 2 + 1 / 6 + 1 / 5) / 6
-    assert accuracy(str) == pytest.approx(chance, abs=0.02)
-    assert accuracy(lambda question: question.question_type) == pytest.approx(chance, abs=0.02)
+    assert accuracy(lambda question, _: question) == pytest.approx(chance, abs=0.02)
+    assert accuracy(lambda _, answers: answers.question_type) == pytest.approx(chance, abs=0.02)
 
 
 @pytest.mark.parametrize(

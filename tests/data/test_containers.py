@@ -58,7 +58,7 @@ def test_a_name_that_comes_again_is_another_sample(tmp_path):
     put_tar(
         tmp_path / "0.tar", [m for k, i, t in members for m in ((f"{k}.jpg", i), (f"{k}.txt", t))]
     )
-    assert [example.captions for example in read(tmp_path).test] == [("0",), ("1",), ("2",)]
+    assert [example.texts for example in read(tmp_path).test] == [("0",), ("1",), ("2",)]
 
 
 def test_several_texts_in_a_sample_need_a_choice(tmp_path):
@@ -179,8 +179,8 @@ def test_a_second_text_and_paragraphs_are_noted_and_can_be_read(tmp_path):
     put(tmp_path / "0.txt", "Subject:\nA cup.\n\nLight:\n")
     put(tmp_path / "0.caption", "a cup")
     task = read(tmp_path)
-    assert task.test[0].captions == ("Subject:", "A cup.", "Light:")
+    assert task.test[0].texts == ("Subject:", "A cup.", "Light:")
     for said in ("data.caption_column=caption", "data.whole_texts=true", "1 (0.caption)"):
         assert said in " ".join(task.origin.notes)
-    assert read(tmp_path, whole_texts=True).test[0].captions == ("Subject: A cup. Light:",)
-    assert read(tmp_path, caption_column="caption").test[0].captions == ("a cup",)
+    assert read(tmp_path, whole_texts=True).test[0].texts == ("Subject: A cup. Light:",)
+    assert read(tmp_path, caption_column="caption").test[0].texts == ("a cup",)

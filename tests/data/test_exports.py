@@ -30,10 +30,10 @@ def read(folder, content, name="t.json", **options):
 
 
 def found(examples):
-    def shown(text):
-        return (text, *text.answers) if hasattr(text, "answers") else text
+    def shown(text, answers):
+        return (text, *answers.given) if hasattr(answers, "given") else text
 
-    return {Path(e.image).name: [shown(text) for text in e.captions] for e in examples}
+    return {Path(e.image).name: [shown(*pair) for pair in e.pairs] for e in examples}
 
 
 def wrapped(value, steps):

@@ -59,7 +59,7 @@ def fitted(data, lacks):
 
 
 def content(examples):
-    return {image.read_bytes(): list(captions) for image, captions in examples}
+    return {image.read_bytes(): list(captions) for image, captions, *_ in examples}
 
 
 def test_every_format_has_a_writer():
@@ -101,7 +101,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, w
     except UserError as error:
         assert str(folder) in str(error)
     else:
-        assert all(captions and image.read_bytes() for image, captions in task.train)
+        assert all(captions and image.read_bytes() for image, captions, *_ in task.train)
 
 
 GOOD = b'{"image": "0.jpg", "captions": ["a cat"]}\n'
@@ -153,14 +153,14 @@ def test_brackets_in_a_caption_are_not_nesting_and_either_suffix_takes_either_js
             "\n".join(map(json.dumps, rows)),
         ):
             task = read_task(put(tmp_path / name, text), whole=True)
-            assert [example.captions for example in task.test] == [(rows[0]["caption"],)] * 2
+            assert [example.texts for example in task.test] == [(rows[0]["caption"],)] * 2
 
 
 def test_latin_1_and_a_bare_ampersand_in_iapr(tmp_path):
     put_images(tmp_path / "images/02", [5])
     text = "<DOC><DESCRIPTION> ink&notes in Tucumán;  a\nhill; </DESCRIPTION></DOC>"
     put(tmp_path / "annotations_complete_eng/02/5.eng", text.encode("latin-1"))
-    assert read_task(tmp_path).train[0].captions == ("ink&notes in Tucumán; a hill",)
+    assert read_task(tmp_path).train[0].texts == ("ink&notes in Tucumán; a hill",)
 
 
 def test_rsicd_lists_a_training_image_once_for_five_captions(tmp_path):
@@ -168,7 +168,7 @@ def test_rsicd_lists_a_training_image_once_for_five_captions(tmp_path):
     put(tmp_path / "train_filename.txt", "0.jpg\n1.jpg\n")
     put(tmp_path / "train_caps.txt", "\n".join("abcdefghij"))
     task = read_task(tmp_path, whole=True)
-    assert [example.captions for example in task.train] == [tuple("abcde"), tuple("fghij")]
+    assert [example.texts for example in task.train] == [tuple("abcde"), tuple("fghij")]
     put(tmp_path / "train_caps.txt", "\n".join("abcd"))
     with pytest.raises(UserError, match="has 4 lines for the 2 names"):
         read_task(tmp_path)

@@ -53,7 +53,7 @@ def opened(number):
 
 
 def contents(examples):
-    return [(decode_image(e.image).getpixel((0, 0)), *e.captions) for e in examples]
+    return [(decode_image(e.image).getpixel((0, 0)), *e.texts) for e in examples]
 
 
 def expected(number, *captions):
@@ -105,14 +105,14 @@ def test_the_settings_for_files_apply(tmp_path):
         images=str(tmp_path), image_column="id", caption_column="says", label_column="ok"
     )
     [example] = table_task([{"id": np.int64(7), "says": "A", "ok": np.False_}], options).train
-    assert example.image.read_bytes() == picture(7) and example.captions[0].true is False
+    assert example.image.read_bytes() == picture(7) and example.targets[0].true is False
 
 
 def test_a_datasets_classes_are_read_by_name():
     dataset = Dataset([{"image": "x.jpg", "question": "Which?", "answer": n} for n in (1, -1)])
     dataset.features = {"answer": SimpleNamespace(names=["red", "blue"], int2str=None)}
     task = table_task(dataset)
-    assert [question.answers for question in task.train[0].captions] == [("blue",)]
+    assert [answers.given for answers in task.train[0].targets] == [("blue",)]
     assert len(task.origin.skipped) == 1
 
 

@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comem_jax import UserError
+from comem_jax.data.examples import Answers, Truth
+from comem_jax.data.in_memory import rows_task, table_task
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.streams.sources import Stream
+from comem_jax.data.streams.sources import Stream, fingerprint
 from comem_jax.data.task_reader import read_task
-from tests.data.benchmark_writers import notes_of, tasks_at, texts
+from tests.data.benchmark_writers import notes_of, pairs, tasks_at
 from tests.data.writers import put, put_images, table
 from tests.support import quick_config
 
@@ -43,8 +45,8 @@ WORDS = st.text("aZé 1,'\"", min_size=1, max_size=6).map(str.strip).filter(bool
 )
 def test_labelled_statements_however_they_are_saved(folder, suffix, rows, spelling):
     records = [{"image": "0.jpg", "Statement": s, "label": spelling[true]} for s, true in rows]
-    found = texts(read(saved(folder, records, suffix)).train)
-    assert [(text, text.true) for text in found] == [(s.lower(), true) for s, true in rows]
+    found = pairs(read(saved(folder, records, suffix)).train)
+    assert found == [(s.lower(), Truth(true)) for s, true in rows]
 
 
 @settings(max_examples=80)
@@ -61,21 +63,17 @@ def test_questions_however_they_are_saved(folder, suffix, text, answers, form):
         "columns": {f"answer_{n}": answer for n, answer in enumerate(answers)},
     }[form]
     record = {"image": "0.jpg", "question": text, **given_as, "type": "why", "answer_type": "other"}
-    [question] = texts(read(saved(folder, [record], suffix)).train)
-    assert question == text and vars(question) == {
-        "answers": tuple(map(str, answers)),
-        "question_type": "why",
-        "answer_type": "other",
-        "scoring": "vqa" if len(answers) == 10 else "normalised",
-    }
+    scoring = "vqa" if len(answers) == 10 else "normalised"
+    target = Answers(tuple(map(str, answers)), "why", "other", scoring)
+    assert pairs(read(saved(folder, [record], suffix)).train) == [(text, target)]
 
 
 def test_pairs_are_lower_cased_and_those_that_say_nothing_are_counted(folder):
     rows = "image,positive,negative\n0.jpg,Cup ON mat,cup under mat\n1.jpg,A,a\n2.jpg,a,"
     task = read(path := put(folder / "t.csv", rows))
-    assert [(text, text.true, text.foil) for text in texts(task.train)] == [
-        ("cup on mat", True, "cup under mat"),
-        ("cup under mat", False, ""),
+    assert pairs(task.train) == [
+        ("cup on mat", Truth(True, "cup under mat")),
+        ("cup under mat", Truth(False)),
     ]
     assert "Pairs dropped because their two texts are the same: 1." in task.origin.notes
     assert task.origin.skipped == (f"{path}, line 4: no positive or negative",)
@@ -106,8 +104,8 @@ def test_data_kind_settles_a_tie_and_changes_nothing_else(folder, suffix, record
 def test_other_columns_can_be_named(folder):
     path = put(folder / "t.csv", "image,words,ok\n0.jpg,A cat,no")
     named = {"caption_column": "words", "label_column": "ok"}
-    assert texts(read(path, **named).train)[0].true is False
-    assert texts(read(path, **named, kind="vqa").train)[0].answers == ("no",)
+    assert read(path, **named).train[0].targets[0].true is False
+    assert read(path, **named, kind="vqa").train[0].targets[0].given == ("no",)
     with pytest.raises(UserError, match=r"no column 'okay'.*data\.label_column"):
         read(path, caption_column="words", label_column="okay")
 
@@ -185,3 +183,49 @@ def test_a_pickle_is_refused_with_the_way_round(tmp_path, suffix):
     for given_path, named in ((path, ""), (path, "json"), (tmp_path, "")):
         with pytest.raises(UserError, match=r"never opened.*save it as JSON Lines"):
             read(given_path, format=named)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize(("column", "named"), [("rating", ""), ("label", ""), ("stars", "stars")])
+def test_a_kind_that_the_readers_do_not_know_keeps_its_targets(folder, suffix, column, named):
+    records = [{"image": "0.jpg", "text": "A", column: value} for value in (0.0, None, 4.5)]
+    options = {"kind": "rating", "label_column": named}
+    task = read(saved(folder, records, suffix), **options)
+    assert task.kind == "rating" and len(task.origin.skipped) == 1
+    assert task.train[0].targets == (("0.0", "4.5") if suffix == "csv" else (0.0, 4.5))
+    other = read(saved(folder, [records[0], records[0]], suffix), **options)
+    assert fingerprint(other.train) != fingerprint(task.train)
+
+
+def test_an_unknown_kind_is_read_from_folders_tables_and_rows(tmp_path):
+    put_images(tmp_path, [0])
+    options, image = ReadOptions(kind="rating"), str(tmp_path / "0.jpg")
+    saved(tmp_path, records := [{"image": image, "text": "A", "rating": False}], "json")
+    rows = rows_task([(image, "A", False)], options, "rows", whole=True)
+    for task in (read(tmp_path, kind="rating"), table_task(records, options), rows):
+        assert (task.kind, pairs(task.train)) == ("rating", [("A", False)])
+    with pytest.raises(UserError, match=r"Row 0 needs .* as its rating target"):
+        rows_task([(image, "A")], options, "rows", whole=True)
+    with pytest.raises(UserError, match="row 0: a target must be text, a number"):
+        table_task([{"image": image, "text": "A", "rating": [1]}], options)
+    with pytest.raises(UserError, match=r"no target column.*data\.label_column"):
+        table_task([{"image": image, "text": "A"}], options)
+
+
+@pytest.mark.parametrize(
+    ("records", "stored"),
+    [
+        ([{"caption": "a cat"}, {"caption": "猫"}], "346a37cbcadf3dd0d16bdcb5"),
+        (
+            [{"caption": "a"}, {"caption": "b", "triplets": [["x", "on", "y"]]}],
+            "d605a4877c257f7e27a01ebf",
+        ),
+        ([{"pos": "a", "neg": "b"}], "6ed6b33cd3f049a6c637ab91"),
+        ([{"statement": "A", "label": 0}], "cef47b26b89eb859ab42c4de"),
+        ([{"question": "q?", "answers": ["a", "b"], "type": "why"}], "cef0ffd42d7adf3bc4cc8f14"),
+    ],
+)
+def test_fingerprints_are_those_that_stored_runs_hold(tmp_path, records, stored):
+    put(tmp_path / "0.jpg", b"an image")
+    path = saved(tmp_path, [{"image": "0.jpg", **record} for record in records], "json")
+    assert fingerprint(read(path).train) == stored

@@ -26,7 +26,7 @@ def stream_of(root, tasks=""):
 
 
 def captions(examples):
-    return {caption for example in examples for caption in example.captions}
+    return {caption for example in examples for caption in example.texts}
 
 
 @pytest.mark.parametrize("writer", WRITERS)

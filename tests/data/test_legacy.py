@@ -54,7 +54,7 @@ def test_a_finished_task_is_scored_on_what_was_held_out(task):
     folder, held_out = task
     stream = Stream(quick_config(folder.parent).data, {"task": stored(folder)})
     assert captions(reopen(stored(folder)).test) == held_out
-    assert captions(intake.examples_to_score(run_of(folder), folder, "test")) == held_out
+    assert captions(intake.examples_to_score(run_of(folder), folder, "test").test) == held_out
     assert captions(stream.to_score("task").test) == held_out
     assert captions(reopen(stream.to_score("task").source).test) == held_out
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comem_jax import UserError
-from comem_jax.data.examples import Example, Question, Task
+from comem_jax.data.examples import Answers, Example, Task, Truth
 from comem_jax.data.formats.datasets import vqa as vqa_format
 from comem_jax.data.formats.datasets.vl_checklist import TASK_FILES
 from comem_jax.data.protocols.skills import one_of_ten
@@ -22,7 +22,7 @@ from comem_jax.data.splits.making import SPLITS, split_by_hash
 from comem_jax.data.streams import sources
 from comem_jax.data.task_reader import read_task
 from tests.data import benchmark_writers as write
-from tests.data.benchmark_writers import notes_of, stream_at, tasks_at, texts
+from tests.data.benchmark_writers import notes_of, pairs, stream_at, tasks_at, texts
 from tests.data.writers import put, put_images
 from tests.support import python
 
@@ -63,10 +63,10 @@ def test_construct_vl_is_seven_tasks_of_clean_pairs(checklist):
         *("spatial_relation", "size", "material", "action_relation"),
         *("color", "state", "action_attribute"),
     ]
-    every = [text for split in SPLITS for text in texts(getattr(tasks["spatial_relation"], split))]
-    assert [(text, text.true, text.foil) for text in every] == 61 * [
-        ("cup on the table", True, "cup under the table"),
-        ("cup under the table", False, ""),
+    every = [pair for split in SPLITS for pair in pairs(getattr(tasks["spatial_relation"], split))]
+    assert every == 61 * [
+        ("cup on the table", Truth(True, "cup under the table")),
+        ("cup under the table", Truth(False)),
     ]
     assert "vaw/color.json is missing" in notes_of(tasks) and "the same: 1." in notes_of(tasks)
     assert_no_image_is_in_two_splits(tasks)
@@ -165,13 +165,8 @@ def test_four_skills_need_no_category_and_drop_nothing(plain):
     tasks = tasks_at(plain, **FOUR, **BY_SKILL)
     assert list(tasks) == ["recognition", "judge", "count", "color"]
     assert {sum(len(getattr(t, s)) for s in SPLITS) for t in tasks.values()} == {300}
-    [question] = tasks["recognition"].train[0].captions
-    assert question == "What is the dog holding?" and vars(question) == {
-        "answers": ("Frisbee",) * 10,
-        "question_type": "what is the",
-        "answer_type": "other",
-        "scoring": "vqa",
-    }
+    answers = Answers(("Frisbee",) * 10, "what is the", "other", "vqa")
+    assert list(tasks["recognition"].train[0].pairs) == [("What is the dog holding?", answers)]
     assert names(read_task(plain).test) == names(tasks["count"].test)
 
 
@@ -196,8 +191,8 @@ def test_val2014_is_halved_and_categories_come_from_what_there_is(tmp_path, tdiu
     assert "the first of COCO's" in notes_of(tasks)
     count = tasks["count-G5"]
     assert len(count.train) == 10 and len(count.val) + len(count.test) == 30
-    [question] = count.test[0].captions
-    assert (question.answer_type, question.scoring) == ("number", "tdiuc" if tdiuc else "vqa")
+    [answers] = count.test[0].targets
+    assert (answers.answer_type, answers.scoring) == ("number", "tdiuc" if tdiuc else "vqa")
     assert_no_image_is_in_two_splits(tasks)
 
     objects = [
@@ -220,7 +215,7 @@ def test_partitions_win_only_where_they_have_a_training_split(tmp_path):
     tasks = tasks_at(tmp_path, **BY_SKILL)
     assert list(tasks) == ["recognition", "judge", "color", "causal"]
     assert [len(getattr(tasks["causal"], split)) for split in SPLITS] == [9, 3, 60]
-    assert tasks["causal"].train[0].captions[0].scoring == "vqacl"
+    assert tasks["causal"].train[0].targets[0].scoring == "vqacl"
     assert not stream_at(tmp_path, **BY_SKILL, **FOUR).to_learn("count").origin.skipped
 
 
@@ -239,7 +234,7 @@ def test_partitions_win_only_where_they_have_a_training_split(tmp_path):
     ],
 )
 def test_a_question_type_has_its_skill(kind, skill):
-    assert one_of_ten(Question("Why not?", ("x",), kind)) == skill
+    assert one_of_ten("Why not?", Answers(("x",), kind)) == skill
 
 
 @settings(max_examples=100)
@@ -288,7 +283,7 @@ def test_clove_is_read_in_any_shape_and_order(tmp_path, shape):
     assert "The training texts lose 12.5%" in notes_of(tasks)
     assert [len(task.train) for task in tasks_at(tmp_path, keep_splits=True).values()] == [4, 4]
     assert all(task.val is task.test for task in tasks.values())
-    assert tasks["outdoors"].test[0].captions[0].answers == ("A cup",) * 10
+    assert tasks["outdoors"].test[0].targets[0].given == ("A cup",) * 10
 
 
 def test_clove_finds_images_by_their_source_and_the_stream_that_is_there(tmp_path):
@@ -416,17 +411,18 @@ def test_any_value_in_any_field_is_read_or_refused_and_never_crashes(samples, da
 def test_a_fingerprint_covers_labels_foils_and_answers(checklist, plain):
     for task, changes in (
         (tasks_at(checklist)["size"], {"true": False, "foil": "x"}),
-        (read_task(plain), {"answers": ("x",), "scoring": "tdiuc"}),
+        (read_task(plain), {"given": ("x",), "scoring": "tdiuc"}),
     ):
         seen = {sources.fingerprint(task.test)}
         for name, value in changes.items():
-            setattr(task.test[0].captions[0], name, value)
+            first, *rest = task.test[0].targets
+            task.test[0] = task.test[0]._replace(targets=(first._replace(**{name: value}), *rest))
             seen.add(sources.fingerprint(task.test))
         assert len(seen) == 3
 
 
 def test_unseen_images_outside_the_test_split_are_screened_too(plain, tmp_path):
     task = read_task(plain)
-    lost = Example(tmp_path / "gone.jpg", task.train[0].captions)
+    lost = Example(tmp_path / "gone.jpg", task.train[0].texts)
     task = sources.screened(replace(task, unseen=[lost, task.train[0]]), sources.HELD_OUT)
     assert task.unseen == task.train[:1] and "gone.jpg: missing" in task.origin.skipped[0]

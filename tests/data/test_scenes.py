@@ -61,18 +61,18 @@ def test_an_image_is_a_png_that_names_its_scene(domain):
     example = task_of(domain).train[0]
     image = Image.open(io.BytesIO(example.image.read_bytes()))
     assert (image.format, image.mode, image.size) == ("PNG", "RGB", (224, 224))
-    assert str(example.image) == f"{domain} scene of {example.captions[0]}"
-    assert example.image.scene.captions == example.captions
+    assert str(example.image) == f"{domain} scene of {example.texts[0]}"
+    assert example.image.scene.captions == example.texts
     assert pickle.loads(pickle.dumps(example)) == example
 
 
 @every_domain
 def test_both_captions_say_the_same_from_opposite_sides(domain):
     for example in task_of(domain).test:
-        forward, backward = example.captions
+        forward, backward = example.texts
         assert forward != backward
         assert meaning(forward) == meaning(backward)
-        assert all(len(text.split()) <= 20 and domain not in text for text in example.captions)
+        assert all(len(text.split()) <= 20 and domain not in text for text in example.texts)
 
 
 @every_domain
@@ -80,12 +80,12 @@ def test_no_two_scenes_of_a_task_mean_the_same(domain):
     task = task_of(domain)
     assert (task.name, len(task.train), len(task.val), len(task.test)) == (domain, 1500, 500, 500)
     examples = [*task.train, *task.val, *task.test]
-    assert len({meaning(example.captions[0]) for example in examples}) == len(examples)
+    assert len({meaning(example.texts[0]) for example in examples}) == len(examples)
 
 
 @every_domain
 def test_a_short_training_split_uses_the_whole_vocabulary(domain):
-    text = " ".join(example.captions[0] for example in task_of(domain).train[:60])
+    text = " ".join(example.texts[0] for example in task_of(domain).train[:60])
     _, shapes, colours = DOMAINS[domain]
     for phrase in (*shapes, *colours, *painting.MATERIALS, *painting.RADII, *DIRECTIONS):
         assert f" {phrase} " in text
@@ -102,7 +102,7 @@ def test_another_process_with_another_hash_seed_gives_the_same_bytes():
         "from comem_jax.data.scenes.captioned import DOMAINS, scene_task\n"
         "for domain in DOMAINS:\n"
         "    (example,) = scene_task(domain, train=1, val=0, test=0).train\n"
-        "    sys.stdout.buffer.write(example.captions[0].encode() + example.image.read_bytes())\n"
+        "    sys.stdout.buffer.write(example.texts[0].encode() + example.image.read_bytes())\n"
     )
     hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     output = subprocess.check_output(
@@ -111,16 +111,16 @@ def test_another_process_with_another_hash_seed_gives_the_same_bytes():
         env=os.environ | {"PYTHONHASHSEED": hash_seed},
     )
     examples = [task_of(domain).train[0] for domain in DOMAINS]
-    assert output == b"".join(e.captions[0].encode() + e.image.read_bytes() for e in examples)
+    assert output == b"".join(e.texts[0].encode() + e.image.read_bytes() for e in examples)
 
 
 @every_domain
 def test_colours_sizes_and_relations_are_true_of_the_pixels(domain):
     # Black cannot be located by colour alone, since patterns on pale objects are dark too.
-    examples = [e for e in task_of(domain).test if "black" not in e.captions[0]]
+    examples = [e for e in task_of(domain).test if "black" not in e.texts[0]]
     for example in examples[:16]:
         pixels = pixels_of(example)
-        first, relation, second = CAPTION.fullmatch(example.captions[0]).groups()
+        first, relation, second = CAPTION.fullmatch(example.texts[0]).groups()
         centroids = []
         for size, colour, _, _ in (first.split(), second.split()):
             points = np.argwhere(coloured(pixels, colour))[:, ::-1]

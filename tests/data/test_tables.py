@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 
 def read(folder, text, name="t.csv", **options):
     task = read_task(put(folder / name, text), ReadOptions(**options), whole=True)
-    return {int(image.name[4:-4]): captions for image, captions in task.train}
+    return {int(image.name[4:-4]): captions for image, captions, *_ in task.train}
 
 
 @settings(max_examples=300)
@@ -107,7 +107,7 @@ def test_columns_and_the_encoding_can_be_named(folder):
 
 def test_a_remark_in_a_column_without_a_name_is_not_read_and_that_is_said(folder):
     task = read_task(put(folder / "t.csv", "image,caption,\nimg/0.jpg,a mug,checked"), whole=True)
-    assert task.train[0].captions == ("a mug",)
+    assert task.train[0].texts == ("a mug",)
     assert "without a name are not read, first in t.csv, line 2." in task.origin.notes[0]
 
 

@@ -23,7 +23,7 @@ HEADER = ("image", "caption")
 
 
 def captions(path, **options):
-    return [list(e.captions) for e in read_task(path, ReadOptions(**options), whole=True).train]
+    return [list(e.texts) for e in read_task(path, ReadOptions(**options), whole=True).train]
 
 
 @settings(max_examples=200)
@@ -63,7 +63,7 @@ def test_another_code_page_gets_one_warning_that_shows_a_caption(folder):
     [warning] = (note for note in read_task(path).origin.notes if "data.encoding" in note)
     assert "t.csv" in warning and "'èervené boty'" in warning
     named = read_task(path, ReadOptions(encoding="cp1250"), whole=True)
-    assert named.train[0].captions == ("červené boty",)
+    assert named.train[0].texts == ("červené boty",)
     assert "data.encoding" not in " ".join(named.origin.notes)
 
 
@@ -101,7 +101,7 @@ def test_a_sheet_is_read_as_people_fill_it_in(folder):
     ]
     path = put_workbook(folder / "t.xlsx", Notes=[("Ask first",)], Photos=[*rows, (None, "2.jpg")])
     task = read_task(path, whole=True)
-    assert [example.captions for example in task.train] == [('a "cup",\nwide',), ("7",)]
+    assert [example.texts for example in task.train] == [('a "cup",\nwide',), ("7",)]
     assert task.origin.skipped == (f"{path}, sheet 'Photos', row 7: no caption",)
     assert re.search("not read: Notes.*without a name.*row 4", " ".join(task.origin.notes))
 
@@ -144,7 +144,7 @@ def test_what_the_data_was_made_from_does_not_take_its_place(tmp_path, files):
         put(tmp_path / name, text)
     put_second_choices(tmp_path)
     [task] = tasks_at(tmp_path).values()
-    assert [example.captions for example in task.train] == [("a",)]
+    assert [example.texts for example in task.train] == [("a",)]
     assert all(name in " ".join(task.origin.notes) for name in ("products.xlsx", "urls.csv"))
 
 
@@ -163,7 +163,7 @@ def test_packed_tables_are_splits_and_tasks_by_their_names(tmp_path):
     put(one / "val.csv.gz", gzip.compress(b"image,caption\n1.jpg,b"))
     put_workbook(one / "test.xlsx", a=[HEADER, ("2.jpg", "c")])
     task = read_task(one)
-    assert [e.captions[0] for e in (*task.train, *task.val, *task.test)] == ["a", "b", "c"]
+    assert [e.texts[0] for e in (*task.train, *task.val, *task.test)] == ["a", "b", "c"]
     put_images(stream, [0])
     put(stream / "maps.csv.gz", gzip.compress(b"image,caption\n0.jpg,a"))
     put_workbook(stream / "shoes.xlsx", a=[HEADER, ("0.jpg", "b")])

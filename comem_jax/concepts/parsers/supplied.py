@@ -8,7 +8,7 @@ from comem_jax.concepts.parsers import lexicon
 from comem_jax.concepts.parsers.rules import Parser
 from comem_jax.concepts.parsers.vocabulary import Vocabulary, plain
 from comem_jax.concepts.parsers.words import ing_form, singular
-from comem_jax.data.examples import AnnotatedCaption
+from comem_jax.data.examples import Triplets
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,12 @@ class SuppliedTriplets:
         self._kinds = {relation.name: relation.head_kind for relation in vocabulary.relations}
         self._attributes = vocabulary.attributes or lexicon.ADJECTIVES
 
-    def parse(self, captions: Sequence[str]) -> list[Parse]:
-        parsed = iter(self.others.parse([c for c in captions if type(c) is not AnnotatedCaption]))
-        unknown: set[str] = set()
-        parses = [
-            self._read(caption, unknown) if isinstance(caption, AnnotatedCaption) else next(parsed)
-            for caption in captions
-        ]
+    def parse(self, texts: Sequence[str], supplied: Sequence[Triplets | None] = ()) -> list[Parse]:
+        """Reads each text's `supplied` triplets, and parses the texts that have none."""
+        supplied = supplied or [None] * len(texts)
+        others = [text for text, given in zip(texts, supplied, strict=True) if not given]
+        parsed, unknown = iter(self.others.parse(others)), set[str]()
+        parses = [self._read(given, unknown) if given else next(parsed) for given in supplied]
         if unknown:
             logger.warning(
                 "The schema has no relation for %s, so those triplets give concepts but no edge. "
@@ -36,9 +35,9 @@ class SuppliedTriplets:
             )
         return parses
 
-    def _read(self, caption: AnnotatedCaption, unknown: set[str]) -> Parse:
+    def _read(self, given: Triplets, unknown: set[str]) -> Parse:
         concepts, triplets = [], []
-        for first, words, last in (map(plain, triplet) for triplet in caption.triplets):
+        for first, words, last in (map(plain, triplet) for triplet in given):
             relation = self._relation(words)
             kind = self._kinds.get(relation, "entity")
             if kind == "attribute" and last in self._attributes and first not in self._attributes:

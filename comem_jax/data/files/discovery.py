@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from comem_jax.common.errors import UserError
-from comem_jax.common.records import KIND_NAMES
 from comem_jax.data.files.folders import has_images, other_files, subfolders
 from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
 from comem_jax.data.formats.sidecar import texts_of
@@ -135,7 +134,8 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
         kinds = {s: k for s, k in kinds.items() if s in sure or _use_of(s, folder) not in given}
     else:
         kinds = {}
-    wanted = ("retrieval",) if not options.kind and "retrieval" in kinds.values() else KIND_NAMES
+    has_captions = not options.kind and "retrieval" in kinds.values()
+    wanted = {"retrieval"} if has_captions else set(kinds.values()) - {""}
     usable = [s for s in kinds if kinds[s] in wanted or s.path in plainly]
     if usable:
         return usable
@@ -191,7 +191,7 @@ def _glanced(source: Source, options: ReadOptions) -> tuple[Source, str]:
     reading = Reading(options)
     try:
         rows = islice(FORMATS[source.format].read(source.path, reading), _GLANCE)
-        kind = next((row.kind for row in rows if row.captions), "retrieval")
+        kind = next((row.kind for row in rows if row.texts), "retrieval")
     except UserError as error:  # any other fault is for the real reading to report
         kind = "" if isinstance(error, NotCaptions) else "retrieval"
     return source._replace(second_choice=_is_packed(source) or INFERRED in reading.shared), kind

@@ -155,6 +155,7 @@ def _records(
     width = max(number for number, name in enumerate(names, start=1) if name)
     lists = {name for way in ways for name in (way.image, *way.texts)} or set(names[:width])
     lists |= {way.optional["triplets"] for way in ways if "triplets" in way.optional}
+    lists -= {name for way in ways for name in way.roles.get("target", ())}
     answers = ways[0].roles.get("answer", ()) if ways else ()
     said: set[str] = set()
     for place, cells, line in rows:

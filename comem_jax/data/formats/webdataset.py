@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from comem_jax.data.examples import Text
 from comem_jax.data.files.text_files import MAX_LINE, parse_json
 from comem_jax.data.formats.tar_files import TEXTS, Member, members
 from comem_jax.data.images import SUFFIXES
@@ -116,7 +117,7 @@ def _image(fields: _Fields, options: ReadOptions) -> Member | None:
 
 def _captions(
     fields: _Fields, by_line: bool, options: ReadOptions
-) -> tuple[Member | None, tuple[str, ...]]:
+) -> tuple[Member | None, tuple[Text, ...]]:
     """From the field that is named; or `.txt`; or `.json`; or the only other text."""
 
     def plain(kind: str) -> tuple[Member, tuple[str, ...]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from comem_jax.data.collecting import KEEP_SPLITS, Collector
-from comem_jax.data.examples import Example, ImageSource, Origin, Task
+from comem_jax.data.examples import Annotated, Example, ImageSource, Origin, Task, example_of
 from comem_jax.data.files.discovery import Layout, Source, home_of
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.reading import Reading
@@ -52,6 +52,7 @@ class Protocol(NamedTuple):
 def split_alike(
     download: Download,
     files: Mapping[str, list[Source]],
+    kind: str,
     *,
     halve_val: bool = False,
     listed: Callable[[str], str] | None = None,
@@ -92,10 +93,10 @@ def split_alike(
         return download.options.keep_splits or owner[example.image.name] == split
 
     strays = [e for (_, split), some in placed.items() for e in some if not stays(e, split)]
-    if count := sum(len(example.captions) for example in strays):
+    if count := sum(len(example.texts) for example in strays):
         training = [e for name in parts for e in placed[name, "train"]]
-        lost = sum(len(e.captions) for e in training if not stays(e, "train"))
-        share = lost / max(sum(len(e.captions) for e in training), 1)
+        lost = sum(len(e.texts) for e in training if not stays(e, "train"))
+        share = lost / max(sum(len(e.texts) for e in training), 1)
         download.note(
             f"Texts dropped because another task holds their image out: {count:,}. The training "
             f"texts lose {share:.1%}.{KEEP_SPLITS}"
@@ -104,7 +105,7 @@ def split_alike(
     def task(name: str, origin: Origin) -> Task:
         kept = (merged(e for e in placed[name, s] if stays(e, s)) for s in SPLITS)
         train, val, test = kept
-        return Task(name, train, val, test, origin=origin)
+        return Task(name, train, val, test, origin=origin, kind=kind)
 
     return [task(name, origin) for name, (_, origin) in parts.items()]
 
@@ -117,7 +118,7 @@ def complete(task: Task, others: Sequence[Task]) -> bool:
 
 def complete_ones(download: Download, tasks: list[Task]) -> list[Task]:
     for task in (task for task in tasks if not complete(task, tasks)):
-        count = sum(len(e.captions) for split in SPLITS for e in getattr(task, split))
+        count = sum(len(e.texts) for split in SPLITS for e in getattr(task, split))
         lacking = " or ".join(split for split in SPLITS if not getattr(task, split))
         download.note(f"Texts dropped with {task.name}, which has no {lacking} example: {count:,}.")
     return [task for task in tasks if complete(task, tasks)]
@@ -125,10 +126,10 @@ def complete_ones(download: Download, tasks: list[Task]) -> list[Task]:
 
 def merged(examples: Iterable[Example]) -> list[Example]:
     """One example for each image."""
-    texts: dict[ImageSource, list[str]] = defaultdict(list)
-    for image, captions in examples:
-        texts[image] += captions
-    return [Example(image, tuple(captions)) for image, captions in texts.items()]
+    texts: dict[ImageSource, list[Annotated]] = defaultdict(list)
+    for example in examples:
+        texts[example.image] += (Annotated(*pair) for pair in example.pairs)
+    return [example_of(image, some) for image, some in texts.items()]
 
 
 def _collected(

@@ -37,7 +37,7 @@ def _read(download: Download, sources: list[Source], settings: Mapping[str, Any]
     if missing := [stage for stage in wanted if stage not in present]:
         download.note(f"Stages that have no file are left out: {', '.join(missing)}.")
     files = {n: [s for s in sources if stage_of(s.path) == n] for n in wanted if n in present}
-    tasks = complete_ones(download, split_alike(download, files))
+    tasks = complete_ones(download, split_alike(download, files, "vqa"))
     if any(task.val and not task.test for task in tasks):
         download.note("It has no test split, so val serves as both.")
     return [replace(task, test=task.test or task.val) for task in tasks]

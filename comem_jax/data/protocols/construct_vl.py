@@ -46,7 +46,7 @@ def _read(download: Download, sources: list[Source], settings: Mapping[str, Any]
                 "The authors' split is not used, as a pickle can run code and is never opened. "
                 + _CONVERT.format(f'"{pickled}"')
             )
-        tasks = split_alike(download, files)
+        tasks = split_alike(download, files, "matching")
     return with_novel_pairs(complete_ones(download, tasks))
 
 
@@ -58,7 +58,7 @@ def _split_as_listed(download: Download, files: dict[str, list[Source]], path: P
         asked.add(name := PurePosixPath(name).name)
         return splits.get(name, "")
 
-    tasks = split_alike(download, files, listed=listed)
+    tasks = split_alike(download, files, "matching", listed=listed)
     if (unlisted := asked - splits.keys()) == asked:
         raise refusal(path, "", f"lists no image of {download.root}. Check data.svlc.splits.")
     others = f" Images that it lacks are split by a hash of their names: {len(unlisted):,}."

@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
-from comem_jax.data.examples import ImageSource, Question
+from comem_jax.data.examples import Answers, ImageSource
 from comem_jax.data.files.text_files import read_json
 from comem_jax.data.formats.json_records import each_record
 from comem_jax.data.protocols.assembly import Download
 from comem_jax.data.reading import refusal
 
 # A question's group; 0 if its category is in none, and None if it has no category.
-Finder = Callable[[ImageSource, Question], int | None]
+Finder = Callable[[ImageSource, str, Answers], int | None]
 
 # The authors' groups cover 0 to 79, while their map has COCO's own ids, which run to 90.
 GROUPS = {
@@ -60,8 +60,8 @@ def finder(download: Download) -> Finder:
             "There is no ImgId_cate_map.json or instances_*.json, so a question's object category "
             "is the first of COCO's that it or its answers name."
         )
-        return lambda _, question: _group(_named(question))
-    return lambda image, _: _group(categories.get(_image_id(image.name)))
+        return lambda _, question, answers: _group(_named(question, answers))
+    return lambda image, *_: _group(categories.get(_image_id(image.name)))
 
 
 def _group(category: int | None) -> int | None:
@@ -93,8 +93,8 @@ def _largest(path: Path, encoding: str) -> dict[str, int]:
     return {_image_id(image): category for _, image, category in sorted(objects)}
 
 
-def _named(question: Question) -> int | None:
+def _named(question: str, answers: Answers) -> int | None:
     # As an answer, "orange" is nearly always the colour.
-    answers = (answer for answer in question.answers if answer.lower() != "orange")
-    match = _NAME.search(", ".join([question, *answers]).lower())
+    given = (answer for answer in answers.given if answer.lower() != "orange")
+    match = _NAME.search(", ".join([question, *given]).lower())
     return _CATEGORY_OF[match[1]] if match else None

@@ -6,7 +6,7 @@ The question types of eight skills are those in the authors' test partitions. Th
 
 from functools import lru_cache
 
-from comem_jax.data.examples import Question
+from comem_jax.data.examples import Answers
 
 # Each skill's VQA v2 question types, which are the words that a question starts with.
 _OPENINGS = {
@@ -42,14 +42,14 @@ TEN = tuple(_OPENINGS)
 SETS = {"ten": TEN, "four": ("recognition", "judge", "count", "color")}
 
 
-def one_of_ten(question: Question) -> str:
-    kind = question.question_type.lower()
+def one_of_ten(question: str, answers: Answers) -> str:
+    kind = answers.question_type.lower()
     return _BY_TDIUC_TYPE.get(kind) or _by_longest_opening(kind or question.lower())
 
 
-def one_of_four(question: Question) -> str:
-    otherwise = "color" if one_of_ten(question) == "color" else "recognition"
-    return {"yes/no": "judge", "number": "count"}.get(question.answer_type, otherwise)
+def one_of_four(question: str, answers: Answers) -> str:
+    otherwise = "color" if one_of_ten(question, answers) == "color" else "recognition"
+    return {"yes/no": "judge", "number": "count"}.get(answers.answer_type, otherwise)
 
 
 @lru_cache(maxsize=256)

@@ -2,12 +2,12 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Example, Origin, Question, Task
+from comem_jax.data.examples import Example, Origin, Task
 from comem_jax.data.files.discovery import Source
 from comem_jax.data.formats.datasets.vqa import skill_of_partition
 from comem_jax.data.protocols import object_groups, skills
@@ -49,7 +49,7 @@ def arranged(
         left_out += [task for task in planned if not complete(task, every)]
         if novel and tasks:
             tasks[-1] = replace(tasks[-1], unseen=novel.test)
-            held_back += _size(novel) - sum(len(example.captions) for example in novel.test)
+            held_back += _size(novel) - sum(len(example.texts) for example in novel.test)
         elif novel:
             left_out.append(replace(novel, name=f"the unseen group of {skill}"))
         stream += tasks
@@ -70,11 +70,11 @@ def arranged(
 
 def _joined(name: str, cells: list[Task]) -> Task:
     train, val, test = (merged(e for c in cells for e in getattr(c, split)) for split in SPLITS)
-    return Task(name, train, val, test, origin=cells[0].origin if cells else Origin())
+    return Task(name, train, val, test, origin=cells[0].origin if cells else Origin(), kind="vqa")
 
 
 def _size(task: Task) -> int:
-    return sum(len(example.captions) for split in SPLITS for example in getattr(task, split))
+    return sum(len(example.texts) for split in SPLITS for example in getattr(task, split))
 
 
 def _find(download: Download) -> list[Source]:
@@ -97,7 +97,7 @@ def _read(download: Download, sources: list[Source], settings: Mapping[str, Any]
     files = defaultdict(list)
     for source in sources:
         files[skill_of_partition(source.path) if source.format == "vqacl" else ""].append(source)
-    pools = split_alike(download, files, halve_val=True)
+    pools = split_alike(download, files, "vqa", halve_val=True)
     for pool in pools:  # their rows are about to be dealt out among the cells
         for note in pool.origin.notes:
             download.note(note)
@@ -117,14 +117,16 @@ def _cells(
     found: dict[tuple[str, int, str], list[Example]] = defaultdict(list)
     dropped: Counter[str] = Counter()
     for pool, split in ((pool, split) for pool in pools for split in SPLITS):
-        for image, questions in getattr(pool, split):
-            for question in cast(Iterable[Question], questions):
+        for example in getattr(pool, split):
+            for question, answers in example.pairs:
                 if skill_set == "four":
-                    skill = skills.one_of_four(question)
+                    skill = skills.one_of_four(question, answers)
                 else:
-                    skill = pool.name or skills.one_of_ten(question)
-                if group := group_of(image, question):
-                    found[skill, group, split].append(Example(image, (question,)))
+                    skill = pool.name or skills.one_of_ten(question, answers)
+                if group := group_of(example.image, question, answers):
+                    found[skill, group, split].append(
+                        Example(example.image, (question,), (answers,))
+                    )
                 else:
                     dropped["no object category" if group is None else "one in no group"] += 1
     if dropped:
@@ -139,7 +141,7 @@ def _cells(
             train, val, test = (merged(found[skill, group, split]) for split in SPLITS)
             if train or val or test:
                 origin = Origin(pools[0].origin.format)
-                cells[skill][group] = Task(skill, train, val, test, origin=origin)
+                cells[skill][group] = Task(skill, train, val, test, origin=origin, kind="vqa")
     return cells
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from comem_jax.data.examples import Example, Question, Task
+from comem_jax.data.examples import Annotated, Answers, Example, Task, example_of
 from comem_jax.data.scenes.captioned import DOMAINS, SceneImage, View, fixed_rng, scene_images
 from comem_jax.data.splits.making import SPLITS
 
@@ -19,10 +19,10 @@ def question_task(
 
     def examples(split: str) -> list[Example]:
         asked = (_asked(i, skills, shape) for i in scene_images(domain, split, sizes[split]))
-        return [example for example in asked if example.captions]
+        return [example for example in asked if example.texts]
 
     train, val, test = map(examples, SPLITS)
-    return Task(name, train, val, test)
+    return Task(name, train, val, test, kind="vqa")
 
 
 def _asked(image: SceneImage, skills: Sequence[str], shape: str) -> Example:
@@ -31,10 +31,9 @@ def _asked(image: SceneImage, skills: Sequence[str], shape: str) -> Example:
     for view in views:
         for skill, (text, answer) in _questions(image, view).items():
             if skill in skills:
-                questions.append(
-                    Question(text, (answer,), skill, _ANSWER_TYPES.get(skill, "other"))
-                )
-    return Example(image, tuple(questions))
+                answers = Answers((answer,), skill, _ANSWER_TYPES.get(skill, "other"))
+                questions.append(Annotated(text, answers))
+    return example_of(image, questions)
 
 
 def _questions(image: SceneImage, view: View) -> dict[str, tuple[str, str]]:

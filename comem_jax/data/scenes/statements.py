@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from comem_jax.data.examples import Example, Statement, Task
+from comem_jax.data.examples import Annotated, Example, Task, Truth, example_of
 from comem_jax.data.scenes.captioned import (
     DOMAINS,
     Scene,
@@ -41,7 +41,12 @@ def matching_task(family: str, *, train: int, val: int, test: int) -> Task:
     novel = scene_images(_DOMAIN, "test", test, lambda s: is_unseen(s.first) & is_unseen(s.second))
     unseen = _balanced(family, novel)
     return Task(
-        family, split("train", train), split("val", val), split("test", test), unseen=unseen
+        family,
+        split("train", train),
+        split("val", val),
+        split("test", test),
+        unseen=unseen,
+        kind="matching",
     )
 
 
@@ -53,7 +58,7 @@ def is_unseen(item: SceneObject) -> bool:
 def _balanced(family: str, images: Sequence[SceneImage]) -> list[Example]:
     """Two scenes that fill one gap with different words each take the other's as their foil."""
     waiting: dict[str, list[tuple[SceneImage, str]]] = defaultdict(list)
-    statements: dict[SceneImage, list[Statement]] = {image: [] for image in images}
+    statements: dict[SceneImage, list[Annotated]] = {image: [] for image in images}
     for image in images:
         for frame, word in map(FAMILIES[family], image.scene.views):
             partner = next((entry for entry in waiting[frame] if entry[1] != word), None)
@@ -63,5 +68,8 @@ def _balanced(family: str, images: Sequence[SceneImage]) -> list[Example]:
             waiting[frame].remove(partner)
             ours, theirs = frame.format(word), frame.format(partner[1])
             for owner, text, foil in ((image, ours, theirs), (partner[0], theirs, ours)):
-                statements[owner] += [Statement(text, True, foil), Statement(foil, False)]
-    return [Example(image, tuple(texts)) for image, texts in statements.items() if texts]
+                statements[owner] += [
+                    Annotated(text, Truth(True, foil)),
+                    Annotated(foil, Truth(False)),
+                ]
+    return [example_of(image, texts) for image, texts in statements.items() if texts]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import AnnotatedCaption, Example, Question, Statement, Task
+from comem_jax.data.examples import Example, Task
 from comem_jax.data.files.discovery import contents, recognise
 from comem_jax.data.files.folders import entries
 from comem_jax.data.images import read_image_bytes
@@ -188,13 +188,12 @@ def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | Non
 
 
 def fingerprint(examples: Iterable[Example]) -> str:
-    """A hash of the images, texts, labels and answers, in order, wherever their files are."""
+    """A hash of the images, texts, targets and triplets, in order, wherever their files are."""
 
     def described(examples: Iterable[Example]) -> Iterator[bytes]:
-        for image, captions in examples:
-            supplied = [facts for caption in captions for facts in _supplied_with(caption)]
-            texts = json.dumps([*captions, *supplied]).encode()
-            yield hashlib.sha256(read_image_bytes(image)).digest() + texts
+        for image, texts, targets, triplets in examples:
+            said = json.dumps([*texts, *targets, *filter(None, triplets)]).encode()
+            yield hashlib.sha256(read_image_bytes(image)).digest() + said
 
     digest = hashlib.sha256()
     for description in hosts.mapped(described, examples):
@@ -202,18 +201,15 @@ def fingerprint(examples: Iterable[Example]) -> str:
     return digest.hexdigest()[:24]
 
 
-def some_captions(examples: Sequence[Example], images: int = 2048) -> list[str]:
-    """The captions of evenly spaced examples, to judge a large task by."""
+def some_examples(examples: Sequence[Example], images: int = 2048) -> list[Example]:
+    """Returns at most `images` evenly spaced examples, to judge a large task by."""
     chosen = np.linspace(0, len(examples), min(images, len(examples)), endpoint=False, dtype=int)
-    return [caption for index in chosen for caption in examples[index].captions]
+    return [examples[index] for index in chosen]
 
 
-def _supplied_with(text: str) -> list[Any]:
-    if isinstance(text, Statement):
-        return [(bool(text.true), text.foil)]
-    if isinstance(text, Question):
-        return [(text.answers, text.question_type, text.answer_type, text.scoring)]
-    return [text.triplets] if isinstance(text, AnnotatedCaption) else []
+def some_texts(examples: Sequence[Example], images: int = 2048) -> list[str]:
+    """Returns the texts of `some_examples`."""
+    return [text for example in some_examples(examples, images) for text in example.texts]
 
 
 def _read_again(source: Mapping[str, Any], with_training: bool) -> Task:

@@ -2,9 +2,10 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
-from comem_jax.data.examples import ImageSource, Question, Scoring, Statement
+from comem_jax.data.examples import Annotated, Answers, ImageSource, Scoring, Triplets, Truth
 from comem_jax.data.files.text_files import parse_json
 from comem_jax.data.images import SUFFIXES
 from comem_jax.data.reading import BadRecord, Reading
@@ -45,6 +46,16 @@ def is_filled(value: Any) -> bool:
     return value is not None and value == value and bool(str(value).strip())
 
 
+def is_target(value: Any) -> bool:
+    """Whether a value can be the target of a kind of task that the readers do not know."""
+    return isinstance(value, str | int | float) and is_filled(value)
+
+
+def scoring_for(answers: Sequence[str]) -> Scoring:
+    """Chooses how a user's own question is scored. VQA v2 has ten answers for each."""
+    return "vqa" if len(answers) == 10 else "normalised"
+
+
 def truth_in(value: Any) -> bool | None:
     return _TRUTHS.get(str(value).strip().lower())
 
@@ -57,7 +68,7 @@ def split_named(value: Any) -> str:
     return SPLIT_WORDS[word]
 
 
-def paired(true: list[str], false: list[str], reading: Reading) -> tuple[Statement, ...] | None:
+def paired(true: list[str], false: list[str], reading: Reading) -> tuple[Annotated, ...] | None:
     """Each true text, and then its foil. Empty if either is missing; None if all are dropped."""
     if not (true and false and all(true + false)):
         return ()
@@ -66,7 +77,7 @@ def paired(true: list[str], false: list[str], reading: Reading) -> tuple[Stateme
         raise BadRecord(f"has {len(true)} true texts and {len(false)} false. Give as many of each.")
     pairs = [(pos, neg) for pos, neg in zip(true, false, strict=True) if pos != neg]
     reading.drop("Pairs dropped because their two texts are the same", len(true) - len(pairs))
-    both = ((Statement(pos, True, foil=neg), Statement(neg, False)) for pos, neg in pairs)
+    both = ((Annotated(pos, Truth(True, neg)), Annotated(neg, Truth(False))) for pos, neg in pairs)
     return tuple(statement for pair in both for statement in pair) or None
 
 
@@ -76,7 +87,7 @@ def question_in(
     question_type: Any = None,
     answer_type: Any = None,
     scoring: Scoring = "normalised",
-) -> tuple[Question, ...]:
+) -> tuple[Annotated, ...]:
     """The question, as a row's texts: none if it is blank or has no answer."""
     texts, given = texts_in(text, "a question"), answers_in(answers)
     if len(texts) > 1:
@@ -87,7 +98,7 @@ def question_in(
     if scoring == "tdiuc" and not answer_kind:
         otherwise = "number" if kind == "counting" and given[0] != "doesnotapply" else "other"
         answer_kind = "yes/no" if given[0] in ("yes", "no") else otherwise
-    return (Question(texts[0], given, kind, answer_kind, scoring),)
+    return (Annotated(texts[0], Answers(given, kind, answer_kind, scoring)),)
 
 
 def answers_in(value: Any) -> tuple[str, ...]:
@@ -130,7 +141,7 @@ def image_in(value: Any) -> str | ImageSource | None:
     return value
 
 
-def triplets_in(value: Any) -> tuple[tuple[str, str, str], ...]:
+def triplets_in(value: Any) -> Triplets:
     try:
         if isinstance(value, str):
             value = parse_json(value) if value.strip() else None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from comem_jax.data.examples import AnnotatedCaption
+from comem_jax.data.examples import Annotated, Text
 from comem_jax.data.reading import BadRecord, NoColumns, ReadOptions
 from comem_jax.data.tables.cells import brief, texts_in, triplets_in
 
@@ -24,6 +24,7 @@ _NAMES = {
     "negative": [r"negative(s|\d*)", "neg", "(negative|neg|false)(caption|text)", "foil"],
     "statement": ["statement", *CAPTION_NAMES],
     "label": ["label", "(is)?match", "istrue"],
+    "text": [*CAPTION_NAMES, "statement", "question"],
 }
 # The roles that a table must fill, its text first, and the kind of task that it then is.
 _SHAPES = {
@@ -34,8 +35,8 @@ _SHAPES = {
 }
 _SETTINGS = {
     "image": "image_column",
-    **dict.fromkeys(("caption", "question", "positive", "statement"), "caption_column"),
-    **dict.fromkeys(("answer", "label"), "label_column"),
+    **dict.fromkeys(("caption", "question", "positive", "statement", "text"), "caption_column"),
+    **dict.fromkeys(("answer", "label", "target"), "label_column"),
 }
 _SHOWN = 100  # names in a message
 _OPTIONAL = {
@@ -78,17 +79,20 @@ def find_columns(names: tuple[str, ...], options: ReadOptions) -> tuple[Columns,
         except BadRecord as error:
             if not (ways or isinstance(error, NoColumns)):
                 raise
-            meant = any(_is_named_for(names, role) for role in shape if role != "label")
+            meant = any(
+                _is_named_for(names, role) for role in shape if role not in ("label", "target")
+            )
             faults.append((not meant, len(faults), error))
             continue
         roles, notes = dict(zip(shape, chosen, strict=True)), (image_note, *notes)
-        ways.append(Columns(_SHAPES[shape], image, roles, optional, tuple(filter(None, notes))))
+        kind = _SHAPES.get(shape, options.kind)
+        ways.append(Columns(kind, image, roles, optional, tuple(filter(None, notes))))
     if not ways:
         raise min(faults)[2]  # what it lacks for the kind that it seems meant to be
     return tuple(sorted(ways, key=lambda columns: columns.kind != options.kind))
 
 
-def described_captions(record: Mapping[str, Any], options: ReadOptions) -> tuple[str, ...]:
+def described_captions(record: Mapping[str, Any], options: ReadOptions) -> tuple[Text, ...]:
     """The captions in a record that describes an image beside it, and so need not name one."""
     names = tuple(record)
     captions, _ = _choose(names, "caption", options)
@@ -97,10 +101,10 @@ def described_captions(record: Mapping[str, Any], options: ReadOptions) -> tuple
 
 def captions_in(
     record: Mapping[str, Any], columns: Sequence[str], triplets: str | None
-) -> tuple[str, ...]:
+) -> tuple[Text, ...]:
     captions = [text for column in columns for text in texts_in(record[column])]
     if triplets and (supplied := triplets_in(record[triplets])):
-        return tuple(AnnotatedCaption(text, supplied) for text in captions)
+        return tuple(Annotated(text, triplets=supplied) for text in captions)
     return tuple(captions)
 
 
@@ -115,6 +119,8 @@ def plain_name(name: str) -> str:
 
 def _shapes(names: Sequence[str], options: ReadOptions) -> Sequence[tuple[str, ...]]:
     """Those that the settings allow, the likeliest first."""
+    if options.has_other_kind:
+        return [("text", "target")]
     if not options.label_column:
         return list(_SHAPES)
     asks = _is_named_for(names, "question") or _is_named_for([options.label_column], "answer")
@@ -133,7 +139,8 @@ def _choose(names: Sequence[str], role: str, options: ReadOptions) -> tuple[tupl
     wanted = getattr(options, setting) if setting else ""
     listed = [wanted] if wanted in names else filter(None, wanted.split(","))
     given = "|".join(re.escape(plain_name(name)) for name in listed)
-    patterns = [given] if wanted else _NAMES[role]
+    usual = [re.escape(plain_name(options.kind)), "label"] if role == "target" else _NAMES[role]
+    patterns = [given] if wanted else usual
     matches = [[n for n in names if re.fullmatch(p, plain_name(n))] for p in patterns]
     if not (found := list(filter(None, matches))):
         shown = ", ".join(map(brief, names[:_SHOWN])) or "none"
@@ -148,7 +155,7 @@ def _choose(names: Sequence[str], role: str, options: ReadOptions) -> tuple[tupl
     chosen = found[0]
     if len({plain_name(name) for name in chosen}) < len(chosen):
         raise BadRecord(f"{' and '.join(map(repr, chosen))} are one name. Rename or remove one.")
-    chosen = chosen[:1] if role in ("image", "label") else chosen
+    chosen = chosen[:1] if role in ("image", "label", "target") else chosen
     others = dict.fromkeys(name for match in found for name in match if name not in chosen)
     note = f"The {role}s are in {', '.join(map(repr, chosen))}, not {', '.join(map(repr, others))}"
     note += f"; data.{setting} changes that." if setting else "."

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.examples import Scoring, Statement
+from comem_jax.data.examples import Annotated, Text, Truth
 from comem_jax.data.files.folders import entries, subfolders
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, Row, refusal
 from comem_jax.data.splits.columns import Watch, with_split_column
@@ -115,7 +115,7 @@ def _rows(
     if len(images) > 1 and type(cell) is str and _is_one_file(cell.strip(), path, reading):
         images = [cells.image_in(cell)]
     for image in images:
-        yield Row(image, texts, place, split, lacks)
+        yield Row(image, texts, place, split, lacks, columns.kind)
 
 
 def _is_one_file(name: str, table: Path, reading: Reading) -> bool:
@@ -133,7 +133,7 @@ def _is_one_file(name: str, table: Path, reading: Reading) -> bool:
     return os.path.isfile(name if name.startswith("/") else f"{table.parent}/{name}")  # noqa: PTH113
 
 
-def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[str, ...] | None:
+def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[Text, ...] | None:
     """Empty if a value is missing; None if the record is dropped, and counted as that."""
     roles = columns.roles
     if "caption" in roles:
@@ -142,21 +142,27 @@ def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[str, ...
     def filled(role: str) -> list[str]:
         return [text for name in roles[role] for text in cells.texts_in(record[name], f"a {role}")]
 
+    if "target" in roles:
+        if not cells.is_filled(target := record[roles["target"][0]]):
+            return ()
+        if not cells.is_target(target):
+            cause = f"a target must be text, a number, or true or false, not {cells.brief(target)}."
+            raise BadRecord(cause)
+        return tuple(Annotated(text, target) for text in filled("text"))
     # Statements are in lower case, so that case cannot give the label away.
     if "negative" in roles:
         true, false = ([text.lower() for text in filled(role)] for role in roles)
         return cells.paired(true, false, reading)
     if "label" in roles:
-        label = _label(record[roles["label"][0]])
-        return (
-            () if label is None else tuple(Statement(t.lower(), label) for t in filled("statement"))
-        )
+        if (label := _label(record[roles["label"][0]])) is None:
+            return ()
+        return tuple(Annotated(text.lower(), Truth(label)) for text in filled("statement"))
     answers = [answer for name in roles["answer"] for answer in _answers(name, record[name])]
     kind, answer_kind = (
         record[columns.optional[role]] if role in columns.optional else None
         for role in ("question_type", "answer_type")
     )
-    scoring: Scoring = "vqa" if len(answers) == 10 else "normalised"
+    scoring = cells.scoring_for(answers)
     return cells.question_in(filled("question"), answers, kind, answer_kind, scoring)
 
 

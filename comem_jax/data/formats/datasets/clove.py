@@ -45,7 +45,7 @@ def read_clove(path: Path, reading: Reading) -> Iterator[Row]:
         answers = record.get("answers") or record.get("answer")
         asked = question_in(record["question"], answers, kind if type(kind) is str else None)
         split = "" if named_split else SPLIT_WORDS.get(str(record.get("set_name")), "")
-        return Row(image, asked, place, split, lacks="question or answer")
+        return Row(image, asked, place, split, lacks="question or answer", kind="vqa")
 
     records = _records(read_json(path, reading))
     return filter(None, each_record(records, "", path, row))

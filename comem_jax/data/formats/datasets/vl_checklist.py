@@ -33,7 +33,9 @@ def read_vl_checklist(path: Path, reading: Reading) -> Iterator[Row]:
         image = image_in(record[0])
         true, false = (list(map(_cleaned, texts_in(record[1][key]))) for key in ("POS", "NEG"))
         texts = paired(true, false, reading)
-        return None if texts is None else Row(image, texts, place, lacks="POS or NEG")
+        return (
+            None if texts is None else Row(image, texts, place, lacks="POS or NEG", kind="matching")
+        )
 
     return filter(None, each_record(read_json(path, reading), "", path, row))
 

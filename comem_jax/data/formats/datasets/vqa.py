@@ -48,7 +48,7 @@ def read_vqa(path: Path, reading: Reading) -> Iterator[Row]:
         asked = question_in(
             questions[key], record["answers"], kind, record.get("answer_type"), scoring
         )
-        return Row(image, asked, place, lacks="question or answer")
+        return Row(image, asked, place, lacks="question or answer", kind="vqa")
 
     yield from filter(None, each_record(document, "annotations", path, row))
     if not answered:
@@ -64,7 +64,7 @@ def read_partition(path: Path, reading: Reading) -> Iterator[Row]:
         asked = question_in(
             record["sent"], record["answers"], kind, record.get("answer_type"), "vqacl"
         )
-        return Row(image and f"{image}.jpg", asked, place, lacks="question or answer")
+        return Row(image and f"{image}.jpg", asked, place, lacks="question or answer", kind="vqa")
 
     return each_record(read_json(path, reading), "", path, row)
 
