@@ -1,8 +1,10 @@
-"""What the readers give: examples, and the tasks that they make up."""
+"""Defines what the readers give: examples, and the tasks that they make up."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
+
+from comem_jax.data.reading import Records
 
 Scoring = Literal["vqa", "vqacl", "normalised", "tdiuc"]  # `tasks/answers.py` has each one's rules
 Triplets = tuple[tuple[str, str, str], ...]  # each is (head, relation, tail)
@@ -13,20 +15,16 @@ class ImageSource(Protocol):
 
     @property
     def name(self) -> str:
-        """The same wherever the data is moved. Splits are made by it."""
+        """A name that stays the same wherever the data is moved, since splits are made by it."""
 
     def read_bytes(self) -> bytes: ...
 
 
 class Truth(NamedTuple):
-    """The target of a statement: whether it is true of its image.
-
-    Attributes:
-        foil: the false statement that a true one is paired with, which the image also lists.
-    """
+    """The target of a statement: whether it is true of its image."""
 
     true: bool
-    foil: str = ""
+    foil: str = ""  # the false statement that a true one is paired with, which the image also has
 
 
 class Answers(NamedTuple):
@@ -39,20 +37,15 @@ class Answers(NamedTuple):
 
 
 class Example(NamedTuple):
-    """An image with all of its texts.
-
-    Attributes:
-        targets: what the data says is right for each text. It is empty for retrieval.
-        triplets: those that the data gives for each text, or None. It is empty if no text has any.
-    """
+    """An image with all of its texts. A target is what the data says is right for a text."""
 
     image: ImageSource
     texts: tuple[str, ...]
-    targets: tuple[Any, ...] = ()
-    triplets: tuple[Triplets | None, ...] = ()
+    targets: tuple[Any, ...] = ()  # one for each text; empty for retrieval
+    triplets: tuple[Triplets | None, ...] = ()  # one for each text; empty if the data gives none
 
     @property
-    def pairs(self) -> Iterator[tuple[str, Any]]:
+    def pairs(self) -> Records:
         """Each text with its target, which is None if the example has no targets."""
         return zip(self.texts, self.targets or (None,) * len(self.texts), strict=True)
 
@@ -68,6 +61,11 @@ class Annotated(NamedTuple):
 Text = str | Annotated
 
 
+def with_foil(true: str, false: str) -> list[Annotated]:
+    """Pairs a true statement with the false one that is its foil."""
+    return [Annotated(true, Truth(True, false)), Annotated(false, Truth(False))]
+
+
 def example_of(image: ImageSource, texts: Sequence[Text]) -> Example:
     """Makes an example of the texts that a reader found for an image."""
     if Annotated not in map(type, texts):
@@ -80,30 +78,18 @@ def example_of(image: ImageSource, texts: Sequence[Text]) -> Example:
 
 
 class Origin(NamedTuple):
-    """What reading a task's files found.
-
-    Attributes:
-        notes: the choices that were made on the user's behalf.
-        skipped: each image or row that cannot be used, with the cause.
-        usable: how many images were opened and found whole.
-        ignored: how many files and records are left out for each cause. Each cause has a note.
-    """
+    """What the user is told about how a task's files were read."""
 
     format: str = ""
-    notes: tuple[str, ...] = ()
-    skipped: tuple[str, ...] = ()
-    usable: int = 0
-    ignored: tuple[tuple[str, int], ...] = ()
+    notes: tuple[str, ...] = ()  # the choices that were made on the user's behalf
+    skipped: tuple[str, ...] = ()  # each image or row that cannot be used, with the cause
+    usable: int = 0  # how many images were opened and found whole
+    ignored: tuple[tuple[str, int], ...] = ()  # how many files and records each cause leaves out
 
 
 @dataclass(frozen=True)
 class Task:
-    """One step of a stream. A split that the data lacks is empty.
-
-    Attributes:
-        unseen: test examples of a combination of concepts that no task of the stream trains on.
-        kind: such as "retrieval", "matching" or "vqa". It says what the targets are.
-    """
+    """One step of a stream. A split that the data lacks is empty."""
 
     name: str
     train: Sequence[Example]
@@ -111,5 +97,5 @@ class Task:
     test: Sequence[Example]
     source: Mapping[str, Any] = field(default_factory=dict)  # how to find it again, as JSON
     origin: Origin = field(default_factory=Origin)
-    unseen: Sequence[Example] = ()
-    kind: str = "retrieval"
+    unseen: Sequence[Example] = ()  # test examples that combine concepts as no training one does
+    kind: str = "retrieval"  # or "matching", "vqa" and so on. It says what the targets are.

@@ -1,7 +1,8 @@
-"""From an image source to the RGB pixels that a viewer would show."""
+"""Reads an image source, and decodes it to the RGB pixels that a viewer would show."""
 
 import errno
 import io
+import re
 import stat
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,30 +23,29 @@ MAX_BYTES = 500_000_000
 # A list, since Pillow would hand some of its other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
 HEIF = (".heic", ".heif", ".hif")
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif"),
-    *HEIF,
-)
+_USUAL = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif")
+SUFFIXES = (*_USUAL, *HEIF)
+SUFFIX_PATTERN = "|".join(map(re.escape, SUFFIXES))
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _BITS_PER_SAMPLE = 258  # a TIFF tag
 _NEARLY_BLACK = 1 / 15  # of white, which takes in 12-bit values in a 16-bit file
 
 
 class BadImage(UserError):
-    """An image that cannot be used. `summary` names it and the cause."""
+    """An image cannot be used. `summary` names it and the cause."""
 
     def __init__(self, source: object, cause: str) -> None:
         self.summary = f"{source}: {cause}"
         super().__init__(f"{self.summary}. Replace the image, or leave it out.")
 
     def __reduce__(self) -> tuple[type, tuple[str, ...]]:
-        """It may be passed to another host."""
+        """Lets it be pickled, as it may be passed to another host."""
         return type(self), tuple(self.summary.split(": ", 1))
 
 
 @dataclass(frozen=True, slots=True)
 class ImageFile:
-    """A file, known by the name that its manifest gives it. It is far lighter than a `Path`."""
+    """An image file, known by the name that the data gives it. It is far lighter than a `Path`."""
 
     name: str
     folder: Path
@@ -66,6 +66,10 @@ class ImageFile:
     __str__ = __fspath__
 
 
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
 def read_image_bytes(source: ImageSource) -> bytes:
     try:
         return source.read_bytes()
@@ -80,7 +84,7 @@ def decode_image(source: ImageSource) -> Image.Image:
 
 
 def decode_bytes(content: bytes, source: object, draft: bool = False) -> Image.Image:
-    """The image `as_viewed`. A `draft` may be smaller, and is enough to know that it is whole."""
+    """Decodes an image `as_viewed`. A `draft` is quicker, and only shows that the file is whole."""
     too_large = f"more than the limit of {MAX_PIXELS:,} pixels"
     if not content:
         raise BadImage(source, "empty")
@@ -108,7 +112,7 @@ def decode_bytes(content: bytes, source: object, draft: bool = False) -> Image.I
 
 
 def as_viewed(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit sRGB, with any transparency over white."""
+    """Returns the image upright, in 8-bit sRGB, with any transparency over white."""
     white = _white(image)
     with suppress(Exception):  # viewers ignore a damaged EXIF block too
         image = ImageOps.exif_transpose(image)
@@ -121,9 +125,8 @@ def as_viewed(image: Image.Image) -> Image.Image:
         with suppress(ImageCms.PyCMSError, OSError):
             embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             srgb = ImageCms.createProfile("sRGB")
-            colours = (
-                ImageCms.profileToProfile(colours, embedded, srgb, outputMode="RGB") or colours
-            )
+            converted = ImageCms.profileToProfile(colours, embedded, srgb, outputMode="RGB")
+            colours = converted or colours
     viewed = Image.new("RGB", image.size, "white")
     viewed.paste(colours.convert("RGB"), mask=alpha)
     return viewed
@@ -135,7 +138,7 @@ def is_nearly_black(image: Image.Image) -> bool:
 
 
 def _white(image: Image.Image) -> int:
-    """The value of white in an image of more than 8 bits. Pillow widens 12 to 16 unscaled."""
+    """Returns the value of white in an image of more than 8 bits. Pillow leaves 12 unscaled."""
     if image.mode == "F":
         return 1
     return 4095 if getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,) else 65535
@@ -143,7 +146,7 @@ def _white(image: Image.Image) -> int:
 
 @cache
 def _opens_heif() -> bool:
-    """Has Pillow open HEIC, by either build of one plugin, and says whether there is one."""
+    """Registers either build of Pillow's HEIC plugin, and returns whether there is one."""
     for plugin in ("pillow_heif", "pi_heif"):
         with suppress(ImportError):
             import_module(plugin).register_heif_opener()
@@ -152,7 +155,7 @@ def _opens_heif() -> bool:
 
 
 def _in_eight_bits(image: Image.Image, white: int) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    """Scales an image to 8 bits. Pillow would clip at 255, which turns a 16-bit image white."""
     values = np.asarray(image)
     grey = Image.fromarray(np.rint(np.nan_to_num(values / white).clip(0, 1) * 255).astype(np.uint8))
     if "transparency" in image.info:

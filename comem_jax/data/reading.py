@@ -1,4 +1,4 @@
-"""What a reader is given, and what it yields."""
+"""Defines what a reader is given, what it yields and what it raises."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import ImageSource, Text
+from comem_jax.data.examples import ImageSource, Origin, Text
 
 PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
 WARNING = "Warning: "  # starts a note that is more than a choice
+NO_COLUMN = "none"  # as data.split_column, no column or folder of images gives the split
 LEGACY = "legacy"  # as data.split_column, the rules of runs from before there was that setting
 _NAMED = 5  # of the things that are dropped for one reason
+
+Records = Iterator[tuple[str, Any]]  # a file's entries as it has them, each after its place
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The `data` settings that say how to read files. `presets/retrieval.py` explains each."""
+    """The `data` settings that say how to read files. The presets explain each."""
 
     format: str = ""
     image_column: str = ""
@@ -35,7 +38,7 @@ class ReadOptions:
 
     @classmethod
     def stored_in(cls, source: Mapping[str, Any]) -> "ReadOptions":
-        """Those that read the task with this `Task.source` into the splits that it had."""
+        """Returns the options that read the task with this `Task.source` as it was first read."""
         options: dict[str, Any] = {"split_column": LEGACY, **source["options"]}
         return cls(**options)
 
@@ -51,48 +54,34 @@ class ReadOptions:
 
 @dataclass
 class Reading:
-    """One task being read.
-
-    Attributes:
-        notes: each choice that was made on the user's behalf.
-        shared: whatever a reader keeps from one of the task's files to the next.
-        dropped: how many records and files are left out though nothing is wrong, by the reason.
-        examples: the names of the first few of those.
-        used: the paths of the files that were read, and of the images that rows name.
-        uncaptioned: the file names of the images whose rows are skipped.
-        column_values: the first few values in each column that has no role.
-        split_column: the one of those that turned out to be the split.
-        has_unused_split: whether a note has named something that may be a split, and is not used.
-    """
+    """The state of one task while it is read, from which its `Origin` is made."""
 
     options: ReadOptions = field(default_factory=ReadOptions)
-    notes: list[str] = field(default_factory=list)
-    shared: dict[str, Any] = field(default_factory=dict)
-    dropped: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, list[str]] = field(default_factory=dict)
-    used: set[str] = field(default_factory=set)
-    uncaptioned: Counter[str] = field(default_factory=Counter)
-    column_values: dict[str, set[str]] = field(default_factory=dict)
-    split_column: str = ""
-    has_unused_split: bool = False
+    notes: list[str] = field(default_factory=list)  # the choices made on the user's behalf
+    skipped: list[str] = field(default_factory=list)  # each row that cannot be used, and why
+    dropped: Counter[str] = field(default_factory=Counter)  # what is sound but left out, by cause
+    named: dict[str, list[str]] = field(default_factory=dict)  # the first few names of those
+    kinds: dict[str, str] = field(default_factory=dict)  # where each kind of row was first seen
+    format: str = ""
+    used: set[str] = field(default_factory=set)  # the files that were read or that rows name
+    folders: set[str] = field(default_factory=set)  # the folders that the images are in
+    uncaptioned: Counter[str] = field(default_factory=Counter)  # the images of skipped rows
+    column_values: dict[str, set[str]] = field(default_factory=dict)  # a few of each spare column
+    inferred_column: str = ""  # the spare column that turned out to hold the split
+    has_unused_split: bool = False  # a note has named a possible split that is not used
+    shared: dict[str, Any] = field(default_factory=dict)  # what readers keep from file to file
 
-    def drop(self, reason: str, count: int = 1, example: str = "") -> None:
-        self.dropped[reason] += count
-        if example and len(named := self.examples.setdefault(reason, [])) < _NAMED:
-            named.append(example)
+    @property
+    def kind(self) -> str:
+        return next(iter(self.kinds), "retrieval")
 
-    def use(self, *files: Path | str) -> None:
-        self.used.update(map(str, files))
+    @property
+    def split_column(self) -> str:
+        return self.inferred_column or self.options.split_column
 
-    def all_notes(self) -> tuple[str, ...]:
-        """The notes, and then one for each reason that something was dropped."""
-
-        def counted(reason: str, count: int) -> str:
-            named = self.examples.get(reason, [])
-            listing = f" ({', '.join(named)}{' and more' * (count > len(named))})" if named else ""
-            return f"{reason}: {count:,}{listing}."
-
-        return *self.notes, *(counted(*item) for item in (+self.dropped).items())
+    @property
+    def has_split_column(self) -> bool:
+        return self.split_column not in ("", NO_COLUMN, LEGACY)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -102,67 +91,68 @@ class Reading:
         self.has_unused_split = True
         self.note(text)
 
+    def drop(self, cause: str, count: int = 1, name: str = "") -> None:
+        """Counts records or files that are left out although nothing is wrong with them."""
+        self.dropped[cause] += count
+        if name and len(named := self.named.setdefault(cause, [])) < _NAMED:
+            named.append(name)
+
+    def use(self, *files: Path | str) -> None:
+        self.used.update(map(str, files))
+
+    def origin(self) -> Origin:
+        """Sums the reading up, with a further note for each cause of leaving something out."""
+        notes, ignored = list(self.notes), tuple((+self.dropped).items())
+        for cause, count in ignored:
+            named = self.named.get(cause, [])
+            listing = f" ({', '.join(named)}{' and more' * (count > len(named))})" if named else ""
+            notes.append(f"{cause}: {count:,}{listing}.")
+        return Origin(self.format, tuple(notes), tuple(self.skipped), ignored=ignored)
+
 
 class Row(NamedTuple):
-    """One record of a file. One without an image or a caption is skipped and counted.
+    """An image and its texts, as one record gives them. A row that lacks either is skipped."""
 
-    Attributes:
-        image: a path as the file spells it, or the image itself if the file holds it.
-        place: where the record is in its file, such as "line 3".
-        split: "train", "val" or "test", if the record says.
-        lacks: what to call the missing value, if it has no texts.
-        kind: the kind of task that its texts are for.
-    """
-
-    image: str | ImageSource | None
+    image: str | ImageSource | None  # a path as the file spells it, or an image that it holds
     texts: tuple[Text, ...]
-    place: str
-    split: str = ""
-    lacks: str = "caption"
+    place: str  # where the record is in its file, such as "line 3"
+    split: str = ""  # "train", "val" or "test", if the record says
+    lacks: str = "caption"  # what to call the missing value, if it has no texts
     kind: str = "retrieval"
 
 
 class Format(NamedTuple):
-    """A way in which datasets are saved.
+    """A way in which datasets are saved. `several` says what the files of one split are: parts
+    of it, copies of it, or rivals between which only the user can choose."""
 
-    Attributes:
-        claims: whether a file, or a folder of small files, looks like this format.
-        several: what files of one split with different names are: "parts" of it, "copies" of it,
-            or "rivals", between which only the user can choose.
-        streamed: whether to read each file again when it is needed, and keep nothing of it.
-        splits_by_path: whether a word such as "test" in a file's path names its split.
-        task_of: for a benchmark of several tasks, the one that a file belongs to.
-        inner_folders: those that lie between the dataset's top, where its images are, and a file.
-        folder_is_a_hint: whether an image may be elsewhere than in the folder that its name has.
-    """
-
-    claims: Callable[[Path], bool]
+    claims: Callable[[Path], bool]  # whether a file, or a folder of small files, looks like it
     read: Callable[[Path, Reading], Iterator[Row]]
     several: Literal["parts", "copies", "rivals"] = "rivals"
-    streamed: bool = False
-    splits_by_path: bool = True
-    task_of: Callable[[Path], str] = lambda _: ""
-    inner_folders: tuple[str, ...] = ()
-    folder_is_a_hint: bool = False
+    streamed: bool = False  # each file is read again when it is needed, and nothing is kept
+    splits_by_path: bool = True  # a word such as "test" in a file's path names its split
+    task_of: Callable[[Path], str] = lambda _: ""  # which of a benchmark's tasks a file is for
+    inner_folders: tuple[str, ...] = ()  # those between the dataset's top and its files
+    folder_is_a_hint: bool = False  # an image may be elsewhere than in the folder in its name
 
 
 class BadRecord(ValueError):
-    """What is wrong with a record, and the fix. Its reader knows where it is."""
+    """Says what is wrong with a record, and the fix. Its reader adds the place."""
 
 
 class NoColumns(BadRecord):
-    """A record that lacks an image or a caption altogether."""
+    """A record has no column for the image, or none for the text."""
 
 
 class NotCaptions(UserError):
-    """A file of such records, which may well be about something else."""
+    """A file's records lack those columns, so it may well be about something else."""
 
 
 def refusal(path: Path, place: str, cause: object) -> UserError:
+    """Makes the error for a fault at a place in a file."""
     kind = NotCaptions if isinstance(cause, NoColumns) else UserError
     return kind(f"{path}, {place}: {cause}" if place else f"{path}: {cause}")
 
 
 def one_caption(text: str) -> tuple[str, ...]:
-    """`text` as a row's captions: none if it is blank."""
+    """Returns `text` as a row's texts, which are none if it is blank."""
     return (text,) if (text := text.strip()) else ()

@@ -17,7 +17,7 @@ from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Example, ImageSource, Task
 from comem_jax.data.images import BadImage, decode_bytes, is_nearly_black, read_image_bytes
 from comem_jax.data.reading import WARNING
-from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.splits import SPLITS
 from comem_jax.data.streamed import select
 from comem_jax.devices import hosts
 from comem_jax.devices.progress import progress_bar
@@ -36,10 +36,7 @@ class _Whole(NamedTuple):
 
 
 def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
-    """`task` less the bad images in `splits`, which are added to `origin.skipped`.
-
-    `unseen` is screened with the test split.
-    """
+    """Leaves out the bad images of `splits`, and lists them in `origin`. `unseen` goes with test."""
     skipped, notes = list(task.origin.skipped), list(task.origin.notes)
     kept: dict[int, Sequence[Example]] = {}  # by identity, as val and test may be one
     hashes: dict[int, array] = defaultdict(lambda: array("q"))
@@ -80,7 +77,7 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
 
 
 def unfit_to_learn(task: Task, split: str) -> str:
-    """Why a run that scores `split` cannot learn the task; empty if it can."""
+    """Says why a run that scores `split` cannot learn the task, or returns "" if it can."""
     if not task.train:
         return (
             f"{task.name} has no training examples. Add a train file; or give one file as the "
@@ -92,7 +89,7 @@ def unfit_to_learn(task: Task, split: str) -> str:
 
 
 def too_many_skipped(task: Task, limit: float) -> str:
-    """Why a screened task may not be used; empty if it may."""
+    """Says why a screened task may not be used, or returns "" if it may."""
     skipped = len(task.origin.skipped)
     total = skipped + task.origin.usable
     if not skipped or (skipped <= limit * total and task.origin.usable):
@@ -105,7 +102,7 @@ def too_many_skipped(task: Task, limit: float) -> str:
 
 
 def admitted(task: Task, limit: float, splits: Sequence[str] = SPLITS) -> Task:
-    """The screened task, after telling the user what was chosen for them and what was skipped."""
+    """Screens a task, tells the user what was chosen and skipped, and refuses it past `limit`."""
     task = screened(task, splits)
     if reason := too_many_skipped(task, limit):
         tell(replace(task, origin=task.origin._replace(skipped=())))
@@ -128,7 +125,7 @@ def tell(task: Task) -> None:
 
 
 def _opened(sources: Iterable[ImageSource]) -> Iterator[_Whole | BadImage]:
-    """Each image's hash, or its fault. Files are read in order, and decoded in parallel."""
+    """Yields each image's hash or fault. Files are read in order, and decoded in parallel."""
     sources = iter(sources)
     with ThreadPoolExecutor() as threads:
         while batch := list(islice(sources, _AT_ONCE)):

@@ -1,9 +1,9 @@
-"""Examples that stay in their shards, and are read again each time that they are needed."""
+"""Keeps examples in their shards, and reads them again each time that they are needed."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, compress, islice
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,30 +12,19 @@ from comem_jax.data.examples import Example
 
 
 class Shard(NamedTuple):
-    """A way to read some examples, and one bit for each: whether it is chosen."""
-
     read: Callable[[], list[Example]]
-    bits: bytes
-    size: int
-
-    @classmethod
-    def of(cls, read: Callable[[], list[Example]], chosen: Sequence[bool] | np.ndarray) -> Self:
-        return cls(read, np.packbits(np.asarray(chosen, bool)).tobytes(), len(chosen))
-
-    @property
-    def chosen(self) -> np.ndarray:
-        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.size).astype(bool)
+    chosen: np.ndarray  # a flag for each example that `read` gives
 
     def examples(self) -> list[Example]:
-        if not (chosen := self.chosen).any():
+        if not self.chosen.any():
             return []
-        if len(found := self.read()) != self.size:
+        if len(found := self.read()) != len(self.chosen):
             raise UserError("A shard changed while it was in use. Run the same command again.")
-        return list(compress(found, chosen))
+        return list(compress(found, self.chosen))
 
 
 class StreamedExamples(Sequence[Example]):
-    """Holds one shard's captions at a time. Reading in order is fast; jumping about is not."""
+    """Holds one shard's texts at a time. Reading in order is fast; jumping about is not."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards
@@ -58,12 +47,12 @@ class StreamedExamples(Sequence[Example]):
 
 
 def select(examples: Sequence[Example], flags: Iterable[bool]) -> Sequence[Example]:
-    """The examples whose flag is set. Streamed ones stay streamed."""
+    """Returns the examples whose flag is set. Streamed examples stay streamed."""
     if not isinstance(examples, StreamedExamples):
         return list(compress(examples, flags))
     shards, flags = [], iter(flags)
     for shard in examples.shards:
-        chosen = shard.chosen
+        chosen = shard.chosen.copy()
         chosen[chosen.nonzero()] = list(islice(flags, int(chosen.sum())))
-        shards.append(Shard.of(shard.read, chosen))
+        shards.append(Shard(shard.read, chosen))
     return StreamedExamples(shards)

@@ -14,7 +14,7 @@ from comem_jax.data.examples import Task
 from comem_jax.data.in_memory import Captioned, rows_task, table_task
 from comem_jax.data.reading import LEGACY, ReadOptions
 from comem_jax.data.screening import admitted, screened, unfit_to_learn
-from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.splits import HELD_OUT, SPLITS
 from comem_jax.data.streams import benchmarks, sources
 from comem_jax.data.streams.arranging import ArrangedStream
 from comem_jax.data.tables.frames import Table, is_table, rewound
@@ -88,7 +88,7 @@ def sets_to_watch(run: Run, extra: Sequence[PathLike]) -> list[Task]:
     listed = [*sources.listed(run.config.evaluate.watch), *(p for p in added if Path(p).exists())]
     new = [path for path in listed if all(path != column.source.get("path") for column in known)]
     tasks = [read_task(Path(p), options, held_out_only=True, whole=True) for p in (*new, *extra)]
-    return [admitted(task, options.max_skipped_share, sources.HELD_OUT) for task in tasks]
+    return [admitted(task, options.max_skipped_share, HELD_OUT) for task in tasks]
 
 
 def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Task:

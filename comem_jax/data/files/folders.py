@@ -5,33 +5,31 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.images import SUFFIXES
-from comem_jax.data.splits.making import SPLIT_WORDS
+from comem_jax.data.images import is_image
+from comem_jax.data.splits import SPLIT_WORDS
 
 DEPTH = 4
-_HIDDEN = (".", "__MACOSX", "~$")  # the last two are litter from archives and from Office
+HIDDEN = "Hidden files and folders, which are not read"
+_HIDDEN_STARTS = (".", "__MACOSX", "~$")  # the last two are litter from archives and from Office
 
 
 def entries(folder: Path) -> Iterator[os.DirEntry]:
-    """What a file manager would show."""
+    """Lists what a file manager would show in a folder."""
     try:
         with os.scandir(folder) as listing:
-            yield from (entry for entry in listing if not entry.name.startswith(_HIDDEN))
+            yield from (entry for entry in listing if not entry.name.startswith(_HIDDEN_STARTS))
     except OSError as error:
         raise UserError(f"Cannot list {folder} ({error.strerror}). Check its rights.") from error
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(_HIDDEN)
+    return name.startswith(_HIDDEN_STARTS)
 
 
 def walk(root: Path, but: Iterable[Path] = ()) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder at any depth, once, with the names of all else that is in it.
+    """Yields each folder at any depth, `but` those given, with the names of all else in it.
 
     A folder that is hidden or cannot be listed is not entered, and is among the names.
-
-    Args:
-        but: folders to leave out.
     """
     seen, above = {folder.resolve() for folder in but}, root.resolve()
     for top, folders, names in os.walk(root, followlinks=True):
@@ -46,7 +44,7 @@ def walk(root: Path, but: Iterable[Path] = ()) -> Iterator[tuple[Path, list[str]
 
 
 def subfolders(folder: Path, depth: int = DEPTH) -> list[Path]:
-    """The folders below `folder`, sorted. Links are followed, but never back up."""
+    """Lists the folders below `folder`, sorted. Links are followed, but never back up."""
     if not depth or not folder.is_dir():
         return []
     children = sorted(Path(entry) for entry in entries(folder) if entry.is_dir())
@@ -56,13 +54,13 @@ def subfolders(folder: Path, depth: int = DEPTH) -> list[Path]:
 
 def has_images(folder: Path) -> bool:
     folders = (folder, *subfolders(folder))
-    return any(entry.name.lower().endswith(SUFFIXES) for each in folders for entry in entries(each))
+    return any(is_image(entry.name) for each in folders for entry in entries(each))
 
 
 def other_files(folder: Path) -> list[Path]:
-    """The files in `folder` that are neither an image nor a note on one."""
+    """Lists the files in `folder` that are neither an image nor a note on one."""
     names = [entry.name for entry in entries(folder) if entry.is_file()]
-    images = {name for name in names if name.lower().endswith(SUFFIXES)}
+    images = {name for name in names if is_image(name)}
     stems = images | {name.rpartition(".")[0] for name in images} - SPLIT_WORDS.keys()
     notes = (".txt", ".caption", ".json", ".xml", ".npz")
     others = (n for n in names if not (n.endswith(notes) and n.rpartition(".")[0] in stems))

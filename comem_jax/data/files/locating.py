@@ -1,25 +1,29 @@
-"""Finds the folder that a manifest's image names start from."""
+"""Finds the file on disk for each name or address that a manifest gives an image."""
 
 import os
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
-from comem_jax.data.files.file_names import is_address, spellings, tails
 from comem_jax.data.files.folders import subfolders
-from comem_jax.data.images import SUFFIXES, ImageFile
+from comem_jax.data.images import SUFFIXES, ImageFile, is_image
 from comem_jax.data.reading import WARNING, Reading, refusal
-from comem_jax.data.splits.making import SPLIT_WORDS, split_of
+from comem_jax.data.splits import SPLIT_WORDS, split_of
 
 _SAMPLE = 32  # names tried in each place
 _MOST_PLACES = 4  # for one list of names
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
+_ADDRESS_DEPTH = 8  # parts of an address that may be folders on disk
+
 
 class Place(NamedTuple):
-    """A name, less `prefix` and plus `suffix`, is a path from `folder`."""
+    """Where names lead: a name, less `prefix` and plus `suffix`, is a path from `folder`."""
 
     folder: Path
     prefix: str = ""
@@ -27,7 +31,7 @@ class Place(NamedTuple):
 
     def image(self, name: str) -> ImageFile:
         name = name.removeprefix(self.prefix)
-        file, *others = spellings(name + self.suffix)
+        file, *others = _spellings(name + self.suffix)
         if others and not self._has(file) and (found := next(filter(self._has, others), None)):
             name, file = name.partition("?")[0], found
         return ImageFile(name, self.folder, file)
@@ -49,12 +53,20 @@ class ImageLocator:
     def __init__(self, home: Path, reading: Reading, folder_is_a_hint: bool = False) -> None:
         self.home, self.reading, self._folder_is_a_hint = home, reading, folder_is_a_hint
         self._given = [Path(folder) for folder in [reading.options.images] if folder]
+        self._below = cache(subfolders)
 
     def locate(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
-        """The file for each of `names`, which use "/". Empty if none of them is anywhere."""
-        files = self._located(manifest, split, names)
+        """Finds the file for each of `names`, which use "/". It is empty if none is anywhere."""
+        files = self._files(manifest, split, [name for name in names if not _is_address(name)])
+        for paths in _tails(list(filter(_is_address, names))):
+            if found := self._files(manifest, split, list(paths.values())):
+                self.reading.note("Addresses are matched to files by name. None is downloaded.")
+                files |= {address: found[path] for address, path in paths.items()}
+                break
+        if files and len(files) < len(names):
+            files = {name: files.get(name) or Place(manifest.parent).image(name) for name in names}
         first: dict[tuple[Path, str], str] = {}
-        for name in (name for name in files if "?" in name):
+        for name in (name for name in names if "?" in name and files):
             if (other := first.setdefault((files[name].folder, files[name].file), name)) != name:
                 self.reading.note(
                     f"{WARNING}Names that differ only in the query, such as {other[:200]!r} and "
@@ -63,19 +75,6 @@ class ImageLocator:
                 )
                 break
         return files
-
-    def _located(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
-        addresses = list(filter(is_address, names))
-        if not addresses:
-            return self._files(manifest, split, names)
-        files = self._files(manifest, split, [name for name in names if not is_address(name)])
-        for paths in tails(addresses):
-            if found := self._files(manifest, split, list(paths.values())):
-                self.reading.note("Addresses are matched to files by name. None is downloaded.")
-                files |= {address: found[path] for address, path in paths.items()}
-                break
-        missing = Place(manifest.parent).image
-        return files and {name: files.get(name) or missing(name) for name in names}
 
     def _files(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
         if not (names and (place := self._place(manifest, split, _sample(names)))):
@@ -87,10 +86,8 @@ class ImageLocator:
             if all(map(place.holds, _sample(rest))):
                 break
             rest = [name for name in rest if not place.holds(name)]
-            other = self._place(manifest, split, _sample(rest), without=found)
-            if not other:
+            if not (place := self._place(manifest, split, _sample(rest), without=found)):
                 break
-            place = other
             files |= {name: place.image(name) for name in rest if place.holds(name)}
         return files
 
@@ -107,7 +104,7 @@ class ImageLocator:
         return None
 
     def _alternatives(self, beside: Path, split: str, name: str) -> Iterator[list[Place]]:
-        """Groups of places, the likeliest first."""
+        """Yields groups of places to try, the likeliest first."""
         *folders, _ = name.split("/")
         # The names may be from another machine, or from the folder that their author worked in.
         prefixes = ["/".join(folders[:end]) + "/" for end in range(1, len(folders) + 1)]
@@ -115,7 +112,7 @@ class ImageLocator:
             safe = prefixes
         else:
             safe = [prefix for prefix in prefixes if self.home.name in prefix.split("/")]
-        suffixes = ("",) if name.lower().endswith(SUFFIXES) else ("", *SUFFIXES[:4])
+        suffixes = ("",) if is_image(name) else ("", *SUFFIXES[:4])
 
         def within(*groups: list[Path]) -> Iterator[list[Place]]:
             for roots in groups:
@@ -123,25 +120,17 @@ class ImageLocator:
                     yield [Place(root, prefix, suffix) for root in roots for suffix in suffixes]
 
         if self._given:
-            yield from within(self._given, self._below_given)
+            yield from within(self._given, self._below(self._given[0]))
         if not name.startswith("/"):  # or it would be found from any folder at all
             yield [Place(beside / word) for word in SPLIT_WORDS if SPLIT_WORDS[word] == split]
         yield [Place(beside)]
-        yield from within([self.home], self._below_home)
+        yield from within([self.home], self._below(self.home))
         yield from ([Place(self.home, prefix)] for prefix in prefixes[:-1])
-
-    @cached_property
-    def _below_home(self) -> list[Path]:
-        return subfolders(self.home)
-
-    @cached_property
-    def _below_given(self) -> list[Path]:
-        return subfolders(self._given[0])
 
     def _best(
         self, hits: dict[Place, int], manifest: Path, split: str, sample: Sequence[str]
     ) -> Place:
-        """The split's own folder; then the fullest; then one named like the manifest."""
+        """Chooses the split's own folder, then the fullest, then one named like the manifest."""
 
         def merit(place: Place) -> tuple[bool, int, int, bool]:
             top = next(t for t in (*self._given, self.home) if place.folder.is_relative_to(t))
@@ -153,9 +142,8 @@ class ImageLocator:
         first, *others = (place for place in hits if merit(place) == max(map(merit, hits)))
         others = [p for p in others if any(map(p.holds, filter(first.holds, sample)))]
         # One inside the other is the same archive, unpacked twice.
-        if rivals := [
-            p for p in others if not p.folder.resolve().is_relative_to(first.folder.resolve())
-        ]:
+        inside = first.folder.resolve()
+        if rivals := [p for p in others if not p.folder.resolve().is_relative_to(inside)]:
             both = f"{first.folder} and {rivals[0].folder}"
             raise refusal(manifest, "", f"both {both} have its images. Choose with data.images.")
         return first
@@ -167,3 +155,50 @@ def _sample(names: Sequence[str]) -> Sequence[str]:
 
 def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+|\d+", name.lower()))
+
+
+def _spellings(name: str) -> Sequence[str]:
+    """Lists a name as it is, without a query, percent-decoded, and in both Unicode forms.
+
+    macOS writes an accent as a second character, and most programs write the pair as one.
+    """
+    if name.isascii() and "%" not in name and "?" not in name:
+        return (name,)
+    bare = name.partition("?")[0]
+    names = [name, bare, unquote(bare)]
+    names += [unicodedata.normalize(form, each) for each in names for form in ("NFC", "NFD")]
+    return list(dict.fromkeys(names))
+
+
+def _is_address(name: str) -> bool:
+    return "://" in name or "/?" in name
+
+
+def _tails(addresses: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Yields each address's last few parts as a path, with ever fewer, down to the file's name.
+
+    Addresses that would share a path keep their whole one, so that neither takes the other's file.
+    """
+    parts = {address: _parts(address) for address in addresses}
+    distinct = {_without_query(each) for each in parts.values()}
+    for depth in range(min(max(map(len, distinct), default=0), _ADDRESS_DEPTH), 0, -1):
+        uses = Counter(each[-depth:] for each in distinct)
+        yield {
+            address: "/".join(each[-depth:] if uses[_without_query(each)[-depth:]] == 1 else each)
+            for address, each in parts.items()
+        }
+
+
+def _parts(address: str) -> tuple[str, ...]:
+    """Splits an address into host, folders and file, which keeps the query, as wget leaves it."""
+    path, mark, query = address.partition("#")[0].split("://", 1)[-1].partition("?")
+    values = (unquote(item.partition("=")[2]) for item in query.split("&"))
+    file = next((value for value in values if is_image(value)), None)
+    if file and not is_image(path):  # a script serves it, as in /files/?d=a/b.jpg
+        path, mark, query = file, "", ""
+    *folders, last = [part for part in re.split(r"[/\\]", path) if part.strip(".")] or [""]
+    return (*folders, last + mark + query)
+
+
+def _without_query(parts: tuple[str, ...]) -> tuple[str, ...]:
+    return (*parts[:-1], parts[-1].partition("?")[0])

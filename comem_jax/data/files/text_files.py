@@ -1,4 +1,4 @@
-"""Text and JSON as people save them, within limits that make a wrong file a quick refusal."""
+"""Reads text and JSON as people save them, and quickly refuses a file that is past the limits."""
 
 import gzip
 import io
@@ -14,7 +14,6 @@ from typing import Any
 import chardet
 import numpy as np
 
-from comem_jax.data.files.packed import is_gzipped, open_bytes
 from comem_jax.data.reading import WARNING, BadRecord, Reading, refusal
 
 logger = logging.getLogger(__name__)
@@ -32,13 +31,15 @@ _FIRST_ACCENT = re.compile(rb'[\x80-\xff][^\n"]*.?', re.DOTALL)  # and the rest 
 
 _AsRecord = Callable[[list[tuple[str, Any]]], Any]
 
+MAX_UNPACKED = 2_000_000_000  # bytes
+MAX_RATIO = 100  # of the unpacked size to the file's
+ALWAYS_ALLOWED = 50_000_000  # bytes, at any ratio
+
 
 def read_lines(path: Path, reading: Reading | str = "", limit: int = MAX_LINE) -> Iterator[str]:
-    """Each line, with "\\n" for any line ending.
+    """Yields each line, with "\\n" for any line ending. `limit` is in characters, and -1 for none.
 
-    Args:
-        reading: that of the file's task, which takes any warning; or else only data.encoding.
-        limit: of a line, in characters; -1 for none.
+    `reading` takes any warning. Where only an encoding is given, the warning is logged.
     """
     encoding = reading if isinstance(reading, str) else reading.options.encoding
     try:
@@ -58,7 +59,7 @@ def read_lines(path: Path, reading: Reading | str = "", limit: int = MAX_LINE) -
 
 
 def filled_lines(path: Path, reading: Reading | str = "") -> Iterator[tuple[str, str]]:
-    """The lines that are not blank, stripped, each after its place in the file."""
+    """Yields the lines that are not blank, stripped, each after its place in the file."""
     for number, line in enumerate(read_lines(path, reading), start=1):
         if line := line.strip():
             yield f"line {number}", line
@@ -84,7 +85,7 @@ def parse_json(text: str, as_record: _AsRecord | None = None) -> Any:
 
 
 def peek(path: Path, at_end: bool = False) -> str:
-    """The ASCII in the first or last 64 KB, to recognise a format by. Any encoding will do."""
+    """Returns the ASCII in the first or last 64 KB, to recognise a format in any encoding."""
     try:
         with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
             file.seek(max(path.stat().st_size - _BLOCK, 0) if at_end else 0)
@@ -94,12 +95,12 @@ def peek(path: Path, at_end: bool = False) -> str:
 
 
 def keys_in(path: Path) -> set[str]:
-    """The keys, at any depth, near the start of a `.json` file. None for another file."""
+    """Returns the keys, at any depth, near the start of a `.json` file. Other files have none."""
     return set(re.findall(r'"(\w+)"\s*:', peek(path))) if path.suffix.lower() == ".json" else set()
 
 
 def _encoding_of(path: Path, reading: Reading | str) -> str:
-    """The encoding that chardet finds in a sample, with a warning unless it is Unicode.
+    """Detects a file's encoding from a sample, with a warning unless it is Unicode.
 
     The sample ends with the first line that has more than ASCII. So a stray byte further on is
     refused, and does not change how all the other lines are read.
@@ -119,7 +120,7 @@ def _detected(sample: bytes) -> str:
 
 
 def _block(path: Path) -> bytes:
-    """The first block with more than ASCII in it, as a table's first accent may come late."""
+    """Returns the first block with more than ASCII, as a table's first accent may come late."""
     with open_bytes(path) as file:
         block = first = file.read(_BLOCK)
         while block and block.isascii():
@@ -128,22 +129,21 @@ def _block(path: Path) -> bytes:
 
 
 def _first_stray(path: Path) -> str:
-    """The place of the first byte that is not UTF-8."""
+    """Returns the place of the first byte that is not UTF-8."""
     with open_bytes(path) as raw, io.TextIOWrapper(raw, "utf-8", "surrogateescape") as file:
         line = 1
         for text in iter(partial(file.read, _BLOCK), ""):
-            if stray := re.search("[\udc80-\udcff]", text):
-                line += text.count("\n", 0, stray.start())
+            before, *after = re.split("[\udc80-\udcff]", text, maxsplit=1)
+            line += before.count("\n")
+            if after:
                 return f"line {line}"
-            line += text.count("\n")
     return ""
 
 
 def _warn(path: Path, text: str, reading: Reading | str) -> None:
-    """It shows the longest cell that has such a letter, which is likely to be a caption."""
-    cell = max(
-        (c for c in re.split(r'[\r\n\t,;|"<>]', text) if not c.isascii()), key=len, default=""
-    )
+    """Warns of Windows-1252, and shows the longest cell with an accent, likely a caption."""
+    cells = re.split(r'[\r\n\t,;|"<>]', text)
+    cell = max((cell for cell in cells if not cell.isascii()), key=len, default="")
     start = max(next((n for n, letter in enumerate(cell) if not letter.isascii()), 0) - 40, 0)
     warning = (
         f"{path} is not Unicode, so it is read as Windows-1252: {cell[start : start + 80]!r}. If "
@@ -153,6 +153,41 @@ def _warn(path: Path, text: str, reading: Reading | str) -> None:
         logger.warning("%s", warning)
         return
     (files := reading.shared.setdefault("not unicode", set())).add(path)
-    reading.note(
-        WARNING + warning if len(files) <= _MOST_WARNINGS else "More files are not Unicode."
-    )
+    is_early = len(files) <= _MOST_WARNINGS
+    reading.note(WARNING + warning if is_early else "More files are not Unicode.")
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def inner_suffix(path: Path) -> str:
+    """Returns the suffix that gives the format: ".csv" for both `a.CSV` and `a.csv.gz`."""
+    return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
+
+
+def open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
+    """Opens a file's content. A gzipped one is measured first, so no reader holds too much."""
+    if not is_gzipped(path):
+        return path.open("rb")
+    found = path.stat()
+    _measure(path, found.st_size, found.st_mtime_ns)
+    return gzip.open(path)
+
+
+def check_unpacked_size(path: Path, size: int) -> None:
+    limit = min(MAX_UNPACKED, max(ALWAYS_ALLOWED, MAX_RATIO * path.stat().st_size))
+    if size > limit:
+        cause = f"unpacks past the limit of {limit:,} bytes for a file of its size."
+        raise refusal(path, "", f"{cause} If it is the right file, save it uncompressed.")
+
+
+@lru_cache(maxsize=256)
+def _measure(path: Path, *_version: int) -> None:
+    """Counts the unpacked bytes, because the size that a gzip file declares wraps at 4 GB."""
+    try:
+        with gzip.open(path) as file:
+            while file.read(1 << 20):
+                check_unpacked_size(path, file.tell())
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise refusal(path, "", f"is not a whole gzip file ({error}). Fetch it again.") from error

@@ -1,47 +1,69 @@
-"""One reader for each way in which datasets are saved. docs/data.md describes them."""
+"""Lists the formats in which datasets are saved, each with its reader. See docs/data.md."""
 
-from comem_jax.data.formats.datasets.clove import CLOVE
-from comem_jax.data.formats.datasets.coco import COCO, KARPATHY, REDCAPS
-from comem_jax.data.formats.datasets.ecommerce import ECOMMERCE
-from comem_jax.data.formats.datasets.flickr import FLICKR
-from comem_jax.data.formats.datasets.iapr import IAPR
-from comem_jax.data.formats.datasets.rsicd import RSICD
-from comem_jax.data.formats.datasets.vl_checklist import VL_CHECKLIST
-from comem_jax.data.formats.datasets.vqa import VQA, VQACL
-from comem_jax.data.formats.delimited import CSV
-from comem_jax.data.formats.imagefolder import IMAGEFOLDER
-from comem_jax.data.formats.json_records import JSON, JSON_LINES
-from comem_jax.data.formats.parquet import PARQUET
-from comem_jax.data.formats.sidecar import SIDECAR
-from comem_jax.data.formats.webdataset import WEBDATASET
-from comem_jax.data.formats.workbook import WORKBOOK
+from comem_jax.data.files.text_files import inner_suffix
+from comem_jax.data.formats import benchmark_files as bench
+from comem_jax.data.formats import caption_datasets as captions
+from comem_jax.data.formats.delimited import is_delimited, read_delimited
+from comem_jax.data.formats.json_records import read_json_file, read_json_lines
+from comem_jax.data.formats.parquet import read_parquet
+from comem_jax.data.formats.sidecar import read_sidecars, texts_of
+from comem_jax.data.formats.webdataset import is_shard, read_shard
+from comem_jax.data.formats.workbook import read_workbook
 from comem_jax.data.reading import Format
+from comem_jax.data.splits import without_split
 
-# A dataset's own layouts, of which the first to claim a file reads the task.
-_LAYOUTS = {
-    "karpathy": KARPATHY,
-    "redcaps": REDCAPS,
-    "coco": COCO,
-    "flickr": FLICKR,
-    "rsicd": RSICD,
-    "iapr": IAPR,
-    "ecommerce": ECOMMERCE,
+_METADATA = {".jsonl": read_json_lines, ".csv": read_delimited, ".parquet": read_parquet}
+
+BENCHMARKS = {
+    "vl_checklist": Format(
+        bench.is_vl_checklist,
+        bench.read_vl_checklist,
+        "parts",
+        task_of=bench.vl_checklist_task,
+        inner_folders=("data", "Relation", "Attribute", "vg", "vaw"),
+    ),
+    "vqa": Format(bench.is_vqa, bench.read_vqa),
+    "vqacl": Format(
+        bench.is_partition,
+        bench.read_partition,
+        "parts",
+        task_of=bench.skill_of_partition,
+        inner_folders=("vqa", "Partition_Q"),
+    ),
+    "clove": Format(
+        bench.is_clove,
+        bench.read_clove,
+        "parts",
+        task_of=lambda path: bench.stage_of(path) or without_split(path.stem),
+        folder_is_a_hint=True,
+    ),
 }
-# Files of statements and questions. `protocols` makes streams of them.
-_BENCHMARKS = {"vl_checklist": VL_CHECKLIST, "vqa": VQA, "vqacl": VQACL, "clove": CLOVE}
-_LAYOUTS |= _BENCHMARKS
+# A dataset's own layouts, of which the first to claim a file reads the task.
+LAYOUTS = {
+    "karpathy": Format(captions.is_karpathy, captions.read_karpathy),
+    "redcaps": Format(captions.is_redcaps, captions.read_redcaps, "parts", splits_by_path=False),
+    "coco": Format(captions.is_coco, captions.read_coco),
+    "flickr": Format(captions.is_flickr, captions.read_flickr, "copies"),  # Kaggle has it all twice
+    "rsicd": Format(captions.is_rsicd, captions.read_rsicd),
+    "iapr": Format(captions.is_iapr, captions.read_iapr, "parts"),
+    "ecommerce": Format(captions.is_ecommerce, captions.read_ecommerce),
+    **BENCHMARKS,
+}
 # Records with columns. One task may mix these.
-_TABLES = {
-    "imagefolder": IMAGEFOLDER,
-    "jsonl": JSON_LINES,
-    "parquet": PARQUET,
-    "csv": CSV,
-    "json": JSON,
-    "xlsx": WORKBOOK,
+TABLES = {
+    "imagefolder": Format(  # Hugging Face's `metadata` table beside the images
+        lambda path: path.stem == "metadata" and path.suffix in _METADATA,
+        lambda path, reading: _METADATA.get(path.suffix, read_delimited)(path, reading),
+    ),
+    "jsonl": Format(lambda path: inner_suffix(path) in (".jsonl", ".ndjson"), read_json_lines),
+    "parquet": Format(lambda path: path.suffix.lower() == ".parquet", read_parquet),
+    "csv": Format(is_delimited, read_delimited),
+    "json": Format(lambda path: inner_suffix(path) == ".json", read_json_file),
+    "xlsx": Format(lambda path: path.suffix.lower() in (".xlsx", ".xlsm"), read_workbook),
 }
 # These count only where no table has captions, as archives and label files look the same.
-_CONTAINERS = {"webdataset": WEBDATASET, "sidecar": SIDECAR}
-
-FORMATS: dict[str, Format] = _LAYOUTS | _TABLES | _CONTAINERS
-LAYOUTS, TABLES, CONTAINERS = tuple(_LAYOUTS), tuple(_TABLES), tuple(_CONTAINERS)
-BENCHMARKS = tuple(_BENCHMARKS)
+CONTAINERS = {
+    "webdataset": Format(is_shard, read_shard, "parts", streamed=True),
+    "sidecar": Format(lambda path: path.is_dir() and bool(texts_of(path)), read_sidecars, "parts"),
+}
+FORMATS = LAYOUTS | TABLES | CONTAINERS

@@ -1,4 +1,4 @@
-"""CSV and its relatives. The header is the first line that names an image and a text column."""
+"""Reads CSV and its relatives. The header is the first line that names an image and a text."""
 
 import ast
 import csv
@@ -9,19 +9,31 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from comem_jax.data.files.packed import unpacked
-from comem_jax.data.files.text_files import MAX_LINE, parse_json, peek, read_lines
-from comem_jax.data.images import SUFFIXES
-from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, ReadOptions, Row, refusal
+from comem_jax.data.files.text_files import MAX_LINE, inner_suffix, parse_json, peek, read_lines
+from comem_jax.data.images import SUFFIX_PATTERN
+from comem_jax.data.reading import (
+    BadRecord,
+    NoColumns,
+    Reading,
+    ReadOptions,
+    Records,
+    Row,
+    refusal,
+)
 from comem_jax.data.tables.cells import TEXT_KEYS
 from comem_jax.data.tables.columns import Columns, find_columns
 from comem_jax.data.tables.records import record_rows
 from comem_jax.data.tables.reshaping import SAMPLE, find_shape
 
 _DELIMITERS = "\t,;|"
+_OPEN_QUOTE = (
+    'a quote opens and does not close in its row. Close it, and write a quote in text as "".'
+)
 _TITLE_LINES = 20  # the header must be among the first this many
-_IMAGE = "|".join(map(re.escape, SUFFIXES))
+_IMAGE_CELL = re.compile(rf'(?i)({SUFFIX_PATTERN})"? ?[\t,;|]|[\t,;|]\S+({SUFFIX_PATTERN})')
 _LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+
+_Cells = Iterator[tuple[str, list[str], str]]  # each record's place, cells and last line
 
 
 class _Header(NamedTuple):
@@ -35,13 +47,11 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Row]:
     return table_rows(read_lines(path, reading), path, reading)
 
 
-def table_rows(
-    lines: Iterator[str], path: Path, reading: Reading, sheet: str = ""
-) -> Iterator[Row]:
-    """The rows in the `lines` of a file, or of a workbook's `sheet`, whose cells never spill."""
-    start, unit = list(islice(lines, SAMPLE)), f"sheet {sheet!r}, row" if sheet else "line"
+def table_rows(text: Iterator[str], path: Path, reading: Reading, sheet: str = "") -> Iterator[Row]:
+    """Reads the lines of a file, or of a workbook's `sheet`, whose cells never spill."""
+    start, unit = list(islice(text, SAMPLE)), f"sheet {sheet!r}, row" if sheet else "line"
     header = _find_header(start, path, reading.options, unit)
-    cells = _cells(chain(start[header.lines :], lines), header, path, unit)
+    cells = _cells(chain(start[header.lines :], text), header, path, unit)
     return record_rows(_records(cells, header, path, reading, not sheet), path, reading)
 
 
@@ -57,7 +67,7 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) 
                 continue
             if ways[0].image not in ways[0].texts:
                 return header._replace(ways=ways)
-        if row := re.match(rf'"?[^"\t,;|]+(?:{_IMAGE})"?([\t,;|])', line, re.IGNORECASE):
+        if row := re.match(rf'"?[^"\t,;|]+(?:{SUFFIX_PATTERN})"?([\t,;|])', line, re.IGNORECASE):
             if len(_split(line, row[1])) == 2 and not "".join(lines[: number - 1]).strip():
                 names = ["image", "caption"]
                 return _Header(number - 1, row[1], names, find_columns(tuple(names), options))
@@ -82,7 +92,7 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) 
 
 
 def _sample(lines: list[str], header: _Header) -> list[dict[str, str]]:
-    """The records that would follow `header`, if it were the one."""
+    """Returns the records that would follow `header`, if it were the right one."""
     rows, blanks = _reader(lines[header.lines :], header.delimiter, strict=False), repeat("")
     try:
         return [dict(zip(header.names, chain(row, blanks), strict=False)) for row in rows]
@@ -102,10 +112,8 @@ def _reader(lines: Any, delimiter: str, strict: bool = True) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _cells(
-    lines: Iterator[str], header: _Header, path: Path, unit: str
-) -> Iterator[tuple[str, list[str], str]]:
-    """Each record's place, its cells, and the text that they came from."""
+def _cells(lines: Iterator[str], header: _Header, path: Path, unit: str) -> _Cells:
+    """Splits lines into cells, and refuses a quote that swallows the rows after it."""
     taken: list[str] = []
 
     def recorded() -> Iterator[str]:
@@ -114,8 +122,8 @@ def _cells(
             yield line
 
     reader, number = _reader(recorded(), header.delimiter), header.lines + 1
-    delimiter = re.escape(header.delimiter)
-    another_row = re.compile(rf"(^|{delimiter})[^\s{delimiter}]+({_IMAGE})({delimiter}|$)", re.I)
+    mark = re.escape(header.delimiter)
+    another_row = re.compile(rf"(^|{mark})[^\s{mark}]+({SUFFIX_PATTERN})({mark}|$)", re.I)
     while True:
         try:
             cells = next(reader)
@@ -123,20 +131,20 @@ def _cells(
             return
         except csv.Error as error:
             if len(taken) > 1 or "end of data" in str(error):
-                raise _open_quote(path, number) from error
+                raise refusal(path, f"line {number}", _OPEN_QUOTE) from error
             cells = _with_bare_quotes(taken[0], header.delimiter)
         # Two stray quotes make one valid record of all the rows between them.
         if len(taken) > 1 and sum(bool(another_row.search(line)) for line in taken) > 1:
             inside = [line for cell in cells if "\n" in cell for line in cell.split("\n")]
             if any(header.delimiter in line and another_row.search(line) for line in inside):
-                raise _open_quote(path, number)
+                raise refusal(path, f"line {number}", _OPEN_QUOTE)
         yield f"{unit} {number}", cells, taken[-1]
         number += len(taken)
         taken.clear()
 
 
 def _with_bare_quotes(line: str, delimiter: str) -> list[str]:
-    """A line that is not valid CSV: `x.jpg,"Stop" on a sign`, or one with spaces after quotes."""
+    """Splits a line that is not valid CSV: `x.jpg,"Stop" on a sign`, or spaces after quotes."""
     try:
         padding = rf'" +(?={re.escape(delimiter)}|$)'
         return next(_reader([re.sub(padding, '"', line)], delimiter))
@@ -144,13 +152,8 @@ def _with_bare_quotes(line: str, delimiter: str) -> list[str]:
         return line.rstrip("\n").split(delimiter)
 
 
-def _records(
-    rows: Iterator[tuple[str, list[str], str]],
-    header: _Header,
-    path: Path,
-    reading: Reading,
-    may_spill: bool,
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _records(rows: _Cells, header: _Header, path: Path, reading: Reading, spills: bool) -> Records:
+    """Names the cells. If the table `spills`, a delimiter without quotes may be part of a text."""
     names, ways = header.names, header.ways
     width = max(number for number, name in enumerate(names, start=1) if name)
     lists = {name for way in ways for name in (way.image, *way.texts)} or set(names[:width])
@@ -162,9 +165,9 @@ def _records(
         if not "".join(cells).strip() or cells == names:  # files that were joined repeat the header
             continue
         if len(cells) > width and "".join(cells[width:]).strip():
-            if may_spill and (joined := _rejoined(line, header, width)):
+            if spills and (joined := _rejoined(line, header, width)):
                 cells, note = joined, f"A {header.delimiter!r} without quotes is read as text"
-            elif may_spill and "".join(cells[len(names) :]).strip():
+            elif spills and "".join(cells[len(names) :]).strip():
                 cause = f"has {len(cells)} cells, and the header {len(names)}. Put quotes around a"
                 raise refusal(path, place, f"{cause} cell that has {header.delimiter!r} in it.")
             else:
@@ -172,8 +175,7 @@ def _records(
             if note not in said:
                 said.add(note)
                 reading.note(f"{note}, first in {path.name}, {place}.")
-        if len(cells) < width:
-            cells += [""] * (width - len(cells))
+        cells += [""] * (width - len(cells))
         record: dict[str, Any] = dict(zip(names[:width], cells, strict=False))
         for name in lists:
             if record[name].startswith(("[", "(", "{")):
@@ -182,7 +184,7 @@ def _records(
 
 
 def _rejoined(line: str, header: _Header, width: int) -> list[str] | None:
-    """The `width` cells of a line that has too many, if only one reading gives that number."""
+    """Splits a line with too many cells into `width` of them, if there is only one way to."""
     line, delimiter = line.rstrip("\n"), header.delimiter
     # A comma in prose has a space after it, and one between cells has none.
     cells = re.split(f"{re.escape(delimiter)}(?! )", line)
@@ -194,10 +196,9 @@ def _rejoined(line: str, header: _Header, width: int) -> list[str] | None:
 
 
 def _as_list(cell: str, of_anything: bool) -> Any:
-    """A list as JSON, pandas or NumPy writes it in a cell. Any other text is left as it is.
+    """Parses a list as JSON, pandas or NumPy writes it in a cell, and leaves other text as it is.
 
-    Args:
-        of_anything: whether it may hold numbers too, as a list of answers may.
+    If `of_anything`, it may hold numbers too, as a list of answers may.
     """
     if cell.startswith("{"):  # as in {"text": ["a cat", "a pet"]}
         found = _parsed(cell, cell)
@@ -222,18 +223,9 @@ def _parsed(listed: str, otherwise: str) -> Any:
     return otherwise
 
 
-def _open_quote(path: Path, number: int) -> Exception:
-    cause = (
-        'a quote opens and does not close in its row. Close it, and write a quote in text as "".'
-    )
-    return refusal(path, f"line {number}", cause)
-
-
-def _claims(path: Path) -> bool:
-    suffix = unpacked(path).suffix.lower()
-    if suffix == ".txt" and path.is_file():  # as Excel and Kaggle name some tables
-        return bool(re.search(rf'({_IMAGE})"? ?[\t,;|]|[\t,;|]\S+({_IMAGE})', peek(path), re.I))
+def is_delimited(path: Path) -> bool:
+    if (
+        suffix := inner_suffix(path)
+    ) == ".txt" and path.is_file():  # as Excel and Kaggle name some tables
+        return bool(_IMAGE_CELL.search(peek(path)))
     return suffix in (".csv", ".tsv", ".tab", ".psv")
-
-
-CSV = Format(_claims, read_delimited)

@@ -1,24 +1,24 @@
-"""JSON Lines, and JSON files that hold records in a list or by key, or map images to captions."""
+"""Reads JSON Lines, and JSON files of records in a list, under keys, or under their images."""
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.files.packed import unpacked
 from comem_jax.data.files.text_files import filled_lines, parse_json, peek, read_json
-from comem_jax.data.images import SUFFIXES
-from comem_jax.data.reading import BadRecord, Format, NoColumns, Reading, Row, refusal
-from comem_jax.data.splits.making import SPLIT_WORDS
+from comem_jax.data.images import SUFFIX_PATTERN, is_image
+from comem_jax.data.reading import BadRecord, NoColumns, Reading, Records, Row, refusal
+from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.tables.cells import looks_like_image, split_named
 from comem_jax.data.tables.records import INFERRED, has_columns, record_rows
 from comem_jax.data.tables.reshaping import SAMPLE, find_shape
 
-_IMAGE_KEY = re.compile(rf'({"|".join(map(re.escape, SUFFIXES))})"\s*:', re.IGNORECASE)
+_IMAGE_KEY = re.compile(rf'({SUFFIX_PATTERN})"\s*:', re.IGNORECASE)
 
 
 def read_json_lines(path: Path, reading: Reading) -> Iterator[Row]:
@@ -28,26 +28,24 @@ def read_json_lines(path: Path, reading: Reading) -> Iterator[Row]:
 
 
 def read_json_file(path: Path, reading: Reading) -> Iterator[Row]:
-    """People and libraries mix up the two suffixes, so the content decides."""
+    """Reads a `.json` file, which may be JSON Lines, as people and libraries mix up the two."""
     if _has_a_value_a_line(path, reading):
         return record_rows(_lines(path, reading), path, reading)
     return _document_rows(path, reading)
 
 
-def numbered(records: list[Any]) -> Iterator[tuple[str, Any]]:
+def _numbered(records: list[Any]) -> Records:
     return ((f"record {number}", record) for number, record in enumerate(records, start=1))
 
 
-def each_record(
-    document: Any, key: str, path: Path, read: Callable[[Any, str], Any]
-) -> Iterator[Any]:
-    """`read(record, place)` for the list under `key`, or for the document itself if that is ""."""
+def each_record(document: Any, key: str, path: Path, read: Callable[[Any, str], Any]) -> Iterator:
+    """Yields `read(record, place)` for the list under `key`, or for the document if that is ""."""
     records = (document.get(key) if isinstance(document, dict) else None) if key else document
     of_key = f" of {key!r}" if key else ""
     if not isinstance(records, list):
         cause = f"has no list{of_key or ' of records'}. Name its format with data.format."
         raise refusal(path, "", cause)
-    for place, record in numbered(records):
+    for place, record in _numbered(records):
         place += of_key
         try:
             yield read(record, place)
@@ -61,7 +59,7 @@ def each_record(
             raise refusal(path, place, "not a record of this format. See data.format.") from error
 
 
-def _lines(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
+def _lines(path: Path, reading: Reading) -> Records:
     for place, line in filled_lines(path, reading):
         try:
             yield place, parse_json(line)
@@ -96,21 +94,20 @@ def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values = defaultdict[str, _Repeated](_Repeated)
         for key, value in pairs:
             values[key].append(value)
-        record |= {k: v for k, v in values.items() if len(v) > 1 and k.lower().endswith(SUFFIXES)}
+        record |= {k: v for k, v in values.items() if len(v) > 1 and is_image(k)}
     return record
 
 
 def _tables(
     document: Any, path: Path, reading: Reading, split: str = ""
-) -> Iterator[tuple[str, Iterator[tuple[str, Any]]]]:
-    """The records in a document, as one table or as one for each split."""
+) -> Iterator[tuple[str, Records]]:
+    """Finds the records in a document, as one table or as one for each split."""
     if not isinstance(document, dict):
-        yield split, numbered(document if isinstance(document, list) else [document])
+        yield split, _numbered(document if isinstance(document, list) else [document])
         return
-    if any(key.lower().endswith(SUFFIXES) for key in document):
-        items = (
-            (k, v) for k, of in document.items() for v in (of if type(of) is _Repeated else (of,))
-        )
+    if any(map(is_image, document)):
+        repeated = ((k, of if type(of) is _Repeated else (of,)) for k, of in document.items())
+        items = ((name, value) for name, values in repeated for value in values)
         yield split, ((ascii(name), _named(name, value)) for name, value in items)
         return
     lists = {k: v for k, v in document.items() if v and type(v) is list and type(v[0]) is dict}
@@ -125,50 +122,44 @@ def _tables(
         cause = f"has several lists of records ({', '.join(map(repr, lists))}). Keep one of them."
         raise refusal(path, "", NoColumns(cause))
     elif lists:
-        yield split, numbered(next(iter(lists.values())))
+        yield split, _numbered(next(iter(lists.values())))
     elif has_columns(document, reading):
-        yield split, numbered(_by_row(document))
+        yield split, _numbered(_by_row(document))
     else:
         reading.shared[INFERRED] = True
         # Its keys may be columns all the same, of which the image's has some other name.
         is_flat = has_columns([*document, "image"], reading) or "columns" in document
         if is_flat or not nested or any(map(looks_like_image, document.values())):
-            yield split, numbered(_by_row(document))
+            yield split, _numbered(_by_row(document))
         elif len(nested) == len(document) and (keyed := _keyed(nested, reading)):
             yield split, iter(keyed)
         elif len(nested) == 1:  # an envelope around the table
             [inner] = nested.values()
             yield from _tables(inner, path, reading, split)
         else:
-            yield split, numbered([document])
+            yield split, _numbered([document])
 
 
 def _keyed(document: dict[str, Any], reading: Reading) -> list[tuple[str, Any]]:
-    """Records under their ids; or under their images, if they name none. Empty if neither."""
+    """Reads records that are under their ids, or else under their images. It is empty if not."""
     values = list(document.values())
     if len(values) == 1 and not (has_columns(values[0], reading) or min(document).isdigit()):
         return []  # one key is more likely an envelope
     for records in (values, [_named(key, value) for key, value in document.items()]):
-        if _is_table(records, reading):
+        with suppress(BadRecord):
+            find_shape(records[:SAMPLE], reading.options)
             return list(zip(map(ascii, document), records, strict=True))
     return []
 
 
-def _is_table(records: list[Any], reading: Reading) -> bool:
-    try:
-        return bool(find_shape(records[:SAMPLE], reading.options))
-    except BadRecord:
-        return False
-
-
 def _named(image: str, value: Any) -> dict[str, Any]:
-    return (
-        {**value, "image": image} if isinstance(value, dict) else {"image": image, "caption": value}
-    )
+    if isinstance(value, dict):
+        return {**value, "image": image}
+    return {"image": image, "caption": value}
 
 
 def _by_row(document: dict[str, Any]) -> list[Any]:
-    """The records of a table that pandas wrote column by column; else the document itself."""
+    """Returns the records of a table that pandas wrote by column, or else the document itself."""
     names, rows = document.get("columns"), document.get("data")
     if type(names) is type(rows) is list and all(type(row) is list for row in rows):
         return [dict(zip(map(str, names), row, strict=False)) for row in rows]
@@ -176,7 +167,3 @@ def _by_row(document: dict[str, Any]) -> list[Any]:
     if not columns or any(type(c) is not dict or c.keys() != columns[0].keys() for c in columns):
         return [document]
     return [dict(zip(document, (c[row] for c in columns), strict=True)) for row in columns[0]]
-
-
-JSON_LINES = Format(lambda p: unpacked(p).suffix.lower() in (".jsonl", ".ndjson"), read_json_lines)
-JSON = Format(lambda p: unpacked(p).suffix.lower() == ".json", read_json_file)

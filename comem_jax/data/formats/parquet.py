@@ -1,4 +1,4 @@
-"""Parquet tables, whose images are paths or are held in the table, as on the Hugging Face hub."""
+"""Reads Parquet tables, whose images are paths or are in the table, as on the Hugging Face hub."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.reading import BadRecord, Format, Reading, Row, refusal
-from comem_jax.data.splits.columns import COLUMN_WORDS
+from comem_jax.data.reading import BadRecord, Reading, Records, Row, refusal
 from comem_jax.data.tables.columns import find_columns
 from comem_jax.data.tables.records import record_rows
+from comem_jax.data.tables.split_column import names_a_split
 
 _BATCH = 64  # rows in memory at once
 _STATUS = "status"  # img2dataset keeps a row, without an image, for each failed download
@@ -23,23 +23,20 @@ class _Cursor:
     A task's files share one, so that only one is open.
     """
 
-    _values: Any
-
-    def __init__(self) -> None:
-        self._start(None, iter(()))
+    place: tuple[Path, int] | None = None
+    batches: Any = None
+    batch: Any = ()
+    first = 0  # the row that `batch` starts with
 
     def read(self, path: Path, column: str, group: int, row: int) -> bytes:
         with _errors(path):
-            if (path, group) != self._place or row < self._first:
-                self._start((path, group), _open(path).iter_batches(_BATCH, [group], [column]))
-            while row >= self._first + len(self._values):
-                self._first += len(self._values)
-                self._values = next(self._batches).column(0)
-            return _content(self._values[row - self._first].as_py()) or b""
-
-    def _start(self, place: tuple[Path, int] | None, batches: Iterator[Any]) -> None:
-        self._place, self._batches, self._first = place, batches, 0
-        self._values = ()
+            if (path, group) != self.place or row < self.first:
+                self.batches = _open(path).iter_batches(_BATCH, [group], [column])
+                self.place, self.batch, self.first = (path, group), (), 0
+            while row >= self.first + len(self.batch):
+                self.first += len(self.batch)
+                self.batch = next(self.batches).column(0)
+            return _content(self.batch[row - self.first].as_py()) or b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +60,7 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Row]:
     return record_rows(_records(path, reading), path, reading)
 
 
-def _records(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]]]:
+def _records(path: Path, reading: Reading) -> Records:
     cursor, number = reading.shared.setdefault("parquet", _Cursor()), 0
     with _errors(path):
         file = _open(path)
@@ -78,31 +75,25 @@ def _records(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]
             batches = file.iter_batches(_BATCH, [group], wanted)
             for row, record in enumerate(r for batch in batches for r in batch.to_pylist()):
                 number += 1
-                if record[columns.image] is None and str(record.get(_STATUS)).startswith("failed"):
+                cell, address = record[columns.image], (path, columns.image, group, row)
+                if cell is None and str(record.get(_STATUS)).startswith("failed"):
                     reading.drop("Rows left out because their download failed")
                     continue
-                if (content := _content(record[columns.image])) is not None:
-                    name, address = hashlib.sha256(content).hexdigest(), (path, columns.image)
-                    cell = record[columns.image]
+                if (content := _content(cell)) is not None:
+                    name = hashlib.sha256(content).hexdigest()
                     saved_as = str(cell.get("path") or "") if isinstance(cell, dict) else ""
-                    record[columns.image] = _Cell(
-                        name, cursor, (*address, group, row), number, saved_as
-                    )
+                    record[columns.image] = _Cell(name, cursor, address, number, saved_as)
                 yield f"row {number}", record
 
 
 def _possible_splits(file: Any, used: set[str], reading: Reading) -> list[str]:
-    """The other columns of text that start with a split's name or with nothing."""
+    """Lists the other columns of text that start with a split's name or with nothing."""
     spare = [f.name for f in file.schema_arrow if f.name not in used and _is_text(f.type)]
-    if reading.split_column or reading.options.split_column:
+    if reading.split_column:
         return spare
     first = next(file.iter_batches(_BATCH, columns=spare), None) if spare else None
     starts = first.to_pydict().items() if first is not None else ()
-    return [
-        name
-        for name, values in starts
-        if not any(values) or any(v and v.strip().lower() in COLUMN_WORDS for v in values)
-    ]
+    return [name for name, values in starts if not any(values) or any(map(names_a_split, values))]
 
 
 def _is_text(kind: Any) -> bool:
@@ -119,9 +110,8 @@ def _open(path: Path) -> Any:
     try:
         from pyarrow import parquet
     except ImportError as error:
-        raise UserError(
-            f"Reading {path} needs pyarrow. Install it with: pip install 'comem-jax[parquet]'"
-        ) from error
+        fix = "Install it with: pip install 'comem-jax[parquet]'"
+        raise UserError(f"Reading {path} needs pyarrow. {fix}") from error
     return parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
 
 
@@ -132,10 +122,5 @@ def _errors(path: Path) -> Iterator[None]:
     except BadRecord as error:
         raise refusal(path, "", error) from error
     except (OSError, ValueError, TypeError, NotImplementedError, StopIteration) as error:
-        cause = " ".join(str(error).split())[:120]
-        raise refusal(
-            path, "", f"is not a whole Parquet file ({cause}). Fetch it again."
-        ) from error
-
-
-PARQUET = Format(lambda path: path.suffix.lower() == ".parquet", read_parquet)
+        cause = f"is not a whole Parquet file ({' '.join(str(error).split())[:120]})."
+        raise refusal(path, "", f"{cause} Fetch it again.") from error

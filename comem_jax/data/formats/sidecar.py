@@ -1,12 +1,12 @@
-"""A folder of images with a text file for each, beside it or in a folder such as `captions`."""
+"""Reads images that each have a text file, beside them or in a folder such as `captions`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from comem_jax.data.files.folders import entries
 from comem_jax.data.files.text_files import read_lines
-from comem_jax.data.images import HEIF, SUFFIXES, ImageFile
-from comem_jax.data.reading import Format, Reading, Row, one_caption, refusal
+from comem_jax.data.images import HEIF, ImageFile, is_image
+from comem_jax.data.reading import Reading, Row, one_caption, refusal
 
 _TEXTS = (".txt", ".caption")
 # Not `labels`, whose files are as a rule boxes or classes.
@@ -30,10 +30,9 @@ def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
         )
     stems = {n.rpartition(".")[0] for n in pairs if pairs[n] and not n.lower().endswith(HEIF)}
     for image, text in sorted(pairs.items()):
-        if image.lower().endswith(HEIF) and (
-            options.is_legacy or image.rpartition(".")[0] in stems
-        ):
-            reading.drop(_LEGACY_HEIF if options.is_legacy else _TWIN, example=image)
+        is_twin = image.rpartition(".")[0] in stems
+        if image.lower().endswith(HEIF) and (is_twin or options.is_legacy):
+            reading.drop(_LEGACY_HEIF if options.is_legacy else _TWIN, name=image)
             reading.use(f"{folder}/{image}")
             continue
         lines = [line.strip() for line in read_lines(home / text, reading)] if text else []
@@ -51,7 +50,7 @@ def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
 
 
 def texts_of(folder: Path) -> Path | None:
-    """The folder that has the captions of the images in `folder`.
+    """Finds the folder that has the captions of the images in `folder`.
 
     That is itself; or else `texts` for `images`, and `texts/train` for `images/train`.
     """
@@ -67,7 +66,7 @@ def texts_of(folder: Path) -> Path | None:
 
 
 def _pairs(folder: Path, home: Path, preferred: str = ".txt") -> dict[str, str]:
-    """Each image's text file in `home`, `x.txt` or `x.jpg.txt`; empty where it has none."""
+    """Maps each image to its text file in `home`, `x.txt` or `x.jpg.txt`, or to ""."""
     names = sorted(entry.name for entry in entries(home) if entry.name.lower().endswith(_TEXTS))
     names.sort(key=lambda name: name.lower().endswith(preferred))
     texts = {name.rpartition(".")[0]: name for name in names}
@@ -75,7 +74,4 @@ def _pairs(folder: Path, home: Path, preferred: str = ".txt") -> dict[str, str]:
 
 
 def _images(folder: Path) -> Iterator[str]:
-    return (entry.name for entry in entries(folder) if entry.name.lower().endswith(SUFFIXES))
-
-
-SIDECAR = Format(lambda p: p.is_dir() and bool(texts_of(p)), read_sidecars, several="parts")
+    return (entry.name for entry in entries(folder) if is_image(entry.name))

@@ -1,4 +1,4 @@
-"""The members of a tar file, plain or gzipped, read where they lie. Nothing is written to disk."""
+"""Reads the members of a tar file, plain or gzipped, where they lie."""
 
 import atexit
 import gzip
@@ -50,7 +50,7 @@ class Member:
 
 
 def members(path: Path, reading: Reading) -> Iterator[Member]:
-    """The regular files, in order. The other members, but for folders, are counted."""
+    """Yields the regular files in order, and counts the other members, except folders."""
     try:
         with _open(path) as file, tarfile.open(fileobj=file, mode="r:") as shard:
             is_packed, held = isinstance(file, _Bounded), 0
@@ -59,7 +59,7 @@ def members(path: Path, reading: Reading) -> Iterator[Member]:
                 name, size, content = member.name, member.size, None
                 if not member.isreg() or member.issparse() or name.rpartition("/")[2][:1] == ".":
                     if not member.isdir():
-                        reading.drop("Hidden files and links in shards, not read", example=name)
+                        reading.drop("Hidden files and links in shards, not read", name=name)
                     continue
                 if is_packed and name.lower().endswith(TEXTS) and size <= MAX_LINE:
                     if (held := held + size) > MAX_TEXT:

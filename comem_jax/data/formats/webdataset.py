@@ -1,4 +1,4 @@
-"""WebDataset: tar shards, in which the members with one base name are one sample."""
+"""Reads WebDataset's tar shards, in which the members with one base name are one sample."""
 
 import re
 from collections import defaultdict
@@ -11,24 +11,16 @@ from typing import Any
 from comem_jax.data.examples import Text
 from comem_jax.data.files.text_files import MAX_LINE, parse_json
 from comem_jax.data.formats.tar_files import TEXTS, Member, members
-from comem_jax.data.images import SUFFIXES
-from comem_jax.data.reading import (
-    LEGACY,
-    BadRecord,
-    Format,
-    NoColumns,
-    Reading,
-    ReadOptions,
-    Row,
-    refusal,
-)
-from comem_jax.data.splits.columns import COLUMN_WORDS, NO_COLUMN, split_in
+from comem_jax.data.images import SUFFIXES, is_image
+from comem_jax.data.reading import BadRecord, NoColumns, Reading, ReadOptions, Row, refusal
 from comem_jax.data.tables.columns import described_captions
+from comem_jax.data.tables.split_column import COLUMN_WORDS, split_in
 
 _GZIPPED = re.compile(r"\.(tar\.gz|tgz)$", re.IGNORECASE)
 _PLAIN_TEXTS = (".txt", ".caption")
 _GLANCE = 64  # samples of a shard, after which their JSON is only read if it has named a split
 
+_Captions = tuple[Member | None, tuple[Text, ...]]  # the member that has them, and the captions
 _Fields = dict[str, Member]  # by what follows the sample's key, such as ".jpg"
 
 
@@ -38,7 +30,7 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
     by_line = any(b"retrieval" in mark.read_bytes() for mark in marks)
     reading.use(*marks)
     rows, options = list[tuple[int, Row]](), reading.options
-    has_splits = bool(reading.split_column) or options.split_column not in ("", NO_COLUMN, LEGACY)
+    has_splits = reading.has_split_column
     for key, sample in (s for group in _groups(members(path, reading)) for s in _samples(*group)):
         fields = {member.name[len(key) :].lower(): member for member in sample}
         image = _image(fields, options)
@@ -51,25 +43,25 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
             raise refusal(path, ascii(key), error) from error
         for spare in (m for m in sample if m is not image and m is not text):
             cause = "Members of shards not read, as their sample's image or caption is another"
-            reading.drop(cause, example=spare.name)
+            reading.drop(cause, name=spare.name)
         rows.append(((image or sample[0]).offset, Row(image, captions, ascii(key), split)))
     # In the order of the images, so that a gzipped shard is only ever read forward.
     return (row for _, row in sorted(rows, key=lambda placed: placed[0]))
 
 
-def is_gzipped(path: Path) -> bool:
+def is_gzipped_shard(path: Path) -> bool:
     return bool(_GZIPPED.search(path.name))
 
 
 def _groups(found: Iterable[Member]) -> list[tuple[str, list[Member]]]:
-    """Members by their name up to its first dot, wherever in the shard they are.
+    """Groups members by their name up to its first dot, wherever in the shard they are.
 
     A name that comes again with an image and a text of its own is another sample.
     """
     groups, latest = [], dict[str, list[Member]]()
     for key, neighbours in groupby(found, key=lambda m: re.sub(r"\.[^/]*$", "", m.name)):
         run = list(neighbours)
-        if key in latest and not (_is_whole(run) and _is_whole(latest[key])):
+        if key in latest and not (_captioned(run) and _captioned(latest[key])):
             latest[key] += run
         else:
             latest[key] = run
@@ -77,20 +69,15 @@ def _groups(found: Iterable[Member]) -> list[tuple[str, list[Member]]]:
     return groups
 
 
-def _is_whole(group: list[Member]) -> bool:
-    """Whether it has an image and a text that differ in nothing but the suffix."""
-    return bool(_captioned(group, TEXTS))
-
-
-def _captioned(group: list[Member], texts: tuple[str, ...]) -> set[str]:
-    """The names, less the suffix, of the images that have a text of the same name."""
+def _captioned(group: list[Member], texts: tuple[str, ...] = TEXTS) -> set[str]:
+    """Returns the names, less the suffix, of the images that have a text of the same name."""
     written = {_stem(m.name) for m in group if m.name.lower().endswith(texts)}
-    images = (m.name for m in group if m.name.lower().endswith(SUFFIXES))
+    images = (m.name for m in group if is_image(m.name))
     return {_stem(name) for name in images if name in written or _stem(name) in written}
 
 
 def _samples(key: str, group: list[Member]) -> Iterable[tuple[str, list[Member]]]:
-    """The group as one sample; or as several, where the dots are a part of the images' names."""
+    """Splits a group into several samples, where the dots are a part of the images' names."""
     if len(group) < 4:
         return [(key, group)]
     has_text = any(_stem(m.name) == key and m.name.lower().endswith(TEXTS) for m in group)
@@ -106,7 +93,7 @@ def _samples(key: str, group: list[Member]) -> Iterable[tuple[str, list[Member]]
 
 
 def _image(fields: _Fields, options: ReadOptions) -> Member | None:
-    """The one that is named; or with a text of its own; or ".jpg" before ".depth.png"."""
+    """Chooses the named image, or one with a text of its own, or ".jpg" before ".depth.png"."""
     if named := fields.get(f".{options.image_column.lower()}"):
         return named
     kinds = sorted((kind for kind in fields if kind.endswith(SUFFIXES)), key=len)
@@ -115,12 +102,10 @@ def _image(fields: _Fields, options: ReadOptions) -> Member | None:
     return fields[kinds[0]] if kinds else None
 
 
-def _captions(
-    fields: _Fields, by_line: bool, options: ReadOptions
-) -> tuple[Member | None, tuple[Text, ...]]:
-    """From the field that is named; or `.txt`; or `.json`; or the only other text."""
+def _captions(fields: _Fields, by_line: bool, options: ReadOptions) -> _Captions:
+    """Reads the captions in the named field, or `.txt`, or `.json`, or the only other text."""
 
-    def plain(kind: str) -> tuple[Member, tuple[str, ...]]:
+    def plain(kind: str) -> _Captions:
         text = _text(fields[kind], options.encoding)
         lines = text.split("\n") if by_line else [text]
         return fields[kind], tuple(filter(None, map(str.strip, lines)))
@@ -144,7 +129,7 @@ def _captions(
 
 
 def _facts(fields: _Fields, options: ReadOptions) -> dict[str, Any]:
-    """The record in a sample's JSON. Beside a text, it need not have one."""
+    """Returns the record in a sample's JSON, which it need not have if it has a text."""
     with suppress(ValueError):
         if ".json" in fields:
             record = parse_json(_text(fields[".json"], options.encoding))
@@ -165,10 +150,7 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _claims(path: Path) -> bool:
-    if is_gzipped(path):  # unless it has been unpacked, and kept
+def is_shard(path: Path) -> bool:
+    if is_gzipped_shard(path):  # unless it has been unpacked, and kept
         return not path.with_name(_GZIPPED.sub(".tar", path.name)).exists()
     return path.suffix.lower() == ".tar"
-
-
-WEBDATASET = Format(_claims, read_shard, several="parts", streamed=True)

@@ -1,4 +1,4 @@
-"""Excel workbooks. A sheet is read by the rules of a CSV file, and its name may be its split."""
+"""Reads Excel workbooks. A sheet follows CSV's rules, and its name may be its split."""
 
 import csv
 import io
@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.files.packed import check_unpacked_size
+from comem_jax.data.files.text_files import check_unpacked_size
 from comem_jax.data.formats.delimited import table_rows
-from comem_jax.data.reading import Format, NoColumns, NotCaptions, Reading, Row, refusal
-from comem_jax.data.splits.making import SPLIT_WORDS
+from comem_jax.data.reading import NoColumns, NotCaptions, Reading, Row, refusal
+from comem_jax.data.splits import SPLIT_WORDS
 
 _LAST_ROW = 1_048_576  # as in Excel. Empty rows take no room, so the size does not limit them.
 
@@ -48,7 +48,7 @@ def _open(path: Path) -> Any:
 
 
 def _lines(sheet: Any) -> Iterator[str]:
-    """Each row as one record of a tab-separated file."""
+    """Yields each row of a sheet as a line of a tab-separated file."""
     sheet.reset_dimensions()  # some programs declare too few rows, and the rest would be lost
     for number, row in enumerate(sheet.iter_rows(values_only=True), start=1):
         if number > _LAST_ROW:
@@ -72,6 +72,3 @@ def _errors(path: Path) -> Iterator[None]:
     except Exception as error:  # the archive, the XML and each cell fail in their own ways
         cause = f"is not a whole workbook ({str(error)[:120]}). Save it again, without a password."
         raise refusal(path, "", cause) from error
-
-
-WORKBOOK = Format(lambda path: path.suffix.lower() in (".xlsx", ".xlsm"), read_workbook)

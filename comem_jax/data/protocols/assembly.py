@@ -1,30 +1,25 @@
-"""What the protocols share: a benchmark's folder, and the way from its files to split tasks."""
+"""Turns a benchmark's files into tasks whose splits agree, for every protocol."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from comem_jax.data.collecting import KEEP_SPLITS, Collector
-from comem_jax.data.examples import Annotated, Example, ImageSource, Origin, Task, example_of
-from comem_jax.data.files.discovery import Layout, Source, home_of
+from comem_jax.data.collecting import KEEP_SPLITS, Splits, collect
+from comem_jax.data.discovery import Layout, Source, home_of
+from comem_jax.data.examples import Annotated, Example, ImageSource, Task, example_of
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.reading import Reading
-from comem_jax.data.splits.making import SPLITS, split_by_hash, split_of
+from comem_jax.data.splits import SPLITS, split_by_hash, split_of
 
 
 @dataclass(kw_only=True)
 class Download(Reading):
-    """A benchmark's folder being read. Its notes are about the whole stream.
-
-    Attributes:
-        contents: the folders below `root`, and their files other than images.
-    """
+    """A benchmark's folder while it is read. Its notes are about the whole stream."""
 
     root: Path
-    contents: list[Path] = field(default_factory=list)
+    contents: list[Path]  # the folders below `root`, and their files other than images
 
     def named(self, pattern: str) -> list[Path]:
         return [path for path in self.contents if re.fullmatch(pattern, path.name, re.IGNORECASE)]
@@ -34,30 +29,14 @@ class Download(Reading):
         return [Source(path, format, split_of(path.relative_to(self.root))) for path in files]
 
 
-class Protocol(NamedTuple):
-    """A benchmark's rules for making a stream.
-
-    Attributes:
-        formats: those that its files may be in.
-        find: its files in a folder; none if the folder is something else.
-        read: the stream's tasks, from those files and its section of the `data` settings.
-    """
-
-    title: str
-    formats: tuple[str, ...]
-    find: Callable[[Download], list[Source]]
-    read: Callable[[Download, list[Source], Mapping[str, Any]], list[Task]]
-
-
 def split_alike(
     download: Download,
     files: Mapping[str, list[Source]],
-    kind: str,
     *,
     halve_val: bool = False,
     listed: Callable[[str], str] | None = None,
 ) -> list[Task]:
-    """A task for each list of `files`, with no image in two splits anywhere among them.
+    """Makes a task of each list of `files`, with no image in two splits anywhere among them.
 
     Args:
         halve_val: where the files have train and val only, make half of val the test split.
@@ -93,21 +72,19 @@ def split_alike(
         return download.options.keep_splits or owner[example.image.name] == split
 
     strays = [e for (_, split), some in placed.items() for e in some if not stays(e, split)]
-    if count := sum(len(example.texts) for example in strays):
-        training = [e for name in parts for e in placed[name, "train"]]
-        lost = sum(len(e.texts) for e in training if not stays(e, "train"))
-        share = lost / max(sum(len(e.texts) for e in training), 1)
+    if strays:
+        training = [example for name in parts for example in placed[name, "train"]]
+        lost = count_texts(example for example in training if not stays(example, "train"))
+        share = lost / max(count_texts(training), 1)
         download.note(
-            f"Texts dropped because another task holds their image out: {count:,}. The training "
-            f"texts lose {share:.1%}.{KEEP_SPLITS}"
+            f"Texts dropped because another task holds their image out: {count_texts(strays):,}. "
+            f"The training texts lose {share:.1%}.{KEEP_SPLITS}"
         )
-
-    def task(name: str, origin: Origin) -> Task:
-        kept = (merged(e for e in placed[name, s] if stays(e, s)) for s in SPLITS)
-        train, val, test = kept
-        return Task(name, train, val, test, origin=origin, kind=kind)
-
-    return [task(name, origin) for name, (_, origin) in parts.items()]
+    tasks = []
+    for name, (_, reading) in parts.items():
+        train, val, test = (merged(e for e in placed[name, s] if stays(e, s)) for s in SPLITS)
+        tasks.append(Task(name, train, val, test, origin=reading.origin(), kind=reading.kind))
+    return tasks
 
 
 def complete(task: Task, others: Sequence[Task]) -> bool:
@@ -118,24 +95,25 @@ def complete(task: Task, others: Sequence[Task]) -> bool:
 
 def complete_ones(download: Download, tasks: list[Task]) -> list[Task]:
     for task in (task for task in tasks if not complete(task, tasks)):
-        count = sum(len(e.texts) for split in SPLITS for e in getattr(task, split))
+        count = count_texts(task.train, task.val, task.test)
         lacking = " or ".join(split for split in SPLITS if not getattr(task, split))
         download.note(f"Texts dropped with {task.name}, which has no {lacking} example: {count:,}.")
     return [task for task in tasks if complete(task, tasks)]
 
 
+def count_texts(*splits: Iterable[Example]) -> int:
+    return sum(len(example.texts) for split in splits for example in split)
+
+
 def merged(examples: Iterable[Example]) -> list[Example]:
-    """One example for each image."""
+    """Merges the examples that share an image."""
     texts: dict[ImageSource, list[Annotated]] = defaultdict(list)
     for example in examples:
         texts[example.image] += (Annotated(*pair) for pair in example.pairs)
     return [example_of(image, some) for image, some in texts.items()]
 
 
-def _collected(
-    download: Download, sources: list[Source]
-) -> tuple[dict[str, Sequence[Example]], Origin]:
+def _collected(download: Download, sources: list[Source]) -> tuple[Splits, Reading]:
     layout = Layout(sources, home_of(download.root, sources[0].format))
     reading = Reading(download.options, used=download.used, uncaptioned=download.uncaptioned)
-    collector = Collector(layout, reading)
-    return collector.merged(), collector.origin()
+    return collect(layout, reading), reading

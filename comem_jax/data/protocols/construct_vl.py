@@ -1,17 +1,18 @@
-"""ConStruct-VL (Smith et al., 2023): seven matching tasks on attributes and relations."""
+"""Makes ConStruct-VL (Smith et al., 2023): seven matching tasks on attributes and relations."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from comem_jax.data.examples import Task
-from comem_jax.data.files.discovery import Source
+from comem_jax.data.discovery import Source
+from comem_jax.data.examples import Example, Task, example_of, with_foil
 from comem_jax.data.files.text_files import read_json
-from comem_jax.data.formats.datasets.vl_checklist import TASK_FILES
-from comem_jax.data.protocols.assembly import Download, Protocol, complete_ones, split_alike
-from comem_jax.data.protocols.novel_pairs import with_novel_pairs
+from comem_jax.data.formats.benchmark_files import TASK_FILES
+from comem_jax.data.protocols.assembly import Download, complete_ones, split_alike
 from comem_jax.data.reading import PICKLES, refusal
-from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.splits import SPLITS
 
 _FORMAT = "vl_checklist"
 _CONVERT = (
@@ -20,8 +21,16 @@ _CONVERT = (
 )
 _SPLIT_OF = {key: split for number, split in enumerate(SPLITS) for key in (str(number), split)}
 
+# Model-labelled. A preposition is a concept only where it is the word that is tested.
+_FILLERS = set("a an the and or is are has have its his her their 's".split())  # noqa: SIM905
+_PREPOSITIONS = set(
+    """of on in at to by with for from over under above below behind beside near next inside outside
+    into onto along across around against between through beneath underneath atop up down off
+    out""".split()  # noqa: SIM905
+)
 
-def _find(download: Download) -> list[Source]:
+
+def find(download: Download) -> list[Source]:
     for folder in download.named("Relation|Attribute"):
         files = (folder.parent / file for files in TASK_FILES.values() for file in files)
         if found := [Source(path, _FORMAT) for path in files if path.is_file()]:
@@ -29,7 +38,7 @@ def _find(download: Download) -> list[Source]:
     return []
 
 
-def _read(download: Download, sources: list[Source], settings: Mapping[str, Any]) -> list[Task]:
+def read(download: Download, sources: list[Source], settings: Mapping[str, Any]) -> list[Task]:
     top, files = sources[0].path.parents[2], {}
     for name, wanted in TASK_FILES.items():
         if found := [s for s in sources if s.path.relative_to(top).as_posix() in wanted]:
@@ -46,8 +55,8 @@ def _read(download: Download, sources: list[Source], settings: Mapping[str, Any]
                 "The authors' split is not used, as a pickle can run code and is never opened. "
                 + _CONVERT.format(f'"{pickled}"')
             )
-        tasks = split_alike(download, files, "matching")
-    return with_novel_pairs(complete_ones(download, tasks))
+        tasks = split_alike(download, files)
+    return _with_novel_pairs(complete_ones(download, tasks))
 
 
 def _split_as_listed(download: Download, files: dict[str, list[Source]], path: Path) -> list[Task]:
@@ -58,7 +67,7 @@ def _split_as_listed(download: Download, files: dict[str, list[Source]], path: P
         asked.add(name := PurePosixPath(name).name)
         return splits.get(name, "")
 
-    tasks = split_alike(download, files, "matching", listed=listed)
+    tasks = split_alike(download, files, listed=listed)
     if (unlisted := asked - splits.keys()) == asked:
         raise refusal(path, "", f"lists no image of {download.root}. Check data.svlc.splits.")
     others = f" Images that it lacks are split by a hash of their names: {len(unlisted):,}."
@@ -67,7 +76,7 @@ def _split_as_listed(download: Download, files: dict[str, list[Source]], path: P
 
 
 def _listed_splits(path: Path) -> Iterator[tuple[str, str]]:
-    """By file name, which is unique in Visual Genome, so that the folders may be spelled anyhow."""
+    """Yields each image's split by its file name alone, which is unique in Visual Genome."""
     if path.suffix.lower() in PICKLES:
         cause = "is never opened, as a pickle can run code. "
         raise refusal(path, "", cause + _CONVERT.format(f'"{path}"'))
@@ -82,4 +91,22 @@ def _listed_splits(path: Path) -> Iterator[tuple[str, str]]:
         yield PurePosixPath(name.replace("\\", "/")).name, _SPLIT_OF[str(split)]
 
 
-CONSTRUCT_VL = Protocol("ConStruct-VL", (_FORMAT,), _find, _read)
+def _with_novel_pairs(tasks: list[Task]) -> list[Task]:
+    """Sets `unseen` to the test pairs that join two concepts which training only shows apart."""
+    companions: dict[str, set[str]] = defaultdict(set)
+    for text in {text for task in tasks for example in task.train for text in example.texts}:
+        for word in text.split():
+            companions[word].update(text.split())
+
+    def is_novel(statement: str, foil: str) -> bool:
+        words = set(statement.split()) - _FILLERS
+        differing = words - set(foil.split())
+        tested = (differing - _PREPOSITIONS or differing) & companions.keys()
+        partners = (words - differing - _PREPOSITIONS) & companions.keys()
+        return any(partners - companions[word] for word in tested)
+
+    def novel_pairs(example: Example) -> Example:
+        pairs = ((text, truth.foil) for text, truth in example.pairs if truth.foil)
+        return example_of(example.image, [s for p in pairs if is_novel(*p) for s in with_foil(*p)])
+
+    return [replace(t, unseen=[e for e in map(novel_pairs, t.test) if e.texts]) for t in tasks]

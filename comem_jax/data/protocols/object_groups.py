@@ -1,8 +1,9 @@
-"""Which of VQACL's five groups of COCO categories a question is about."""
+"""Finds which of VQACL's five groups of COCO categories a question is about."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
+from typing import Any
 
 from comem_jax.data.examples import Answers, ImageSource
 from comem_jax.data.files.text_files import read_json
@@ -44,7 +45,7 @@ _NAME = re.compile(rf"\b({'|'.join(_CATEGORY_OF)})(?:e?s)?\b")
 
 
 def finder(download: Download) -> Finder:
-    """By the authors' map; or else by COCO's instances; or else by the question's own words."""
+    """Makes a finder from the authors' map, or COCO's instances, or the question's own words."""
     encoding = download.options.encoding
     if maps := download.named(r"ImgId_cate_map\.json"):
         categories = _listed(maps[0], encoding)
@@ -69,7 +70,7 @@ def _group(category: int | None) -> int | None:
 
 
 def _image_id(name: str) -> str:
-    """COCO's ids are the same in every edition, and its file names are not."""
+    """Returns the id in a file name. COCO's ids are alike in every edition, and names are not."""
     return PurePath(name).stem.rpartition("_")[2].lstrip("0")
 
 
@@ -84,12 +85,10 @@ def _listed(path: Path, encoding: str) -> dict[str, int]:
 
 
 def _largest(path: Path, encoding: str) -> dict[str, int]:
-    objects = each_record(
-        read_json(path, encoding),
-        "annotations",
-        path,
-        lambda o, _: (float(o.get("area", 0)), str(o["image_id"]), int(o["category_id"])),
-    )
+    def sized(item: Any, _: str) -> tuple[float, str, int]:
+        return float(item.get("area", 0)), str(item["image_id"]), int(item["category_id"])
+
+    objects = each_record(read_json(path, encoding), "annotations", path, sized)
     return {_image_id(image): category for _, image, category in sorted(objects)}
 
 

@@ -1,4 +1,4 @@
-"""Which of VQACL's skills a question needs.
+"""Finds which of VQACL's skills a question needs.
 
 The question types of eight skills are those in the authors' test partitions. Those of "judge" and
 "recognition", and the whole of the map for TDIUC, are model-labelled.

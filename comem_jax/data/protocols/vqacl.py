@@ -1,4 +1,4 @@
-"""VQACL (Zhang, Zhang and Xu, 2023): skills by object groups, with one group held back."""
+"""Makes VQACL (Zhang, Zhang and Xu, 2023): skills by object groups, with one group held back."""
 
 import random
 from collections import Counter, defaultdict
@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from comem_jax.common.errors import UserError
+from comem_jax.data.discovery import Source
 from comem_jax.data.examples import Example, Origin, Task
-from comem_jax.data.files.discovery import Source
-from comem_jax.data.formats.datasets.vqa import skill_of_partition
+from comem_jax.data.formats.benchmark_files import skill_of_partition
 from comem_jax.data.protocols import object_groups, skills
-from comem_jax.data.protocols.assembly import Download, Protocol, complete, merged, split_alike
-from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.protocols.assembly import Download, complete, count_texts, merged, split_alike
+from comem_jax.data.splits import SPLITS
 
 Cells = Mapping[str, Mapping[int, Task]]  # by skill, in order, and by object group
 
@@ -23,12 +23,10 @@ _FIRST_SKILL = "recognition"
 def arranged(
     cells: Cells, by_group: bool, unseen_group: int, note: Callable[[str], None] = lambda _: None
 ) -> list[Task]:
-    """The stream: a task for each cell, such as `count-G1`, or else for each skill.
+    """Orders the cells into a stream, with a task for each cell, such as `count-G1`, or each skill.
 
-    Args:
-        unseen_group: trained in the first skill only. In each later one, its test questions are
-            the `unseen` of the skill's last task. 0 for none.
-        note: is told what is left out.
+    `unseen_group`, unless it is 0, is trained in the first skill only. In each later one, its test
+    questions are the `unseen` of the skill's last task. `note` is told what is left out.
     """
     every = [cell for groups in cells.values() for cell in groups.values()]
     stream: list[Task] = []
@@ -49,7 +47,7 @@ def arranged(
         left_out += [task for task in planned if not complete(task, every)]
         if novel and tasks:
             tasks[-1] = replace(tasks[-1], unseen=novel.test)
-            held_back += _size(novel) - sum(len(example.texts) for example in novel.test)
+            held_back += count_texts(novel.train, novel.val)
         elif novel:
             left_out.append(replace(novel, name=f"the unseen group of {skill}"))
         stream += tasks
@@ -59,12 +57,10 @@ def arranged(
             f"skill (data.vqacl.unseen_group): {held_back:,}."
         )
     if left_out:
-        note(
-            f"Questions dropped with tasks that lack a split: {sum(map(_size, left_out)):,}, in "
-            f"{', '.join(task.name for task in left_out)}."
-            + " data.vqacl.by_group=false makes larger tasks."
-            * by_group
-        )
+        count = sum(count_texts(task.train, task.val, task.test) for task in left_out)
+        names = ", ".join(task.name for task in left_out)
+        advice = " data.vqacl.by_group=false makes larger tasks." if by_group else ""
+        note(f"Questions dropped with tasks that lack a split: {count:,}, in {names}.{advice}")
     return stream
 
 
@@ -73,11 +69,7 @@ def _joined(name: str, cells: list[Task]) -> Task:
     return Task(name, train, val, test, origin=cells[0].origin if cells else Origin(), kind="vqa")
 
 
-def _size(task: Task) -> int:
-    return sum(len(example.texts) for split in SPLITS for example in getattr(task, split))
-
-
-def _find(download: Download) -> list[Source]:
+def find(download: Download) -> list[Source]:
     partitions = [s for s in download.sources("vqacl") if skill_of_partition(s.path) in skills.TEN]
     if any(source.split == "train" for source in partitions):
         return partitions
@@ -87,7 +79,7 @@ def _find(download: Download) -> list[Source]:
     return plain or partitions
 
 
-def _read(download: Download, sources: list[Source], settings: Mapping[str, Any]) -> list[Task]:
+def read(download: Download, sources: list[Source], settings: Mapping[str, Any]) -> list[Task]:
     by_group, unseen_group = settings["by_group"], settings["unseen_group"]
     if settings["skills"] not in skills.SETS:
         raise UserError(f"data.vqacl.skills is {settings['skills']!r}. Choose ten or four.")
@@ -97,7 +89,7 @@ def _read(download: Download, sources: list[Source], settings: Mapping[str, Any]
     files = defaultdict(list)
     for source in sources:
         files[skill_of_partition(source.path) if source.format == "vqacl" else ""].append(source)
-    pools = split_alike(download, files, "vqa", halve_val=True)
+    pools = split_alike(download, files, halve_val=True)
     for pool in pools:  # their rows are about to be dealt out among the cells
         for note in pool.origin.notes:
             download.note(note)
@@ -115,24 +107,22 @@ def _cells(
     pools: list[Task], skill_set: str, group_of: object_groups.Finder, note: Callable[[str], None]
 ) -> Cells:
     found: dict[tuple[str, int, str], list[Example]] = defaultdict(list)
-    dropped: Counter[str] = Counter()
+    dropped: Counter[int | None] = Counter()
     for pool, split in ((pool, split) for pool in pools for split in SPLITS):
-        for example in getattr(pool, split):
-            for question, answers in example.pairs:
+        for image, questions, targets, _ in getattr(pool, split):
+            for question, answers in zip(questions, targets, strict=True):
                 if skill_set == "four":
                     skill = skills.one_of_four(question, answers)
                 else:
                     skill = pool.name or skills.one_of_ten(question, answers)
-                if group := group_of(example.image, question, answers):
-                    found[skill, group, split].append(
-                        Example(example.image, (question,), (answers,))
-                    )
+                if group := group_of(image, question, answers):
+                    found[skill, group, split].append(Example(image, (question,), (answers,)))
                 else:
-                    dropped["no object category" if group is None else "one in no group"] += 1
+                    dropped[group] += 1
     if dropped:
         note(
-            f"Questions dropped for having no object category: {dropped['no object category']:,}; "
-            f"for a category in none of the five groups: {dropped['one in no group']:,}."
+            f"Questions dropped for having no object category: {dropped[None]:,}; "
+            f"for a category in none of the five groups: {dropped[0]:,}."
         )
 
     cells: dict[str, dict[int, Task]] = defaultdict(dict)
@@ -143,6 +133,3 @@ def _cells(
                 origin = Origin(pools[0].origin.format)
                 cells[skill][group] = Task(skill, train, val, test, origin=origin, kind="vqa")
     return cells
-
-
-VQACL = Protocol("VQACL", ("vqacl", "vqa"), _find, _read)

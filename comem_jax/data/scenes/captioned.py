@@ -1,4 +1,4 @@
-"""Built-in captioned scenes: two objects in a spatial relation, in one of four visual domains."""
+"""Makes captioned scenes of two objects in a spatial relation, in one of four visual domains."""
 
 import io
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Example, Task
 from comem_jax.data.scenes import painting
-from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.splits import SPLITS
 
 INVERSE_RELATION = {
     "to the left of": "to the right of",
@@ -108,7 +108,7 @@ class SceneImage:
     scene: Scene
 
     def read_bytes(self) -> bytes:
-        """The scene as a 224x224 RGB PNG."""
+        """Paints the scene as a 224x224 RGB PNG."""
         return _painted(self.domain, self.scene)
 
     @property
@@ -139,7 +139,7 @@ class _Meaning(NamedTuple):
 
 
 def scene_task(domain: str, *, train: int, val: int, test: int) -> Task:
-    """A retrieval task of one domain's scenes, with the given number in each split."""
+    """Makes a retrieval task of one domain's scenes, with the given number in each split."""
     splits = (
         tuple(Example(image, image.scene.captions) for image in scene_images(domain, split, count))
         for split, count in zip(SPLITS, (train, val, test), strict=True)
@@ -150,7 +150,7 @@ def scene_task(domain: str, *, train: int, val: int, test: int) -> Task:
 def scene_images(
     domain: str, split: str, count: int, wanted: Callable[[Scene], bool] = lambda scene: True
 ) -> list[SceneImage]:
-    """The first `count` scenes of a split that are `wanted`. No two of a domain mean the same.
+    """Returns the first `count` scenes of a split that are `wanted`. No two mean the same.
 
     Each split is a fixed sequence, so it depends on no seed and on no other split's size.
     """
@@ -168,7 +168,7 @@ def scene_images(
 
 
 def spare_images(domain: str, count: int) -> list[SceneImage]:
-    """Scenes from the far end of the training split, which only a task of thousands reaches."""
+    """Returns scenes from the far end of the training split, which only a huge task reaches."""
     meanings, rng = _all_meanings(DOMAINS[domain]), fixed_rng(f"{domain}/spare")
     last = _share(domain, "train")[::-1][:count]
     return [SceneImage(domain, _arrange(meanings[index], rng)) for index in last]
@@ -186,7 +186,7 @@ def fixed_rng(name: str) -> np.random.RandomState:
 
 @cache
 def _all_meanings(domain: Domain) -> list[_Meaning]:
-    """Every scene whose objects differ in shape and colour, so either word picks out one object."""
+    """Lists every scene whose objects differ in shape and colour, so either word picks one out."""
     words = itertools.product(painting.RADII, domain.colours, painting.MATERIALS, domain.shapes)
     objects = itertools.starmap(SceneObject, words)
     return [
@@ -198,7 +198,7 @@ def _all_meanings(domain: Domain) -> list[_Meaning]:
 
 
 def _arrange(meaning: _Meaning, rng: np.random.RandomState) -> Scene:
-    """Put each object somewhere in its own half of the image, and choose which is named first."""
+    """Puts each object somewhere in its own half of the image, and chooses which comes first."""
     half = painting.SIDE // 2
     margin = max(painting.RADII.values()) + _CLEARANCE + _MAX_SKEW
     shared_line = rng.randint(margin, painting.SIDE - margin + 1)

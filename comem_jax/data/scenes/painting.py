@@ -48,7 +48,7 @@ Style = Callable[[Sequence[Figure]], Image.Image]
 
 
 def studio(figures: Sequence[Figure]) -> Image.Image:
-    """Thick, bevelled objects that cast shadows on a soft grey backdrop."""
+    """Paints thick, bevelled objects that cast shadows on a soft grey backdrop."""
     canvas = _studio_backdrop().copy()
     for figure in figures:
         body = _silhouette(figure)
@@ -61,7 +61,7 @@ def studio(figures: Sequence[Figure]) -> Image.Image:
 
 
 def sketch(figures: Sequence[Figure]) -> Image.Image:
-    """Grainy crayon inside unsteady pencil lines, on ruled paper."""
+    """Paints grainy crayon inside unsteady pencil lines, on ruled paper."""
     canvas = _ruled_paper().copy()
     for figure in figures:
         crayon = ImageChops.multiply(_silhouette(figure), _crayon_grain())
@@ -73,7 +73,7 @@ def sketch(figures: Sequence[Figure]) -> Image.Image:
 
 
 def neon(figures: Sequence[Figure]) -> Image.Image:
-    """Glowing signs edged with a bright tube, on a dark brick wall."""
+    """Paints glowing signs edged with a bright tube, on a dark brick wall."""
     canvas = _night_wall().copy()
     for figure in figures:
         colour, outline = COLOURS[figure.colour], _outline(figure)
@@ -86,7 +86,7 @@ def neon(figures: Sequence[Figure]) -> Image.Image:
 
 
 def mosaic(figures: Sequence[Figure]) -> Image.Image:
-    """Small square tiles set in a green stone floor."""
+    """Paints small square tiles set in a green stone floor."""
     tiles = _stone_floor().copy()
     for figure in figures:
         body = _silhouette(figure).reduce(_TILE).point(lambda cover: 255 * (cover > 110))
@@ -102,12 +102,12 @@ def mosaic(figures: Sequence[Figure]) -> Image.Image:
 
 
 def _radial(radii: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Corners at equal angles and the given distances, clockwise from the top."""
+    """Places corners at equal angles and the given distances, clockwise from the top."""
     return -1j * np.asarray(radii) * np.exp(2j * np.pi * np.arange(len(radii)) / len(radii))
 
 
 def _unit_outlines() -> dict[str, np.ndarray]:
-    """Every shape, fitted to the square from -1 to 1."""
+    """Makes every shape, fitted to the square from -1 to 1."""
     turn = np.linspace(0, 2 * np.pi, 60, endpoint=False)
     heart_height = 13 * np.cos(turn) - 5 * np.cos(2 * turn) - 2 * np.cos(3 * turn)
     moon_back = np.exp(1j * np.linspace(0.3 * np.pi, 1.7 * np.pi, 30))
@@ -147,7 +147,7 @@ def _outline(figure: Figure) -> np.ndarray:
 
 
 def _unsteady(outline: np.ndarray, stroke: int) -> np.ndarray:
-    """The outline as a hand would trace it: a little off, and differently on each stroke."""
+    """Traces an outline as a hand would: a little off, and differently on each stroke."""
     corners = np.arange(len(outline))
     steps = np.linspace(0, len(outline), 120, endpoint=False)
     points = np.interp(steps, corners, outline, period=len(outline))
@@ -178,7 +178,7 @@ def _oversampled(outline: np.ndarray) -> list[tuple[float, float]]:
 
 
 def _surface(figure: Figure, ink: Rgb | None = None) -> Image.Image:
-    """The figure's colour and material, uncut. Patterns are in `ink`, or whatever stands out."""
+    """Fills an image with a figure's material. Patterns are in `ink`, or whatever stands out."""
     colour = COLOURS[figure.colour]
     surface = Image.new("RGB", (SIDE, SIDE), colour)
     if figure.material == "metal":
@@ -205,7 +205,7 @@ def _pattern(material: str) -> Image.Image:
 
 @cache
 def _reflections(radius: int) -> tuple[Image.Image, Image.Image]:
-    """The bright and dark diagonal bands of polished metal, each 2 * radius on a side."""
+    """Makes the bright and dark diagonal bands of polished metal, each 2 * radius on a side."""
     y, x = np.indices((2 * radius, 2 * radius)) / radius - 1
     shine = np.interp(
         0.8 * x + 0.6 * y,

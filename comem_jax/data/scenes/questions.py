@@ -1,10 +1,10 @@
-"""Questions about the built-in scenes. No wording makes one of a skill's answers likelier."""
+"""Asks questions about the built-in scenes. No wording makes one of a skill's answers likelier."""
 
 from collections.abc import Sequence
 
 from comem_jax.data.examples import Annotated, Answers, Example, Task, example_of
 from comem_jax.data.scenes.captioned import DOMAINS, SceneImage, View, fixed_rng, scene_images
-from comem_jax.data.splits.making import SPLITS
+from comem_jax.data.splits import SPLITS
 
 SKILLS = ("recognition", "location", "judge", "count", "color", "material")
 
@@ -15,7 +15,7 @@ _ANSWER_TYPES = {"judge": "yes/no", "count": "number"}
 def question_task(
     name: str, domain: str, skills: Sequence[str], shape: str = "", **sizes: int
 ) -> Task:
-    """A question of each skill about each object of the scenes, or about those of one `shape`."""
+    """Asks a question of each skill about each object of the scenes, or those of one `shape`."""
 
     def examples(split: str) -> list[Example]:
         asked = (_asked(i, skills, shape) for i in scene_images(domain, split, sizes[split]))
@@ -27,17 +27,17 @@ def question_task(
 
 def _asked(image: SceneImage, skills: Sequence[str], shape: str) -> Example:
     views = [view for view in image.scene.views if shape in ("", view.subject.shape)]
-    questions = []
-    for view in views:
-        for skill, (text, answer) in _questions(image, view).items():
-            if skill in skills:
-                answers = Answers((answer,), skill, _ANSWER_TYPES.get(skill, "other"))
-                questions.append(Annotated(text, answers))
+    questions = [
+        Annotated(text, Answers((answer,), skill, _ANSWER_TYPES.get(skill, "other")))
+        for view in views
+        for skill, (text, answer) in _questions(image, view).items()
+        if skill in skills
+    ]
     return example_of(image, questions)
 
 
 def _questions(image: SceneImage, view: View) -> dict[str, tuple[str, str]]:
-    """Each skill's question about the view's subject, and the answer."""
+    """Returns each skill's question about the view's subject, with the answer."""
     item, rng = view.subject, fixed_rng(f"{image.name}/{view.subject}")
     others = [colour for colour in DOMAINS[image.domain].colours if colour != item.colour]
     guess = item.colour if rng.randint(2) else rng.choice(others)

@@ -1,9 +1,9 @@
-"""Matching tasks on the built-in scenes, in which every text is true as often as it is false."""
+"""Makes matching tasks on the built-in scenes, in which each text is as often true as false."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from comem_jax.data.examples import Annotated, Example, Task, Truth, example_of
+from comem_jax.data.examples import Annotated, Example, Task, example_of, with_foil
 from comem_jax.data.scenes.captioned import (
     DOMAINS,
     Scene,
@@ -12,6 +12,7 @@ from comem_jax.data.scenes.captioned import (
     View,
     scene_images,
 )
+from comem_jax.data.splits import SPLITS
 
 _DOMAIN = "studio"
 
@@ -26,8 +27,8 @@ FAMILIES: dict[str, Callable[[View], tuple[str, str]]] = {
 }
 
 
-def matching_task(family: str, *, train: int, val: int, test: int) -> Task:
-    """One family's statements about that many scenes. All families share the scenes.
+def matching_task(family: str, **sizes: int) -> Task:
+    """Makes one family's statements about `sizes` scenes by split. All families share them.
 
     A third of the pairs of a colour and a shape are never shown or named, except in `unseen`.
     """
@@ -35,19 +36,12 @@ def matching_task(family: str, *, train: int, val: int, test: int) -> Task:
     def is_seen(scene: Scene) -> bool:
         return not any(is_unseen(view.subject) for view in scene.views)
 
-    def split(name: str, count: int) -> list[Example]:
-        return _balanced(family, scene_images(_DOMAIN, name, count, is_seen))
+    def is_novel(scene: Scene) -> bool:
+        return all(is_unseen(view.subject) for view in scene.views)
 
-    novel = scene_images(_DOMAIN, "test", test, lambda s: is_unseen(s.first) & is_unseen(s.second))
-    unseen = _balanced(family, novel)
-    return Task(
-        family,
-        split("train", train),
-        split("val", val),
-        split("test", test),
-        unseen=unseen,
-        kind="matching",
-    )
+    train, val, test = (_balanced(family, s, sizes[s], is_seen) for s in SPLITS)
+    unseen = _balanced(family, "test", sizes["test"], is_novel)
+    return Task(family, train, val, test, unseen=unseen, kind="matching")
 
 
 def is_unseen(item: SceneObject) -> bool:
@@ -55,8 +49,11 @@ def is_unseen(item: SceneObject) -> bool:
     return (domain.colours.index(item.colour) - domain.shapes.index(item.shape)) % 3 == 0
 
 
-def _balanced(family: str, images: Sequence[SceneImage]) -> list[Example]:
-    """Two scenes that fill one gap with different words each take the other's as their foil."""
+def _balanced(
+    family: str, split: str, count: int, wanted: Callable[[Scene], bool]
+) -> list[Example]:
+    """Pairs scenes that fill one gap with different words. Each takes the other's as its foil."""
+    images = scene_images(_DOMAIN, split, count, wanted)
     waiting: dict[str, list[tuple[SceneImage, str]]] = defaultdict(list)
     statements: dict[SceneImage, list[Annotated]] = {image: [] for image in images}
     for image in images:
@@ -68,8 +65,5 @@ def _balanced(family: str, images: Sequence[SceneImage]) -> list[Example]:
             waiting[frame].remove(partner)
             ours, theirs = frame.format(word), frame.format(partner[1])
             for owner, text, foil in ((image, ours, theirs), (partner[0], theirs, ours)):
-                statements[owner] += [
-                    Annotated(text, Truth(True, foil)),
-                    Annotated(foil, Truth(False)),
-                ]
+                statements[owner] += with_foil(text, foil)
     return [example_of(image, texts) for image, texts in statements.items() if texts]

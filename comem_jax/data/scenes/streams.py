@@ -1,6 +1,7 @@
-"""The streams of built-in scenes, which stand in for each benchmark when there is no dataset."""
+"""Makes the streams of built-in scenes, which stand in for a benchmark that is not there."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Task
+from comem_jax.data.protocols.skills import SETS
 from comem_jax.data.protocols.vqacl import arranged
 from comem_jax.data.scenes.captioned import DOMAINS, scene_task
 from comem_jax.data.scenes.questions import SKILLS, question_task
@@ -15,7 +17,6 @@ from comem_jax.data.scenes.statements import FAMILIES, matching_task
 
 STREAMS = ("retrieval", "svlc", "vqacl", "clove", "mixed")
 
-_FOUR_SKILLS = ("recognition", "judge", "count", "color")
 _FUNCTIONS = {
     "object": ("recognition",),
     "attribute": ("color", "material"),
@@ -25,13 +26,13 @@ _FUNCTIONS = {
 
 
 def names(data: Any) -> list[str]:
-    """The tasks of the stream that a config's `data` names, in order."""
+    """Lists the tasks of the stream that a config's `data` names, in order."""
     recipe = source(data, "")
     return list(_stream(recipe)) if "stream" in recipe else list(DOMAINS)
 
 
 def source(data: Any, name: str) -> dict[str, Any]:
-    """The `Task.source` of one of those."""
+    """Returns the `Task.source` of one task of that stream."""
     recipe = {"scenes": name, "sizes": data.scenes.to_dict()}
     if data.builtin in ("retrieval", "mixed"):  # `arranging.py` adds the other half of "mixed"
         return recipe
@@ -59,13 +60,10 @@ def _built(stream: str, settings: str) -> dict[str, Task]:
     if stream == "svlc":
         tasks = [matching_task(family, **sizes) for family in FAMILIES]
     elif stream == "vqacl":  # the five shapes are the object groups
-        groups = list(enumerate(DOMAINS["studio"].shapes, start=1))
-        cells = {
-            skill: {
-                g: question_task(skill, "studio", [skill], shape, **sizes) for g, shape in groups
-            }
-            for skill in (_FOUR_SKILLS if options["skills"] == "four" else SKILLS)
-        }
+        cells: dict[str, dict[int, Task]] = defaultdict(dict)
+        for skill in SETS["four"] if options["skills"] == "four" else SKILLS:
+            for group, shape in enumerate(DOMAINS["studio"].shapes, start=1):
+                cells[skill][group] = question_task(skill, "studio", [skill], shape, **sizes)
         tasks = arranged(cells, options["by_group"], options["unseen_group"])
     elif options["stream"] == "scene":
         tasks = [question_task(domain, domain, SKILLS, **sizes) for domain in DOMAINS]

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Task
 from comem_jax.data.streamed import select
-from comem_jax.data.streams.sources import Stream
+from comem_jax.data.streams.sources import Learned, Stream
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +25,10 @@ class _Part(NamedTuple):
     number: int = 0
     parts: int = 1
 
+    @property
+    def name(self) -> str:
+        return self.whole if self.parts == 1 else f"{self.whole}-{self.number + 1}"
+
 
 class ArrangedStream:
     """A `Stream` that follows `data.interleave` and `data.length` too.
@@ -33,7 +36,7 @@ class ArrangedStream:
     The parts of a task divide its training images, and are all scored on its whole held-out split.
     """
 
-    def __init__(self, data: Any, learned: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(self, data: Any, learned: Learned) -> None:
         learned = {source.get("part_of", name): source for name, source in learned.items()}
         first, second = Stream(data, learned), _second_stream(data, learned)
         for note in (*first.notes, *(second.notes if second else ())):
@@ -44,9 +47,9 @@ class ArrangedStream:
         ordered = [[*parts, *others][index] for index in np.argsort(places, kind="stable")]
 
         self._is_mixed = bool(others)
-        self.names = [_name(part) for part in ordered]
+        self.names = [part.name for part in ordered]
         self._parts = dict(zip(self.names, ordered, strict=True))
-        if shared := sorted({*map(_name, parts)} & {*map(_name, others)}):
+        if shared := sorted({part.name for part in parts} & {part.name for part in others}):
             raise UserError(
                 f"data.root and data.interleave both have a task named {shared[0]!r}. Rename one."
             )
@@ -80,10 +83,10 @@ class ArrangedStream:
         size = len(whole.train)
         train = select(whole.train, np.arange(size) * part.parts // max(size, 1) == part.number)
         source = {**whole.source, "part_of": part.whole}
-        return replace(whole, name=_name(part), train=train, source=source)
+        return replace(whole, name=part.name, train=train, source=source)
 
 
-def _second_stream(data: Any, learned: Mapping[str, Mapping[str, Any]]) -> Stream | None:
+def _second_stream(data: Any, learned: Learned) -> Stream | None:
     if not data.interleave and (data.root or data.builtin != "mixed"):
         if data.builtin == "mixed":
             logger.warning("data.interleave is empty, so the stream has data.root's tasks only.")
@@ -95,15 +98,8 @@ def _second_stream(data: Any, learned: Mapping[str, Mapping[str, Any]]) -> Strea
 
 
 def _cut(stream: Stream, length: int) -> list[_Part]:
-    """At least `length` parts in all; the earlier tasks get any that are left over."""
+    """Cuts a stream into at least `length` parts. The earlier tasks get any that are left over."""
     each, extra = divmod(max(length, len(stream.names)), len(stream.names) or 1)
     counts = [each + (position < extra) for position in range(len(stream.names))]
-    return [
-        _Part(stream, name, number, count)
-        for name, count in zip(stream.names, counts, strict=True)
-        for number in range(count)
-    ]
-
-
-def _name(part: _Part) -> str:
-    return part.whole if part.parts == 1 else f"{part.whole}-{part.number + 1}"
+    parts = zip(stream.names, counts, strict=True)
+    return [_Part(stream, name, number, count) for name, count in parts for number in range(count)]

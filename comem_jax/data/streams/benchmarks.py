@@ -1,14 +1,14 @@
 """Recognises a benchmark's folder, reads it as a stream, and finds its tasks again later."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from comem_jax.common.errors import UserError
+from comem_jax.data.accounting import account_for
+from comem_jax.data.discovery import Source, contents, home_of, is_plain, recognise, tables
 from comem_jax.data.examples import Task
-from comem_jax.data.files.accounting import account_for
-from comem_jax.data.files.discovery import Source, contents, home_of, is_plain, recognise, tables
 from comem_jax.data.formats import BENCHMARKS
 from comem_jax.data.protocols import PROTOCOLS
 from comem_jax.data.protocols.assembly import Download
@@ -17,18 +17,12 @@ from comem_jax.data.reading import Reading, ReadOptions
 _LARGE = 32_000_000  # bytes. Visual Genome's own JSON is too large to parse on the off chance.
 
 
-@dataclass(frozen=True)
-class Benchmark:
-    """A stream that has been parsed.
-
-    Attributes:
-        notes: those that are about all of its tasks.
-        stamps: how each file was when it was read.
-    """
+class Benchmark(NamedTuple):
+    """A stream that has been parsed."""
 
     tasks: dict[str, Task]
-    notes: tuple[str, ...]
-    stamps: dict[Path, tuple[int, int] | None]
+    notes: tuple[str, ...]  # those that are about all of its tasks
+    stamps: dict[Path, tuple[int, int] | None]  # how each file was when it was read
 
 
 _reopened: list[tuple[dict[str, Any], Benchmark]] = []  # the last two, without training data
@@ -37,7 +31,7 @@ _reopened: list[tuple[dict[str, Any], Benchmark]] = []  # the last two, without 
 def find_benchmark(
     root: Path, below: list[Path], options: ReadOptions, data: Mapping[str, Any]
 ) -> Benchmark | None:
-    """The benchmark that `root` is, if any. `below` is its `contents`, and `data` the settings."""
+    """Reads `root` as a benchmark, if it is one. `below` is its `contents`."""
     download = Download(options, root=root, contents=below)
     for name, protocol in PROTOCOLS.items():
         if name not in data or options.format not in ("", *protocol.formats):
@@ -45,12 +39,12 @@ def find_benchmark(
         if (sources := protocol.find(download)) and not _has_other_tasks(download, sources):
             benchmark = _read(name, download, sources, dict(data[name]))
             account_for(root, rest := Reading(used=download.used, uncaptioned=download.uncaptioned))
-            return replace(benchmark, notes=benchmark.notes + rest.all_notes())
+            return benchmark._replace(notes=benchmark.notes + rest.origin().notes)
     return None
 
 
 def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | None:
-    """The held-out splits of a benchmark's task. Its other tasks then cost no parsing."""
+    """Reads a benchmark's task again. Its other tasks' held-out splits then cost no parsing."""
     stream = {key: value for key, value in source.items() if key != "task"}
     for known, benchmark in () if with_training else _reopened:
         if known == stream and all(_stamp(p) == stamp for p, stamp in benchmark.stamps.items()):
@@ -58,12 +52,12 @@ def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | Non
     if not (found := _read_again(source)):
         return None
     held_out = {name: replace(task, train=[]) for name, task in found.tasks.items()}
-    _reopened[:] = [(stream, replace(found, tasks=held_out)), *_reopened[:1]]
+    _reopened[:] = [(stream, found._replace(tasks=held_out)), *_reopened[:1]]
     return (found.tasks if with_training else held_out).get(source["task"])
 
 
 def training_images(source: Mapping[str, Any]) -> set[str]:
-    """The names of those of every task in the stream that `source` is from."""
+    """Returns the names of the training images of every task in the stream of `source`."""
     tasks = benchmark.tasks.values() if (benchmark := _read_again(source)) else ()
     return {example.image.name for task in tasks for example in task.train}
 
@@ -75,26 +69,18 @@ def _read_again(source: Mapping[str, Any]) -> Benchmark | None:
     return _read(name, download, sources, dict(source["settings"])) if sources else None
 
 
-def _read(
-    name: str, download: Download, sources: list[Source], settings: dict[str, Any]
-) -> Benchmark:
+def _read(name: str, download: Download, sources: list[Source], settings: dict) -> Benchmark:
     if settings.get("splits"):
         settings["splits"] = str(Path(settings["splits"]).expanduser().absolute())
     protocol, stamps = PROTOCOLS[name], {source.path: _stamp(source.path) for source in sources}
     if not (tasks := protocol.read(download, sources, settings)):
         why = " ".join(download.notes)
         raise UserError(f"{download.root} has too little of {protocol.title} for one task. {why}")
-    source = {
-        "path": str(download.root),
-        "options": asdict(download.options),
-        "protocol": name,
-        "settings": settings,
-    }
-    return Benchmark(
-        {task.name: replace(task, source=source | {"task": task.name}) for task in tasks},
-        (f"The folder is read as {protocol.title}: {len(tasks)} tasks.", *download.notes),
-        stamps,
-    )
+    source = {"path": str(download.root), "options": asdict(download.options)}
+    stream = {**source, "protocol": name, "settings": settings}
+    by_name = {task.name: replace(task, source=stream | {"task": task.name}) for task in tasks}
+    note = f"The folder is read as {protocol.title}: {len(tasks)} tasks."
+    return Benchmark(by_name, (note, *download.notes), stamps)
 
 
 def _has_other_tasks(download: Download, sources: list[Source]) -> bool:
@@ -104,7 +90,7 @@ def _has_other_tasks(download: Download, sources: list[Source]) -> bool:
     if root in captions and not (download.options.kind or download.options.format):
         return True
     tops = {path for path in download.contents if path.parent == root}
-    if any(is_plain(s.path, root) for s in tables(sorted(tops - own), "")):
+    if any(is_plain(s.path, root) for s in tables(sorted(tops - own))):
         return True
     if tops & own:
         return False

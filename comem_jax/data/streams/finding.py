@@ -3,24 +3,24 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.files.accounting import HIDDEN
-from comem_jax.data.files.discovery import (
+from comem_jax.data.discovery import (
     ANNOTATIONS,
+    Entry,
     Source,
     advice_on,
-    contents,
     group_of,
     is_plain,
     may_be_a_download,
     of_one_kind,
     recognise,
     tables,
+    task_name,
     tasks_among,
 )
 from comem_jax.data.files.folders import (
+    HIDDEN,
     entries,
     has_images,
     is_hidden,
@@ -28,38 +28,36 @@ from comem_jax.data.files.folders import (
     subfolders,
     walk,
 )
+from comem_jax.data.files.years import in_years, steps_by_year
 from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
 from comem_jax.data.formats.sidecar import texts_of
-from comem_jax.data.images import SUFFIXES
+from comem_jax.data.formats.webdataset import is_shard
+from comem_jax.data.images import is_image
 from comem_jax.data.reading import Reading, ReadOptions
-from comem_jax.data.splits.making import SPLIT_WORDS, split_of, without_split
-from comem_jax.data.splits.names import SHARD_OF, bare_name, splits_among
-from comem_jax.data.streams.years import in_years, steps_by_year
-from comem_jax.data.task_reader import task_name
+from comem_jax.data.splits import (
+    HELD_OUT,
+    SHARD_OF,
+    SPLIT_WORDS,
+    bare_name,
+    split_of,
+    splits_among,
+    without_split,
+)
 
 # As programs number shards. People number tasks with fewer digits.
 _SHARD = re.compile(rf"{SHARD_OF}|(?<!\d)0\d{{4,}}")
 _ALSO_TOPICS = ("dev", "eval", "evaluation")  # as folders, these are splits only beside `train`
 _IN_NO_TASK = "Files in no task, which are not read (data.tasks or data.kind may add them)"
 
-
-class Entry(NamedTuple):
-    """Where a task is. `read_task` explains the rest."""
-
-    path: Path
-    years: str = ""
-    group: str = ""
-    beside: tuple[str, ...] = ()
+Entries = dict[str, Entry]  # by the task's name
 
 
 def find_tasks(
-    root: Path, options: ReadOptions, below: list[Path] | None = None, grouped: bool = False
-) -> dict[str, Entry]:
-    """The tasks under `root` by name, sorted. A root that is itself one task gives that one.
+    root: Path, options: ReadOptions, below: list[Path], grouped: bool = False
+) -> Entries:
+    """Finds the tasks under `root`, whose `contents` are `below`. It may itself be the only one.
 
-    Args:
-        below: the root's `contents`, if they are already listed.
-        grouped: it had a table for each task and split, however few of them are left.
+    If `grouped`, it once had a table for each task and split, however few of them are left.
     """
     if not root.exists():
         raise UserError(f"{root} does not exist. Give a folder with a subfolder for each task.")
@@ -68,31 +66,26 @@ def find_tasks(
         return whole
     if not any(entries(root)):
         return {}
-    below = below or contents(root)
     dated = (p for p in below if p.suffix != ".json" or FORMATS["redcaps"].claims(p))
     if steps := steps_by_year(path.relative_to(root) for path in dated):
         return {step: Entry(root, step) for step in steps}
     return _several(root, below, options, grouped) or ({} if grouped else whole)
 
 
-def find_task(root: Path, name: str, found: dict[str, Entry]) -> Entry | None:
-    """One of `found`, or whatever else in `root` the user may mean by `name`."""
+def find_task(root: Path, name: str, found: Entries) -> Entry | None:
+    """Returns one of `found`, or whatever else in `root` the user may mean by `name`."""
     if name in found:
         return found[name]
     if any(entry.years for entry in found.values()):
         return Entry(root, name) if re.fullmatch(r"\d{4}(-\d{4})?", name) else None
     if (root / name).exists():
         return Entry(root / name)
-    files = (
-        [file for file in other_files(root) if bare_name(file.name) == name]
-        if root.is_dir()
-        else []
-    )
+    files = [f for f in other_files(root) if bare_name(f.name) == name] if root.is_dir() else []
     return Entry(files[0]) if len(files) == 1 else None
 
 
 def outside_tasks(root: Path, tasks: Collection[Entry]) -> tuple[str, ...]:
-    """Notes on the files that are in none of `tasks`, which each account for their own.
+    """Makes notes on the files that are in none of `tasks`, which each account for their own.
 
     Tasks that are not folders share the images under `root`, so those are not counted.
     """
@@ -104,21 +97,19 @@ def outside_tasks(root: Path, tasks: Collection[Entry]) -> tuple[str, ...]:
     reading = Reading()
     for folder, names in walk(root, but=folders):
         for name in sorted(names):
-            if paths != folders and name.lower().endswith(SUFFIXES):
+            if paths != folders and is_image(name):
                 continue
             file = folder / name
             is_dated = any(in_years(file.relative_to(root), t.years) for t in tasks if t.years)
             is_grouped = folder == root and group_of(file) in groups
             if not (file in paths or is_dated or is_grouped):
                 cause = HIDDEN if is_hidden(name) else _IN_NO_TASK
-                reading.drop(cause, example=str(file.relative_to(root)))
-    return reading.all_notes()
+                reading.drop(cause, name=str(file.relative_to(root)))
+    return reading.origin().notes
 
 
-def _several(
-    root: Path, below: list[Path], options: ReadOptions, grouped: bool
-) -> dict[str, Entry]:
-    """A task for each subfolder or table; none if the root is itself one."""
+def _several(root: Path, below: list[Path], options: ReadOptions, grouped: bool) -> Entries:
+    """Makes a task of each subfolder or table, or none if the root is itself one task."""
     inside = {f: [p for p in below if p.is_relative_to(f)] for f in subfolders(root, depth=1)}
     tops = [root, *(p for p in below if p.parent == root and p.is_file())]
     found = {root: recognise(root, tops, options)}
@@ -132,12 +123,11 @@ def _several(
     own = found[root]
     # Beside a table of captions, text files among the images are more likely labels.
     with_data = [f for f in inside if found[f] and not (own and found[f][0].format in CONTAINERS)]
-    bare = [folder for folder in inside if not any(path.is_file() for path in inside[folder])]
-    bare = [folder for folder in bare if folder not in with_data]
+    bare = [f for f in inside if f not in with_data and not any(map(Path.is_file, inside[f]))]
     if groups := _groups(own, root, options, grouped):
         return groups | _paired(with_data, is_alone=False)
     names_files = any(found[f][0].format not in (*CONTAINERS, "parquet") for f in with_data)
-    has_loose = names_files and any(e.name.lower().endswith(SUFFIXES) for e in entries(root))
+    has_loose = names_files and any(is_image(e.name) for e in entries(root))
     legacy = options.is_legacy
     has_image_folder = bool(bare) or (has_loose and not legacy)
     if _belong_together(own, root, legacy) or _are_parts(with_data, has_image_folder, legacy):
@@ -152,18 +142,14 @@ def _several(
     if legacy:
         return {folder.name: Entry(folder) for folder in tasks}
     paired = _paired(tasks, is_alone=True)
-    is_one = len(paired) == 1 < len(tasks) and split_of(Path(min(paired))) == "train"
+    is_one = len(paired) == 1 < len(tasks) and split_of(min(paired)) == "train"
     return {} if is_one else paired
 
 
-def _paired(folders: list[Path], is_alone: bool) -> dict[str, Entry]:
-    """A task for each folder, but `maps_test` goes with `maps`, or with the only task there is.
-
-    Args:
-        is_alone: whether there are no tasks besides these.
-    """
+def _paired(folders: list[Path], is_alone: bool) -> Entries:
+    """Makes a task of each folder. `maps_test` joins `maps`, or a sole task that `is_alone`."""
     named = splits_among([Path(folder.name) for folder in folders], are_files=False)
-    held_out = [f for f, n in zip(folders, named, strict=True) if n.split in ("val", "test")]
+    held_out = [f for f, n in zip(folders, named, strict=True) if n.split in HELD_OUT]
     held_out = [folder for folder in held_out if folder.name.lower() not in _ALSO_TOPICS]
     trained = [folder for folder in folders if folder not in held_out]
     beside: dict[Path, list[str]] = {folder: [] for folder in folders}
@@ -176,26 +162,23 @@ def _paired(folders: list[Path], is_alone: bool) -> dict[str, Entry]:
 
 
 def _may_have_data(folder: Path, below: list[Path]) -> bool:
-    """A folder of logs is no task. One with data that cannot be read is, so that a run stops."""
-    is_shard = FORMATS["webdataset"].claims
-    return has_images(folder) or any([tables(below, ""), advice_on(below), *map(is_shard, below)])
+    """Whether a folder is more than logs. Unreadable data is a task, so that a run stops there."""
+    return has_images(folder) or any([tables(below), advice_on(below), *map(is_shard, below)])
 
 
 def _is_sure(sources: list[Source]) -> bool:
     return not all(source.second_choice for source in sources)
 
 
-def _groups(
-    sources: list[Source], root: Path, options: ReadOptions, grouped: bool
-) -> dict[str, Entry]:
-    """A task for each name, given `maps_train` and `shoes_train`, or `maps` and `maps_test`."""
+def _groups(sources: list[Source], root: Path, options: ReadOptions, grouped: bool) -> Entries:
+    """Makes a task of each name, given `maps_train` and `shoes_train`, or `maps_test` too."""
     if not sources or any(s.format not in TABLES or not group_of(s.path) for s in sources):
         return {}
     sources = of_one_kind(sources, root, options)
-    names, splits = [group_of(source.path) for source in sources], _splits_of(sources)
-    trained = {name for name, split in zip(names, splits, strict=True) if split == "train"}
-    bare = {name for name, split in zip(names, splits, strict=True) if not split}
-    split_up = {name for name, split in zip(names, splits, strict=True) if split}
+    named = list(zip((group_of(s.path) for s in sources), _splits_of(sources), strict=True))
+    trained = {name for name, split in named if split == "train"}
+    bare = {name for name, split in named if not split}
+    split_up = {name for name, split in named if split}
     is_stream = len(trained) > 1 or (bare & split_up and len(bare | trained) > 1)
     if options.is_legacy or not (grouped or is_stream):
         return {}
@@ -228,7 +211,7 @@ def _are_parts(folders: list[Path], has_image_folder: bool, legacy: bool) -> boo
     splits = {SPLIT_WORDS.get(folder.name.lower().rstrip("0123456789")) for folder in folders}
     # `train_images` and `test_images`
     if not legacy and len({group_of(folder) for folder in folders}) == 1:
-        splits = {split_of(Path(folder.name)) for folder in folders}
+        splits = {split_of(folder.name) for folder in folders}
     if "train" in splits and splits & {"val", "test"}:
         return True
     if len(folders) == 1 and has_image_folder and not has_images(folders[0]):

@@ -11,101 +11,92 @@ from typing import Any
 import numpy as np
 
 from comem_jax.common.errors import UserError
+from comem_jax.data.discovery import Entry, contents, recognise
 from comem_jax.data.examples import Example, Task
-from comem_jax.data.files.discovery import contents, recognise
 from comem_jax.data.files.folders import entries
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.reading import LEGACY, ReadOptions
 from comem_jax.data.scenes import streams as builtin
 from comem_jax.data.screening import admitted, screened
-from comem_jax.data.splits.making import SPLITS, split_of
+from comem_jax.data.splits import HELD_OUT, SPLITS, split_of
 from comem_jax.data.streams import benchmarks
-from comem_jax.data.streams.finding import Entry, find_task, find_tasks, outside_tasks
+from comem_jax.data.streams.finding import find_task, find_tasks, outside_tasks
 from comem_jax.data.task_reader import read_task
 from comem_jax.devices import hosts
 
-HELD_OUT = ("val", "test")
+Learned = Mapping[str, Mapping[str, Any]]  # the `Task.source` of each finished task, by name
 
 
 class Stream:
     """The tasks that a config's `data` names, each read only when it is asked for.
 
-    A benchmark is parsed at once, as its files decide which tasks it has.
-
-    Args:
-        learned: the `Task.source` of each finished task, by name. Its files may have gone.
-
-    Attributes:
-        names: in order.
-        notes: on the files under the root that belong to no task.
+    A benchmark is parsed at once, as its files decide which tasks it has. The tasks that were
+    `learned` keep their places, even if their files have gone.
     """
 
-    def __init__(self, data: Any, learned: Mapping[str, Mapping[str, Any]] | None = None) -> None:
-        self._data, self._options, self.names = data, read_options(data), listed(data.tasks)
-        self._entries: dict[str, Entry | None] = {}
+    def __init__(self, data: Any, learned: Learned | None = None) -> None:
+        self._data, self._options, self._learned = data, read_options(data), learned or {}
+        self.names = listed(data.tasks)  # in order
+        self.notes: tuple[str, ...] = ()  # on the files under the root that belong to no task
+        self.entries: dict[str, Entry | None] = {}
         self._benchmark: benchmarks.Benchmark | None = None
-        self.notes: tuple[str, ...] = ()
-        self._legacy = {name for name, source in (learned or {}).items() if is_legacy(source)}
         if not data.root:
             self.names = self.names or builtin.names(data)
             return
         root = Path(data.root).expanduser().absolute()
-        below = contents(root) if root.is_dir() else []
+        self.listing = contents(root) if root.is_dir() else []
         if not self._options.one_task:
-            self._benchmark = benchmarks.find_benchmark(root, below, self._options, data)
+            self._benchmark = benchmarks.find_benchmark(root, self.listing, self._options, data)
         if self._benchmark:
-            self._choose_among(list(self._benchmark.tasks), root, learned or {})
-            return
-        paths = {name: Path(source.get("path", "")) for name, source in (learned or {}).items()}
+            self._choose_among(list(self._benchmark.tasks), root)
+        else:
+            self._find_in(root)
+
+    def _choose_among(self, found: list[str], root: Path) -> None:
+        """Names the tasks that were `found` in a benchmark."""
+        finished = [n for n, source in self._learned.items() if source.get("path") == str(root)]
+        known = found if set(finished) <= set(found) else list(dict.fromkeys(finished + found))
+        self.names = self.names or known
+        _require(root, [name for name in self.names if name not in known], found)
+
+    def _find_in(self, root: Path) -> None:
+        """Names the tasks in a folder of the user's own."""
+        paths = {name: Path(source.get("path", "")) for name, source in self._learned.items()}
         gone = {name for name, path in paths.items() if path.parent == root and not path.exists()}
-        groups = {n for n, s in (learned or {}).items() if "group" in s and paths[n] == root}
-        found, gone = find_tasks(root, self._options, below, bool(groups)), gone | groups
-        if self._legacy:  # the run keeps the tasks that it began with
-            before = find_tasks(root, replace(self._options, split_column=LEGACY), below)
+        groups = {n for n, s in self._learned.items() if "group" in s and paths[n] == root}
+        found, gone = find_tasks(root, self._options, self.listing, bool(groups)), gone | groups
+        if any(map(is_legacy, self._learned.values())):  # the run keeps the tasks it began with
+            before = find_tasks(root, replace(self._options, split_column=LEGACY), self.listing)
             found = found if before.items() <= found.items() else before
-        for name, source in (learned or {}).items():  # it keeps the test folders that it had
+        for name, source in self._learned.items():  # it keeps the test folders that it had
             beside = tuple(source.get("beside", ()))
             found = {other: entry for other, entry in found.items() if other not in beside}
             found |= {name: found[name]._replace(beside=beside)} if name in found else {}
         self.names = self.names or sorted({*found, *gone})
         if not self.names:
             raise UserError(f"{root} is empty. Put each task in a subfolder of its own.")
-        self._entries = {name: find_task(root, name, found) for name in self.names}
-        if missing := [n for n, entry in self._entries.items() if not entry and n not in gone]:
-            raise _no_such_task(root, missing, found)
-        chosen = set(filter(None, self._entries.values()))
+        self.entries = {name: find_task(root, name, found) for name in self.names}
+        _require(root, [n for n in self.entries if not self.entries[n] and n not in gone], found)
+        chosen = set(filter(None, self.entries.values()))
         others = {n: e for n, e in found.items() if e not in chosen and e != Entry(root)}
         self.notes = outside_tasks(root, chosen | {*others.values()})
         if others:
             self.notes += (f"Tasks that data.tasks leaves out: {', '.join(others)}.",)
 
-    def _choose_among(
-        self, found: list[str], root: Path, learned: Mapping[str, Mapping[str, Any]]
-    ) -> None:
-        """Names a benchmark's tasks. A finished one keeps its place when its files have gone."""
-        finished = [name for name, source in learned.items() if source.get("path") == str(root)]
-        known = found if set(finished) <= set(found) else list(dict.fromkeys(finished + found))
-        self.names = self.names or known
-        if missing := [name for name in self.names if name not in known]:
-            raise _no_such_task(root, missing, found)
-
     def read(self, name: str, held_out_only: bool = False) -> Task:
-        """The task as its files describe it. No image is opened."""
+        """Reads a task as its files describe it. No image is opened."""
         if not self._data.root:
             return builtin.task(builtin.source(self._data, name))
         if self._benchmark and (task := self._benchmark.tasks.get(name)):
             shared = self._benchmark.notes if name == self.names[0] else ()  # said once
             return replace(task, origin=task.origin._replace(notes=shared + task.origin.notes))
-        if not (entry := self._entries.get(name)):
+        if not (entry := self.entries.get(name)):
             raise UserError(f"The files of {name} are gone. Restore them, or edit data.tasks.")
-        path, years, group, beside = entry
-        options = (
-            replace(self._options, split_column=LEGACY) if name in self._legacy else self._options
-        )
-        task = read_task(
-            path, options, years=years, group=group, beside=beside, held_out_only=held_out_only
-        )
-        if len(self.names) > 1 and split_of(Path(name)) in HELD_OUT:
+        options = self._options
+        if is_legacy(self._learned.get(name, {})):
+            options = replace(options, split_column=LEGACY)
+        task = read_task(options=options, held_out_only=held_out_only, **entry._asdict())
+        if len(self.names) > 1 and split_of(name) in HELD_OUT:
             note = (
                 f"{name!r} is a task of its own, and is trained on. If it is held-out data, move "
                 "it into its task, or leave it out of data.tasks."
@@ -118,7 +109,7 @@ class Stream:
         return admitted(task, self._options.max_skipped_share) if self._data.root else task
 
     def to_score(self, name: str) -> Task | None:
-        """A finished task, whose training images stay unopened. None if its files are gone."""
+        """Reads a finished task's held-out splits, or returns None if its files are gone."""
         if not self._data.root:
             return self.read(name)
         try:
@@ -128,34 +119,27 @@ class Stream:
 
 
 def read_one_task(path: Path, data: Any, options: ReadOptions) -> Task:
-    """The task at `path`, which is refused if `comem check` would find several there.
-
-    Args:
-        data: the config's settings, which decide what tasks a benchmark has.
-    """
-    if (
-        (path := path.expanduser().absolute()).is_dir()
-        and any(entries(path))
-        and not options.is_legacy
-    ):
-        data = copy.deepcopy(data)
-        data.root, data.tasks = str(path), ""
-        stream = Stream(data)
-        if len(names := stream.names) > 1:
-            raise UserError(
-                f"{path} holds {len(names)} tasks ({', '.join(names[:10])}), not one. Give one of "
-                "them, or give it as data.root. To read it as one, set data.one_task=true."
-            )
-        entry = stream._entries.get(names[0])
-        if stream.notes and (folder := path / names[0]).is_dir():
-            found = recognise(path, contents(path), options)
-            folders = [folder, *(path / name for name in (entry.beside if entry else ()))]
-            if beside := [s.path for s in found if not any(map(s.path.is_relative_to, folders))]:
+    """Reads the task at `path`, and refuses a folder in which `comem check` would find several."""
+    path = path.expanduser().absolute()
+    if options.is_legacy or not (path.is_dir() and any(entries(path))):
+        return read_task(path, options)
+    data = copy.deepcopy(data)
+    data.root, data.tasks = str(path), ""
+    stream = Stream(data)
+    if len(names := stream.names) > 1:
+        raise UserError(
+            f"{path} holds {len(names)} tasks ({', '.join(names[:10])}), not one. Give one of "
+            "them, or give it as data.root. To read it as one, set data.one_task=true."
+        )
+    if stream.notes and (entry := stream.entries[names[0]]) and (path / names[0]).is_dir():
+        folders = [path / name for name in (names[0], *entry.beside)]
+        for source in recognise(path, stream.listing, options):
+            if not any(map(source.path.is_relative_to, folders)):
                 raise UserError(
-                    f"{path} holds the task {names[0]}, and also {beside[0].name}. Give one of "
+                    f"{path} holds the task {names[0]}, and also {source.path.name}. Give one of "
                     "them. To read both as one, set data.one_task=true."
                 )
-    return read_task(path, options)
+    return read_task(path, options, listing=stream.listing)
 
 
 def is_legacy(source: Mapping[str, Any]) -> bool:
@@ -164,7 +148,7 @@ def is_legacy(source: Mapping[str, Any]) -> bool:
 
 
 def listed(text: str) -> list[str]:
-    """The items of a comma-separated setting."""
+    """Splits a comma-separated setting into its items."""
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
@@ -173,22 +157,19 @@ def read_options(data: Any) -> ReadOptions:
 
 
 def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | None:
-    """The held-out splits of the task with this `Task.source`; None if it is no longer there."""
+    """Reads the held-out splits of the task with this `Task.source`; None if it has gone."""
     if "path" not in source:
         return builtin.task(source) if source else None
     try:
-        found = (
-            benchmarks.reopen(source, with_training)
-            if "protocol" in source
-            else _read_again(source, with_training)
-        )
+        read = benchmarks.reopen if "protocol" in source else _read_again
+        found = read(source, with_training)
         return found and screened(found, SPLITS if with_training else HELD_OUT)
     except UserError:
         return None
 
 
 def fingerprint(examples: Iterable[Example]) -> str:
-    """A hash of the images, texts, targets and triplets, in order, wherever their files are."""
+    """Hashes the images, texts, targets and triplets in order, wherever their files are."""
 
     def described(examples: Iterable[Example]) -> Iterator[bytes]:
         for image, texts, targets, triplets in examples:
@@ -219,7 +200,7 @@ def _read_again(source: Mapping[str, Any], with_training: bool) -> Task:
     return read_task(path, options, beside=beside, held_out_only=not with_training, **part)
 
 
-def _no_such_task(root: Path, missing: list[str], found: Iterable[str]) -> UserError:
-    return UserError(
-        f"{root} has no task named {', '.join(missing)}. Choose from: {', '.join(found)}."
-    )
+def _require(root: Path, missing: list[str], found: Iterable[str]) -> None:
+    if missing:
+        choices = ", ".join(found)
+        raise UserError(f"{root} has no task named {', '.join(missing)}. Choose from: {choices}.")

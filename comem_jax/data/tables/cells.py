@@ -1,29 +1,34 @@
-"""What a record's values mean: texts, images, triplets, labels and answers."""
+"""Reads the value of one cell as texts, images, triplets or a target."""
 
 import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from comem_jax.data.examples import Annotated, Answers, ImageSource, Scoring, Triplets, Truth
+from comem_jax.data.examples import (
+    Annotated,
+    Answers,
+    ImageSource,
+    Scoring,
+    Triplets,
+    with_foil,
+)
 from comem_jax.data.files.text_files import parse_json
-from comem_jax.data.images import SUFFIXES
+from comem_jax.data.images import SUFFIX_PATTERN
 from comem_jax.data.reading import BadRecord, Reading
-from comem_jax.data.splits.making import SPLIT_WORDS
+from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.tables import chats
 
 TEXT_KEYS = ("raw", "caption", "text")  # of a text that comes with facts about it
 _IMAGE_KEYS = ("path", "file_name", "filename", "url", "src")
-_IMAGE_END = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})([?#&]\S*)?$", re.IGNORECASE)
+_IMAGE_END = re.compile(rf"({SUFFIX_PATTERN})([?#&]\S*)?$", re.IGNORECASE)
 BETWEEN_IMAGES = re.compile(r"[,;|\n]")
-_TRUTHS = {
-    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "false", "no"), False),
-}
+_TRUTHS = dict.fromkeys(("1", "1.0", "true", "yes"), True)
+_TRUTHS |= dict.fromkeys(("0", "0.0", "false", "no"), False)
 
 
 def texts_in(value: Any, what: str = "a caption") -> list[str]:
-    """A caption, or a list of them, less the blank ones. "NA" and "null" are captions."""
+    """Reads a text or a list of them, less the blank ones. "NA" and "null" are texts."""
     if type(value) is str and value.isascii():  # as most are
         return [text] if (text := value.strip()) else []
     texts = []
@@ -69,7 +74,7 @@ def split_named(value: Any) -> str:
 
 
 def paired(true: list[str], false: list[str], reading: Reading) -> tuple[Annotated, ...] | None:
-    """Each true text, and then its foil. Empty if either is missing; None if all are dropped."""
+    """Pairs true texts with foils. It is empty if either is missing, and None if all dropped."""
     if not (true and false and all(true + false)):
         return ()
     true = true * len(false) if len(true) == 1 else true
@@ -77,8 +82,7 @@ def paired(true: list[str], false: list[str], reading: Reading) -> tuple[Annotat
         raise BadRecord(f"has {len(true)} true texts and {len(false)} false. Give as many of each.")
     pairs = [(pos, neg) for pos, neg in zip(true, false, strict=True) if pos != neg]
     reading.drop("Pairs dropped because their two texts are the same", len(true) - len(pairs))
-    both = ((Annotated(pos, Truth(True, neg)), Annotated(neg, Truth(False))) for pos, neg in pairs)
-    return tuple(statement for pair in both for statement in pair) or None
+    return tuple(statement for pair in pairs for statement in with_foil(*pair)) or None
 
 
 def question_in(
@@ -88,7 +92,7 @@ def question_in(
     answer_type: Any = None,
     scoring: Scoring = "normalised",
 ) -> tuple[Annotated, ...]:
-    """The question, as a row's texts: none if it is blank or has no answer."""
+    """Makes a row's texts of one question, or none if it is blank or has no answer."""
     texts, given = texts_in(text, "a question"), answers_in(answers)
     if len(texts) > 1:
         raise BadRecord(f"has {len(texts)} questions. Give each its own row, with its answers.")
@@ -102,7 +106,7 @@ def question_in(
 
 
 def answers_in(value: Any) -> tuple[str, ...]:
-    """An answer or a list of them, each bare or as VQA's `{"answer": ...}`."""
+    """Reads an answer or a list of them, each bare or as VQA's `{"answer": ...}`."""
 
     def spelled(item: Any) -> Any:
         item = item.get("answer", item) if isinstance(item, dict) else item
@@ -122,7 +126,7 @@ def looks_like_image(value: Any) -> bool:
 
 
 def images_in(value: Any) -> list[str | ImageSource | None]:
-    """An image, a list of them, or a gallery as shops write it: `a.jpg, b.jpg`."""
+    """Reads an image, a list of them, or a gallery as shops write it: `a.jpg, b.jpg`."""
     if type(value) is str and BETWEEN_IMAGES.search(value):
         gallery = [name for name in BETWEEN_IMAGES.split(value) if name.strip()]
         value = gallery if all(map(looks_like_image, gallery)) else value

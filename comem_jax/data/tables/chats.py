@@ -1,4 +1,4 @@
-"""Conversations about an image, as LLaVA and chat APIs write them."""
+"""Reads conversations about an image, as LLaVA and chat APIs write them."""
 
 import re
 from collections.abc import Iterator
@@ -18,12 +18,12 @@ def is_chat(value: Any) -> bool:
 
 
 def reply_in(turn: dict[str, Any]) -> str:
-    """What the model says in this turn; empty if another speaks."""
+    """Returns what the model says in this turn, or "" if another speaks."""
     return _said(turn) if _speaker(turn) in _REPLIES else ""
 
 
 def exchanges(chat: list[Any]) -> Iterator[tuple[str, str]]:
-    """Each question with the reply that follows it, which is empty if none does."""
+    """Yields each question with the reply that follows it, which is empty if none does."""
     following: list[Any] = [*chat[1:], {}]
     for turn, after in zip(chat, following, strict=True):
         if _speaker(turn) in _ASKS:
@@ -31,7 +31,7 @@ def exchanges(chat: list[Any]) -> Iterator[tuple[str, str]]:
 
 
 def images_in(chat: list[Any]) -> list[Any]:
-    """The images that are among the parts of its turns."""
+    """Lists the images that are among the parts of a chat's turns."""
     parts = (part for turn in chat for part in _parts(turn))
     found = (part.get(key) for part in parts for key in ("image", "image_url", "path", "url"))
     return [image for image in found if image]

@@ -48,17 +48,12 @@ _OPTIONAL = {
 
 
 class Columns(NamedTuple):
-    """One way to read a table.
-
-    Attributes:
-        roles: the columns of its text, and of whatever goes with that, such as the answers.
-        optional: the columns that it has of "split", "triplets", "question_type" and "answer_type".
-    """
+    """One way to read a table."""
 
     kind: str
     image: str
-    roles: Mapping[str, tuple[str, ...]]
-    optional: Mapping[str, str]
+    roles: Mapping[str, tuple[str, ...]]  # the columns of its texts and targets
+    optional: Mapping[str, str]  # the columns that it has of those in `_OPTIONAL`
     notes: tuple[str, ...]
 
     @property
@@ -68,9 +63,9 @@ class Columns(NamedTuple):
 
 @lru_cache(maxsize=64)
 def find_columns(names: tuple[str, ...], options: ReadOptions) -> tuple[Columns, ...]:
-    """Each way to read the table, of which there is at least one. The preferred is first."""
+    """Lists each way to read a table, the preferred first. It raises if there is none."""
     [image, *_], image_note = _choose(names, "image", options)
-    optional = {role: found for role in _OPTIONAL if (found := _optional(names, role))}
+    optional = {role: found[0] for role in _OPTIONAL if (found := named(names, _OPTIONAL[role]))}
     ways: list[Columns] = []
     faults: list[tuple[bool, int, BadRecord]] = []
     for shape in _shapes(names, options):
@@ -79,9 +74,7 @@ def find_columns(names: tuple[str, ...], options: ReadOptions) -> tuple[Columns,
         except BadRecord as error:
             if not (ways or isinstance(error, NoColumns)):
                 raise
-            meant = any(
-                _is_named_for(names, role) for role in shape if role not in ("label", "target")
-            )
+            meant = any(_is_named_for(names, role) for role in {*shape} - {"label", "target"})
             faults.append((not meant, len(faults), error))
             continue
         roles, notes = dict(zip(shape, chosen, strict=True)), (image_note, *notes)
@@ -93,10 +86,10 @@ def find_columns(names: tuple[str, ...], options: ReadOptions) -> tuple[Columns,
 
 
 def described_captions(record: Mapping[str, Any], options: ReadOptions) -> tuple[Text, ...]:
-    """The captions in a record that describes an image beside it, and so need not name one."""
+    """Reads the captions in a record that lies beside its image, and so need not name it."""
     names = tuple(record)
     captions, _ = _choose(names, "caption", options)
-    return captions_in(record, captions, _optional(names, "triplets"))
+    return captions_in(record, captions, next(iter(named(names, ["triplets"])), None))
 
 
 def captions_in(
@@ -109,7 +102,7 @@ def captions_in(
 
 
 def named(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """The `names` that match one of `patterns`, in the order of the patterns."""
+    """Lists the `names` that match one of `patterns`, in the order of the patterns."""
     return [name for p in patterns for name in names if re.fullmatch(p, plain_name(name))]
 
 
@@ -118,7 +111,7 @@ def plain_name(name: str) -> str:
 
 
 def _shapes(names: Sequence[str], options: ReadOptions) -> Sequence[tuple[str, ...]]:
-    """Those that the settings allow, the likeliest first."""
+    """Lists the sets of roles that the settings allow, the likeliest first."""
     if options.has_other_kind:
         return [("text", "target")]
     if not options.label_column:
@@ -129,19 +122,18 @@ def _shapes(names: Sequence[str], options: ReadOptions) -> Sequence[tuple[str, .
 
 def _is_named_for(names: Sequence[str], role: str) -> bool:
     """Whether a column has one of the role's own names, which a caption would not have."""
-    own = "|".join(name for name in _NAMES[role] if name not in CAPTION_NAMES)
-    return bool(own) and any(re.fullmatch(own, plain_name(name)) for name in names)
+    return bool(named(names, [name for name in _NAMES[role] if name not in CAPTION_NAMES]))
 
 
 def _choose(names: Sequence[str], role: str, options: ReadOptions) -> tuple[tuple[str, ...], str]:
-    """The columns for `role`, and a note if there were others that it could have been."""
+    """Finds the columns for `role`, with a note if there were others that it could have been."""
     setting = _SETTINGS.get(role)
     wanted = getattr(options, setting) if setting else ""
     listed = [wanted] if wanted in names else filter(None, wanted.split(","))
     given = "|".join(re.escape(plain_name(name)) for name in listed)
     usual = [re.escape(plain_name(options.kind)), "label"] if role == "target" else _NAMES[role]
     patterns = [given] if wanted else usual
-    matches = [[n for n in names if re.fullmatch(p, plain_name(n))] for p in patterns]
+    matches = [named(names, [pattern]) for pattern in patterns]
     if not (found := list(filter(None, matches))):
         shown = ", ".join(map(brief, names[:_SHOWN])) or "none"
         shown += f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)
@@ -160,7 +152,3 @@ def _choose(names: Sequence[str], role: str, options: ReadOptions) -> tuple[tupl
     note = f"The {role}s are in {', '.join(map(repr, chosen))}, not {', '.join(map(repr, others))}"
     note += f"; data.{setting} changes that." if setting else "."
     return tuple(chosen), note if others else ""
-
-
-def _optional(names: Sequence[str], role: str) -> str | None:
-    return next((n for plain in _OPTIONAL[role] for n in names if plain_name(n) == plain), None)

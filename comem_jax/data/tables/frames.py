@@ -1,4 +1,4 @@
-"""Records from other libraries' tables, known by their methods so that none has to be imported."""
+"""Reads records from other libraries' tables, without importing those libraries."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.splits.making import SPLIT_WORDS
+from comem_jax.data.splits import SPLIT_WORDS
 
 _BATCH = 256  # rows
 
@@ -39,7 +39,7 @@ class Held:
 
 
 def rewound(data: Any) -> Any:
-    """`data` in a form that can be read twice, once to see what it is and once to use it."""
+    """Returns `data` in a form that can be read twice: to see what it is, and to use it."""
     if _is_frame(data) or isinstance(data, Mapping):
         return data
     try:
@@ -58,20 +58,16 @@ def is_table(data: Any) -> bool:
 
 
 def records_by_split(table: Any) -> Iterator[tuple[str, Iterator[Any]]]:
-    """Records of plain values, under no split unless the table is a dict of splits."""
-    if not _has_splits(table):
+    """Yields records of plain values, under no split unless the table is a dict of splits."""
+    # A list of dicts under a key may be a column too, so the key decides.
+    parts = table.items() if isinstance(table, Mapping) else ()
+    if not any(_is_frame(p) or (is_table(p) and str(n).lower() in SPLIT_WORDS) for n, p in parts):
         yield "", map(_plain, _records(table))
         return
-    for name, part in table.items():
+    for name, part in parts:
         if (word := str(name).lower()) not in SPLIT_WORDS:
             raise UserError(f"{name!r} is not a split. Call the tables train, val and test.")
         yield SPLIT_WORDS[word], map(_plain, _records(part))
-
-
-def _has_splits(table: Any) -> bool:
-    """A list of dicts under a key may be a column too, so the key decides."""
-    parts = table.items() if isinstance(table, Mapping) else ()
-    return any(_is_frame(p) or (is_table(p) and str(n).lower() in SPLIT_WORDS) for n, p in parts)
 
 
 def _is_frame(data: Any) -> bool:
@@ -97,13 +93,12 @@ def _records(table: Any) -> Iterable[Any]:
 
 
 def _dataset_records(dataset: Any) -> Iterator[Any]:
-    """The records of a Hugging Face dataset, with its classes by name and not by number."""
+    """Yields the records of a Hugging Face dataset, with its classes by name and not by number."""
     records = dataset
     if getattr(dataset, "format", {}).get("type", "custom") != "custom":
         # As Arrow, it gives each image as its file, and decodes none.
-        records = (
-            r for batch in dataset.with_format("arrow").iter(_BATCH) for r in _records(batch)
-        )
+        batches = dataset.with_format("arrow").iter(_BATCH)
+        records = (record for batch in batches for record in _records(batch))
     features = (dataset.features or {}).items()
     classes = {key: dict(enumerate(f.names)) for key, f in features if hasattr(f, "int2str")}
     for record in records:
@@ -116,7 +111,7 @@ def _is_column(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """A value as JSON would have it, but for images."""
+    """Converts a value to what JSON would have, except that an image becomes `Held`."""
     if isinstance(value, Mapping):
         if isinstance(value.get("bytes"), bytes) and value.keys() <= {"bytes", "path"}:
             return Held(value["bytes"])

@@ -9,20 +9,23 @@ from typing import Any
 
 from comem_jax.data.examples import Annotated, Text, Truth
 from comem_jax.data.files.folders import entries, subfolders
-from comem_jax.data.reading import BadRecord, NoColumns, Reading, Row, refusal
-from comem_jax.data.splits.columns import Watch, with_split_column
+from comem_jax.data.reading import LEGACY, BadRecord, NoColumns, Reading, Records, Row, refusal
 from comem_jax.data.tables import cells, reshaping
 from comem_jax.data.tables.columns import Columns, captions_in, find_columns, plain_name
+from comem_jax.data.tables.split_column import watch_of, with_split_column
 
 Record = Mapping[str, Any]
 INFERRED = "inferred"  # a key of `Reading.shared`, once a table has needed more than its names
 
 
-def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading) -> Iterator[Row]:
-    """The rows of `records`, each given after its place in the file `path`."""
+def record_rows(records: Records, path: Path, reading: Reading) -> Iterator[Row]:
+    """Turns the records of the file `path` into rows, finding their columns as it goes."""
     keys: tuple[str, ...] | None = None
     watch = None
-    for place, record in with_split_column(_plain(iter(records), path, reading), reading):
+    records = _plain(records, path, reading)
+    if reading.split_column not in ("", LEGACY):
+        records = with_split_column(records, reading)
+    for place, record in records:
         try:
             if not isinstance(record, Mapping):
                 raise NoColumns('not a record such as {"image": "x.jpg", "caption": "a cat"}.')
@@ -31,13 +34,11 @@ def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading
                 if keys is None:
                     columns = _first_way(ways, record, reading)
                 else:
-                    is_meant = ways[0].kind == reading.options.kind and not record.keys() <= {*keys}
-                    kind = ways[0].kind if is_meant else columns.kind
-                    columns = _later_way(ways, kind, record.keys() <= {*keys})
+                    columns = _later_way(ways, columns.kind, record.keys() <= {*keys}, reading)
                 keys = tuple(record)
                 for note in columns.notes:
                     reading.note(note)
-                if watch := None if "split" in columns.optional else Watch.of(reading):
+                if watch := None if "split" in columns.optional else watch_of(reading):
                     watch.meet(record, (columns.image, *columns.texts))
             if watch and watch.open:
                 watch.see(record)
@@ -50,10 +51,8 @@ def record_rows(records: Iterable[tuple[str, Any]], path: Path, reading: Reading
             yield Row(image, (), place, lacks=" or ".join(columns.roles))
 
 
-def _plain(
-    records: Iterator[tuple[str, Any]], path: Path, reading: Reading
-) -> Iterator[tuple[str, Any]]:
-    """The records as they are, if the first has the columns; else `reshaped`."""
+def _plain(records: Records, path: Path, reading: Reading) -> Records:
+    """Returns the records as they are if the first has the columns, and else reshapes them."""
     start = list(islice(records, 1))
     if not start or not isinstance(start[0][1], Mapping) or has_columns(start[0][1], reading):
         return chain(start, records)
@@ -75,7 +74,7 @@ def has_columns(names: Iterable[str], reading: Reading) -> bool:
 
 
 def _first_way(ways: Sequence[Columns], record: Record, reading: Reading) -> Columns:
-    """The preferred way to read a file that starts with `record`, with a note on the others."""
+    """Chooses how to read a file that starts with `record`, with a note on the other ways."""
 
     def has_classes(way: Columns) -> bool:
         labels = [record[name] for name in way.roles.get("label", ())]
@@ -96,10 +95,12 @@ def _first_way(ways: Sequence[Columns], record: Record, reading: Reading) -> Col
     return ways[0]
 
 
-def _later_way(ways: Sequence[Columns], kind: str, has_only_lost_keys: bool) -> Columns:
-    """A record that lacks a value does not become another kind by that."""
+def _later_way(ways: Sequence[Columns], kind: str, no_new_key: bool, reading: Reading) -> Columns:
+    """Chooses how to read a record with other keys. To lack a value does not change its kind."""
+    if ways[0].kind == reading.options.kind and not no_new_key:
+        return ways[0]
     alike = [way for way in ways if way.kind == kind]
-    if has_only_lost_keys and not alike:
+    if no_new_key and not alike:
         raise NoColumns
     return (alike or ways)[0]
 
@@ -134,7 +135,7 @@ def _is_one_file(name: str, table: Path, reading: Reading) -> bool:
 
 
 def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[Text, ...] | None:
-    """Empty if a value is missing; None if the record is dropped, and counted as that."""
+    """Reads a record's texts. They are empty if a value is missing, and None if it is dropped."""
     roles = columns.roles
     if "caption" in roles:
         return captions_in(record, roles["caption"], columns.optional.get("triplets"))
@@ -158,12 +159,10 @@ def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[Text, ..
             return ()
         return tuple(Annotated(text.lower(), Truth(label)) for text in filled("statement"))
     answers = [answer for name in roles["answer"] for answer in _answers(name, record[name])]
-    kind, answer_kind = (
-        record[columns.optional[role]] if role in columns.optional else None
-        for role in ("question_type", "answer_type")
-    )
+    names = map(columns.optional.get, ("question_type", "answer_type"))
+    question_type, answer_type = (record[name] if name else None for name in names)
     scoring = cells.scoring_for(answers)
-    return cells.question_in(filled("question"), answers, kind, answer_kind, scoring)
+    return cells.question_in(filled("question"), answers, question_type, answer_type, scoring)
 
 
 def _label(value: Any) -> bool | None:

@@ -4,15 +4,15 @@ Only records that have no plain reading come here, so a guess never overrules a 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from comem_jax.data.reading import NoColumns, Reading, ReadOptions
-from comem_jax.data.splits.columns import COLUMN_WORDS
+from comem_jax.data.reading import NoColumns, Reading, ReadOptions, Records
 from comem_jax.data.tables import cells, chats
 from comem_jax.data.tables.columns import IMAGE_NAMES, Columns, find_columns, named, plain_name
+from comem_jax.data.tables.split_column import names_a_split
 
 SAMPLE = 200  # records that decide the shape
 
@@ -22,27 +22,22 @@ _PRODUCT_KEYS = ["(url)?handle", "slug", "productid", "sku"]
 
 
 class Shape(NamedTuple):
-    """How to make plain records.
+    """How to make plain records."""
 
-    Attributes:
-        paths: the keys that lead to each column's values.
-        columns: the preferred way to read the plain records.
-    """
-
-    paths: Mapping[str, _Path]
-    columns: Columns
+    paths: Mapping[str, _Path]  # the keys that lead to each column's values
+    columns: Columns  # the preferred way to read the plain records
     notes: tuple[str, ...]
 
 
 def find_shape(sample: Sequence[Any], options: ReadOptions) -> Shape:
-    """The shape of a table that starts with `sample`. It raises `NoColumns` if there is none."""
+    """Finds the shape of a table that starts with `sample`, or raises `NoColumns`."""
     records = [record for record in sample if isinstance(record, Mapping)]
     seen: dict[_Path, int] = {}  # how many of the values are images
     splits = set[_Path]()  # those one level down that may be the split
     for record in records:
         for plain in _without_chat(record, options):
             inner = ((k, v) for k, v in plain.items() if isinstance(v, Mapping))
-            splits |= {(k, name) for k, v in inner for name in v if _names_a_split(v[name])}
+            splits |= {(k, name) for k, v in inner for name in v if names_a_split(v[name])}
             for path, value in _leaves(plain):
                 seen[path] = seen.get(path, 0) + cells.looks_like_image(value)
     paths = _short_names(list(seen), options)
@@ -64,18 +59,12 @@ def find_shape(sample: Sequence[Any], options: ReadOptions) -> Shape:
             f"The turns in {chat!r} are read as questions and answers. To read the replies as "
             f"captions, set data.caption_column={chat}."
         )
-    kept = {
-        name: path
-        for name, path in paths.items()
-        if name in used or len(path) == 1 or path in splits
-    }
+    kept = {n: path for n, path in paths.items() if n in used or len(path) == 1 or path in splits}
     return Shape(kept, ways[0], tuple(notes))
 
 
-def reshaped(
-    records: Iterable[tuple[str, Any]], shape: Shape, reading: Reading
-) -> Iterator[tuple[str, Any]]:
-    """The plain records, each after the place of the record that it comes from."""
+def reshaped(records: Records, shape: Shape, reading: Reading) -> Records:
+    """Yields the plain records, each after the place of the record that it comes from."""
     for note in shape.notes:
         reading.note(note)
     key = next(iter(named(list(shape.paths), _PRODUCT_KEYS)), None)
@@ -101,10 +90,6 @@ def reshaped(
                 yield place, plain | late
 
 
-def _names_a_split(value: Any) -> bool:
-    return isinstance(value, str) and value.strip().lower() in COLUMN_WORDS
-
-
 def _same(key: Any, other: Any) -> bool:
     return str(key).strip() == str(other).strip()
 
@@ -115,7 +100,7 @@ def _chat_to_unfold(record: Mapping[str, Any], options: ReadOptions) -> str | No
 
 
 def _without_chat(record: Mapping[str, Any], options: ReadOptions) -> list[Mapping[str, Any]]:
-    """A record for each exchange of its chat; or itself, if it has none or the settings name it."""
+    """Makes a record of each exchange in a chat, unless the settings name the chat's column."""
     for chat in filter(chats.is_chat, record.values()):
         if (images := chats.images_in(chat)) and not named(list(record), IMAGE_NAMES):
             record = {**record, "image": images}
@@ -127,7 +112,7 @@ def _without_chat(record: Mapping[str, Any], options: ReadOptions) -> list[Mappi
 
 
 def _leaves(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
-    """Each value that is not a record, after the keys that lead to it. Lists add no key."""
+    """Yields each value that is not a record, after the keys that lead to it. Lists add no key."""
     if path and (chats.is_chat(value) or cells.looks_like_image(value)):
         yield path, value
     elif isinstance(value, Mapping):
@@ -141,7 +126,7 @@ def _leaves(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
 
 
 def _short_names(paths: Sequence[_Path], options: ReadOptions) -> dict[str, _Path]:
-    """A column goes by its last key, unless another that lies no deeper has that key too."""
+    """Names each column by its last key, unless another that lies no deeper has that key too."""
     settings = f"{options.image_column},{options.caption_column},{options.label_column}"
     wanted = set(map(plain_name, settings.split(",")))
     depths = defaultdict[str, Counter[int]](Counter)
@@ -159,7 +144,7 @@ def _short_names(paths: Sequence[_Path], options: ReadOptions) -> dict[str, _Pat
 
 
 def _spread(value: Any, paths: Mapping[str, _Path]) -> list[dict[str, Any]]:
-    """Plain records. A list that holds several columns gives one for each of its items.
+    """Makes plain records, one for each item of a list that holds several columns.
 
     So each of an image's questions keeps its own answers.
     """
@@ -175,7 +160,7 @@ def _spread(value: Any, paths: Mapping[str, _Path]) -> list[dict[str, Any]]:
 
 
 def _gathered(value: Any, path: _Path) -> Any:
-    """The value at `path`, or all of them if it leads through lists."""
+    """Returns the value at `path`, or all of them if it leads through lists."""
     if not path:
         return value
     if not isinstance(value, list):
@@ -186,5 +171,5 @@ def _gathered(value: Any, path: _Path) -> Any:
 
 
 def _record(value: Any) -> Mapping[str, Any]:
-    """An annotation that was cancelled counts as none."""
+    """Returns `value` if it is a record, and not an annotation that was cancelled."""
     return value if isinstance(value, Mapping) and not value.get("was_cancelled") else {}

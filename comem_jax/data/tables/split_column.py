@@ -1,15 +1,15 @@
 """Finds a table's split in a column of any name, by its values."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.reading import LEGACY, Reading
-from comem_jax.data.splits.making import SPLIT_WORDS
+from comem_jax.data.reading import NO_COLUMN, Reading, Records
+from comem_jax.data.splits import SPLIT_WORDS
 from comem_jax.data.tables.cells import is_filled, split_named
 from comem_jax.data.tables.columns import plain_name
 
-NO_COLUMN = "none"
 COLUMN_WORDS = {
     **SPLIT_WORDS,
     "trainval": "train",
@@ -18,82 +18,70 @@ COLUMN_WORDS = {
 _MOST_COLUMNS = 200  # records may have ids as their keys
 _FEW = 12  # distinct values; a column with more is not looked at again
 
-_Records = Iterable[tuple[str, Any]]
 
-
+@dataclass
 class Watch:
     """Keeps the first few values of each spare column of a task, and of those one level down."""
 
-    def __init__(self, values: dict[str, set[str]]) -> None:
-        self.open: list[tuple[str, set[str]]] = []
-        self._values, self._has_rows = values, False
-        self._inner: dict[str, Watch] = {}
-        self._prefix, self._met = "", set[str]()
-
-    @staticmethod
-    def of(reading: Reading) -> "Watch | None":
-        """None once the column is settled."""
-        if reading.split_column or reading.options.split_column:
-            return None
-        if "watch" not in reading.shared:
-            reading.shared["watch"] = Watch(reading.column_values)
-        return reading.shared["watch"]
+    values: dict[str, set[str]]
+    prefix: str = ""  # such as "meta.", for the columns inside another
+    has_rows: bool = False
+    met: set[str] = field(default_factory=set)
+    open: list[tuple[str, set[str]]] = field(default_factory=list)  # those that may be the split
+    inner: dict[str, "Watch"] = field(default_factory=dict)
 
     def meet(self, record: Mapping[str, Any], used: Collection[str] = ()) -> None:
-        """Opens the columns that `record` is the first to have. Earlier rows were blank there."""
+        """Opens the columns that `record` is the first to have. Earlier records were blank."""
         for name in record:
-            if name not in self._met and name not in used and len(self._met) < _MOST_COLUMNS:
-                self._met.add(name)
-                values = self._values.setdefault(f"{self._prefix}{name}", set())
-                values.update([""] * self._has_rows)
+            if name not in self.met and name not in used and len(self.met) < _MOST_COLUMNS:
+                self.met.add(name)
+                values = self.values.setdefault(f"{self.prefix}{name}", set())
+                values.update([""] * self.has_rows)
                 self.open.append((name, values))
-        self._has_rows = True
+        self.has_rows = True
 
     def see(self, record: Mapping[str, Any]) -> None:
+        """Adds a record's values, and closes each column that cannot be the split."""
         for name, values in self.open:
-            if type(value := record.get(name)) is not str:
-                if not self._prefix and (type(value) is dict or name in self._inner):
-                    self._see_inside(name, value if type(value) is dict else {}, bool(values))
+            value = record.get(name)
+            if type(value) is dict and not self.prefix and name not in self.inner:
+                self.inner[name] = Watch(self.values, f"{name}.", bool(values))
+            if type(value) is not str:
+                if inner := self.inner.get(name):
+                    inner.meet(inside := value if type(value) is dict else {})
+                    inner.see(inside)
                 value = "" if value is None or type(value) is float else type(value).__name__
-            if value not in values:
-                values.add(value)
-                if value in ("int", "bool", "list") or len(values) > _FEW:
-                    self.open = [column for column in self.open if column[0] != name]
-
-    def _see_inside(self, name: str, record: Mapping[str, Any], has_rows: bool) -> None:
-        if not (inner := self._inner.get(name)):
-            inner = self._inner[name] = Watch(self._values)
-            inner._prefix, inner._has_rows = f"{name}.", has_rows
-        if not record.keys() <= inner._met:
-            inner.meet(record)
-        inner._has_rows = True
-        inner.see(record)
+            values.add(value)
+            if value in ("int", "bool", "list") or len(values) > _FEW:
+                self.open = [column for column in self.open if column[0] != name]
 
 
-def with_split_column(records: _Records, reading: Reading) -> _Records:
-    """`records`, with the chosen column, if there is one, called "split"."""
-    column = reading.split_column or reading.options.split_column
-    return (
-        _renamed(records, column, reading) if column and not reading.options.is_legacy else records
-    )
+def names_a_split(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in COLUMN_WORDS
 
 
-def split_in(facts: Mapping[str, Any], reading: Reading) -> str:
-    """The split in a record that describes an image and is no table's row, as COCO has them."""
-    if watch := Watch.of(reading):
-        watch.meet(facts)
-        watch.see(facts)
+def watch_of(reading: Reading) -> Watch | None:
+    """Returns the task's one `Watch`, or None once the split's column is settled."""
+    if not reading.split_column and "watch" not in reading.shared:
+        reading.shared["watch"] = Watch(reading.column_values)
+    return reading.shared.get("watch")
+
+
+def split_in(record: Mapping[str, Any], reading: Reading) -> str:
+    """Returns the split in a record that describes an image outside a table, as COCO's do."""
+    if watch := watch_of(reading):
+        watch.meet(record)
+        watch.see(record)
+    if not reading.has_split_column:
         return ""
-    if (column := reading.split_column or reading.options.split_column) in (NO_COLUMN, LEGACY):
-        return ""
-    return split_named(_split(facts, _path_to(column, facts), reading))
+    return split_named(_split(record, _path_to(reading.split_column, record), reading))
 
 
-def found_split_column(reading: Reading, has_held_out: bool) -> str:
-    """The column to read the task again by, now that all of its values have been seen."""
+def reading_by_split_column(reading: Reading, has_held_out: bool) -> Reading | None:
+    """Starts a second reading if the first has shown that a spare column holds the split."""
     named, columns = reading.options.split_column, reading.column_values
     is_there = plain_name(named) in map(plain_name, columns)
-    if columns and named not in ("", NO_COLUMN, LEGACY) and not is_there:
+    if columns and reading.has_split_column and named and not is_there:
         raise UserError(
             f"The data has no column {named!r}. Found: {', '.join(list(columns)[:20])}. "
             "Change data.split_column."
@@ -119,22 +107,25 @@ def found_split_column(reading: Reading, has_held_out: bool) -> str:
             f"The column {found[0]!r} has the names of splits, but the files' own splits are "
             "used. data.split_column changes that."
         )
-        return ""
+    if has_held_out or not found:
+        return None
     if len(found) > 1:
         raise UserError(
             f"Both {found[0]!r} and {found[1]!r} have the names of splits. Choose the column with "
             f"data.split_column, or give it {NO_COLUMN}."
         )
-    return found[0] if found else ""
+    note = f"The splits are in the column {found[0]!r}; data.split_column changes that."
+    return Reading(reading.options, [note], format=reading.format, inferred_column=found[0])
 
 
-def _renamed(records: _Records, column: str, reading: Reading) -> Iterator[tuple[str, Any]]:
+def with_split_column(records: Records, reading: Reading) -> Records:
+    """Renames the chosen column of each record to "split"."""
     keys: tuple[str, ...] = ()
     kept, path = list[str](), list[str]()
     for place, record in records:
         if isinstance(record, Mapping):
             if tuple(record) != keys:
-                keys, path = tuple(record), _path_to(column, record)
+                keys, path = tuple(record), _path_to(reading.split_column, record)
                 kept = [key for key in keys if plain_name(key) != "split"]
                 for key in keys:
                     reading.column_values.setdefault(key, set())
@@ -143,7 +134,7 @@ def _renamed(records: _Records, column: str, reading: Reading) -> Iterator[tuple
 
 
 def _path_to(column: str, record: Mapping[str, Any]) -> list[str]:
-    """The keys that lead to a column such as `fold` or `meta.fold`; none if `record` lacks it."""
+    """Returns the keys that lead to a column such as `meta.fold`, or none if `record` lacks it."""
     if chosen := [key for key in record if plain_name(key) == plain_name(column)]:
         return chosen[:1]
     outer, dot, inner = column.partition(".")
@@ -151,12 +142,12 @@ def _path_to(column: str, record: Mapping[str, Any]) -> list[str]:
 
 
 def _split(record: Mapping[str, Any], path: list[str], reading: Reading) -> Any:
-    """The value at `path`. A column that nobody chose takes no blank row away from training."""
+    """Returns the value at `path`. In a column that the user did not name, a blank means train."""
     value = record[path[0]] if path else None
     if len(path) > 1:
         value = value.get(path[1]) if isinstance(value, Mapping) else None
         if value is not None:
             reading.column_values.setdefault(".".join(path), set())
-    if reading.split_column and (type(value) is float or not is_filled(value)):
+    if reading.inferred_column and (type(value) is float or not is_filled(value)):
         return "train"
     return COLUMN_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Datasets that are a stream in themselves, with a step for each year: RedCaps and TiC."""
+"""Reads the year in the paths of RedCaps and TiC, which are streams with a task for each year."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _FIRST_TIC_STEP = range(2014, 2017)  # the benchmark merges these, as each is sm
 
 
 def steps_by_year(files: Iterable[PurePath]) -> list[str]:
-    """The names of the steps, such as "2014-2016" and "2017"; none if the data has no years."""
+    """Names the tasks, such as "2014-2016" and "2017". There are none if the data has no years."""
     matches = [match for file in files if (match := _match(file))]
     years = sorted({int(match["year"]) for match in matches})
     early = [year for year in years if year in _FIRST_TIC_STEP]

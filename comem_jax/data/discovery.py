@@ -2,19 +2,27 @@
 
 import re
 from collections import defaultdict
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.files.folders import has_images, other_files, subfolders
+from comem_jax.data.files.years import in_years
 from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
 from comem_jax.data.formats.sidecar import texts_of
-from comem_jax.data.formats.webdataset import is_gzipped
-from comem_jax.data.reading import PICKLES, NotCaptions, Reading, ReadOptions
-from comem_jax.data.splits.making import SPLIT_WORDS, WORD, split_of
-from comem_jax.data.splits.names import SHARD_OF, bare_name, splits_among
-from comem_jax.data.streams.years import in_years
+from comem_jax.data.formats.webdataset import is_gzipped_shard
+from comem_jax.data.reading import PICKLES, Format, NotCaptions, Reading, ReadOptions
+from comem_jax.data.splits import (
+    HELD_OUT,
+    SHARD_OF,
+    SPLIT_WORDS,
+    WORD,
+    bare_name,
+    split_of,
+    splits_among,
+)
 from comem_jax.data.tables.records import INFERRED
 
 # A folder with such a name, and no images, holds a task's captions and has the images beside it.
@@ -33,44 +41,47 @@ _ADVICE = {
 }
 
 
-class Source(NamedTuple):
-    """A file, or a folder of small ones, with its format and the split that its path names.
+class Entry(NamedTuple):
+    """Where a task is. `read_task` explains the fields."""
 
-    Attributes:
-        second_choice: it is a workbook, is gzipped, or has no plain columns. Such a table is often
-            what the files beside it were made from.
-    """
+    path: Path
+    years: str = ""
+    group: str = ""
+    beside: tuple[str, ...] = ()
+
+
+class Source(NamedTuple):
+    """A file, or a folder of small files, with its format and the split that its path names."""
 
     path: Path
     format: str
     split: str = ""
+    # A workbook, a gzipped table or one without plain columns is often what others were made from.
     second_choice: bool = False
 
 
 class Layout(NamedTuple):
-    """A task's sources, and the folder that its images are somewhere below.
-
-    Attributes:
-        passed_over: the files and folders that have captions too, and are not read.
-    """
+    """The files that make up a task."""
 
     sources: list[Source]
-    home: Path
-    passed_over: frozenset[Path] = frozenset()
+    home: Path  # the folder that the images are somewhere below
+    passed_over: frozenset[Path] = frozenset()  # the sources that have texts too, and are not read
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.sources[0].format]
 
 
-def discover(path: Path, reading: Reading, years: str = "", group: str = "") -> Layout:
-    """The layout of the task in the folder or file `path`, or of those `years` or that `group`."""
+def discover(entry: Entry, listing: Sequence[Path], reading: Reading) -> Layout:
+    """Finds the layout of a task. `listing` is its `contents`, if it is a folder."""
+    (path, years, group, _), named = entry, reading.options.format
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a task's folder or file.")
-    folder, named = path if path.is_dir() else path.parent, reading.options.format
     if not path.is_dir():
         source = Source(path, _format_of_file(path, named))
-        return Layout([source], home_of(folder, source.format))
+        return Layout([source], home_of(path.parent, source.format))
 
-    candidates = contents(path)
-    if years:
-        candidates = [file for file in candidates if in_years(file.relative_to(path), years)]
+    candidates = [file for file in listing if not years or in_years(file.relative_to(path), years)]
     if group:
         candidates = [f for f in candidates if f.parent == path and group_of(f) == group]
     # A table without the right columns is read last of all, for the sake of its reader's message.
@@ -84,13 +95,23 @@ def discover(path: Path, reading: Reading, years: str = "", group: str = "") -> 
         )
     sources = _with_splits(of_one_kind(found, path, reading.options), path, reading)
     sources = sources if years else _chosen(sources, path)
-    others = [*found, *(tables(candidates, "") if years or group else ())]
+    others = [*found, *(tables(candidates) if years or group else ())]
     passed_over = frozenset(s.path for s in others) - {source.path for source in sources}
-    return Layout(sources, home_of(folder, sources[0].format), passed_over)
+    return Layout(sources, home_of(path, sources[0].format), passed_over)
+
+
+def task_name(path: Path) -> str:
+    """Names a task after its path: `shoes`, `shoes.csv` and `shoes/train.csv` are all "shoes"."""
+    path = path.resolve() if path.name in ("", "..") else path
+    name = path.name if path.is_dir() else bare_name(path.name)
+    says_nothing = path.is_file() and (name.lower() in SPLIT_WORDS or ANNOTATIONS.fullmatch(name))
+    if (says_nothing or name == "annotations") and path.parent.name:
+        return task_name(path.parent)
+    return name
 
 
 def home_of(folder: Path, format: str) -> Path:
-    """The folder that the images are below, for files of this `format` in `folder`."""
+    """Returns the folder that the images are below, for files of this `format` in `folder`."""
     if ANNOTATIONS.fullmatch(folder.name) and not has_images(folder):
         return folder.parent
     while folder.name in FORMATS[format].inner_folders and not has_images(folder):
@@ -99,64 +120,61 @@ def home_of(folder: Path, format: str) -> Path:
 
 
 def tasks_among(sources: list[Source]) -> list[str]:
-    """The tasks of a benchmark that the files are for. Other files are all for one task."""
+    """Lists the tasks of a benchmark that the files are for. Other files are all for one task."""
     return list(dict.fromkeys(FORMATS[source.format].task_of(source.path) for source in sources))
 
 
 def contents(folder: Path) -> list[Path]:
-    """All that a format might claim: `folder`, the folders below it, and their files."""
+    """Lists all that a format might claim: `folder`, the folders below it, and their files."""
     found = [path for each in (folder, *subfolders(folder)) for path in (each, *other_files(each))]
     return [path for path in found if not BOOKKEEPING.fullmatch(path.name)]
 
 
 def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> list[Source]:
-    """A dataset's own layout; or else tables that have captions; or else shards or text files.
+    """Finds the sources among `candidates`, which are paths in or below `folder`.
 
-    A table such as `train.csv` comes before them all. Beside captions, tables of statements or
-    questions count only if data.kind is set. A second choice counts only for a split that nothing
-    else gives.
+    A table such as `train.csv` wins. Then come a dataset's own layout, tables that have texts, and
+    shards or text files. Beside captions, tables of another kind count only if data.kind is set.
+    A second choice counts only for a split that nothing else gives.
     """
     if options.is_legacy:
         candidates = list(filter(_is_legacy_format, candidates))
     named, every = options.format, tables(candidates, options.format)
-    plain = [source for source in every if is_plain(source.path, folder) and not _is_packed(source)]
-    plain = [s for s in plain if not _first_to_claim(BENCHMARKS, [s.path], named)]
-    if not any(split_of(Path(source.path.name)) == "train" for source in plain):
-        plain = []
+    plain = {s.path for s in every if is_plain(s.path, folder) and not _is_packed(s)}
+    plain = {path for path in plain if not _first_to_claim(BENCHMARKS, [path], named)}
+    if not any(split_of(path.name) == "train" for path in plain):
+        plain = set()
         if found := _first_to_claim(LAYOUTS, candidates, named):
             return found
-    kinds, plainly = dict(_glanced(s, options) for s in every), {s.path for s in plain}
-    if options.is_legacy:
-        kinds = {s: k for s, k in kinds.items() if s.path in plainly or not s.second_choice}
-    sure = {s for s in kinds if s.path in plainly or (kinds[s] and not s.second_choice)}
-    if sure or not _first_to_claim(CONTAINERS, candidates, named):
-        given = {_use_of(source, folder) for source in sure}
-        kinds = {s: k for s, k in kinds.items() if s in sure or _use_of(s, folder) not in given}
-    else:
-        kinds = {}
-    has_captions = not options.kind and "retrieval" in kinds.values()
-    wanted = {"retrieval"} if has_captions else set(kinds.values()) - {""}
-    usable = [s for s in kinds if kinds[s] in wanted or s.path in plainly]
-    if usable:
-        return usable
-    found = _first_to_claim(CONTAINERS, candidates, named)
+    kinds = dict(_glanced(source, options) for source in every)
+    sure = {s for s in kinds if s.path in plain or (kinds[s] and not s.second_choice)}
+    found = [] if sure else _first_to_claim(CONTAINERS, candidates, named)
     if found and may_be_a_download(found):
-        return _first_to_claim(("sidecar",), candidates, named) or found
-    return found
+        return _first_to_claim(["sidecar"], candidates, named) or found
+
+    def use(table: Source) -> str:
+        return split_of(table.path.relative_to(folder)) or "train"
+
+    given = set(map(use, sure))
+    spare = [] if options.is_legacy else [s for s in kinds if kinds[s] and use(s) not in given]
+    usable = [source for source in kinds if source in sure or source in spare]
+    if not options.kind and any(kinds[source] == "retrieval" for source in usable):
+        usable = [s for s in usable if kinds[s] == "retrieval" or s.path in plain]
+    return found or usable
 
 
 def may_be_a_download(sources: list[Source]) -> bool:
     """Whether they are all gzipped tar files, as is the archive that other files came from."""
-    return all(is_gzipped(source.path) for source in sources)
+    return all(is_gzipped_shard(source.path) for source in sources)
 
 
 def group_of(table: Path) -> str:
-    """`maps_train.csv`, `mapsTest.csv` and `maps-val-0-of-2.csv` are all "maps"."""
+    """Returns the task in a table's name: `maps_train.csv` and `mapsTest.csv` are both "maps"."""
     name = WORD.sub(lambda w: "" if w[0].lower() in SPLIT_WORDS else w[0], bare_name(table.name))
     return "_".join(re.findall(r"[^\W_]+", _SHARD_NUMBER.sub("", name)))
 
 
-def tables(candidates: list[Path], named: str) -> list[Source]:
+def tables(candidates: list[Path], named: str = "") -> list[Source]:
     names = [name for name in TABLES if named in ("", name)]
     claimed = ((path, [n for n in names if FORMATS[n].claims(path)]) for path in candidates)
     return [Source(path, formats[0]) for path, formats in claimed if formats and path.is_file()]
@@ -168,15 +186,14 @@ def is_plain(path: Path, folder: Path) -> bool:
 
 
 def advice_on(files: list[Path]) -> str:
-    """What to do about the first file that may hold data in a form that is not read."""
-    for file in files:
-        for suffixes, advice in _ADVICE.items():
-            if file.suffix.lower() in suffixes:
-                return " " + advice.format(file.name)
+    """Says what to do about the first file that may hold data in a form that is not read."""
+    for file, suffixes in product(files, _ADVICE):
+        if file.suffix.lower() in suffixes:
+            return " " + _ADVICE[suffixes].format(file.name)
     return ""
 
 
-def _first_to_claim(names: tuple[str, ...], candidates: list[Path], named: str) -> list[Source]:
+def _first_to_claim(names: Iterable[str], candidates: list[Path], named: str) -> list[Source]:
     for name in (name for name in names if named in ("", name)):
         if claimed := [Source(path, name) for path in candidates if FORMATS[name].claims(path)]:
             return claimed
@@ -184,10 +201,7 @@ def _first_to_claim(names: tuple[str, ...], candidates: list[Path], named: str) 
 
 
 def _glanced(source: Source, options: ReadOptions) -> tuple[Source, str]:
-    """A table, marked if it is a second choice, and the kind of task that it starts as.
-
-    The kind is empty if it has no texts for images.
-    """
+    """Marks a table if it is a second choice, and finds its kind, or "" if it has no texts."""
     reading = Reading(options)
     try:
         rows = islice(FORMATS[source.format].read(source.path, reading), _GLANCE)
@@ -207,15 +221,10 @@ def _is_packed(table: Source) -> bool:
     return table.format == "xlsx" or table.path.suffix.lower() == ".gz"
 
 
-def _use_of(table: Source, folder: Path) -> str:
-    return split_of(table.path.relative_to(folder)) or "train"
-
-
 def of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> list[Source]:
-    """Where `captions.csv` lies beside `questions.csv`, data.kind chooses."""
-    if len(sources) == 1 or any(
-        s.format not in TABLES or is_plain(s.path, folder) for s in sources
-    ):
+    """Keeps the tables of one kind. Between `captions.csv` and `asked.csv`, data.kind chooses."""
+    are_loose = all(s.format in TABLES and not is_plain(s.path, folder) for s in sources)
+    if len(sources) == 1 or not are_loose:
         return sources
     kinds = {source: _glanced(source, options)[1] for source in sources}
     if len({split_of(source.path.relative_to(folder)) for source in sources}) == len(sources):
@@ -225,20 +234,20 @@ def of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> li
 
 
 def _with_splits(sources: list[Source], folder: Path, reading: Reading) -> list[Source]:
+    """Gives each source the split that its path names, with a note where that is in doubt."""
     if not FORMATS[sources[0].format].splits_by_path:
         return sources
     paths = [source.path.relative_to(folder) for source in sources]
     found = splits_among(paths, sources[0].path.is_file(), reading.options.is_legacy)
     named = [s._replace(split=split) for s, (split, _) in zip(sources, found, strict=True)]
     splits = {source.split for source in named}
-    if splits == {"train", ""} and not any(
-        is_plain(s.path, folder) and s.path.is_file() for s in named
-    ):
+    has_plain = any(is_plain(source.path, folder) and source.path.is_file() for source in named)
+    if splits == {"train", ""} and not has_plain:
         return sources  # among "bus" and "car", "train" is no split
     for split, name in list(dict.fromkeys(each for each in found if each.doubtful))[:_GLANCE]:
-        if split in ("val", "test"):
+        if split in HELD_OUT:
             reading.note(f"{name!r} is taken for the {split} split. If it is not, rename it.")
-        elif not split and (word := split_of(Path(name))) != "train":
+        elif not split and (word := split_of(name)) != "train":
             reading.note_unused_split(
                 f"{name!r} is not taken for a split. If it is one, call it {word!r}."
             )
@@ -246,7 +255,7 @@ def _with_splits(sources: list[Source], folder: Path, reading: Reading) -> list[
 
 
 def _chosen(sources: list[Source], folder: Path) -> list[Source]:
-    """`part-001.csv` and `part-002.csv` belong together; `new.csv` and `old.csv` may not."""
+    """Keeps each split's files. Numbered parts belong together; `new.csv` and `old.csv` do not."""
     several = FORMATS[sources[0].format].several
     if several == "parts":
         return sources
@@ -255,11 +264,9 @@ def _chosen(sources: list[Source], folder: Path) -> list[Source]:
         by_split[source.split].append(source)
     for split, found in by_split.items():
         found = [source for source in found if is_plain(source.path, folder)] or found
-        kinds = {
-            _SHARD_NUMBER.sub("", bare_name(source.path.name).lower()): source for source in found
-        }
-        if len(kinds) > 1 and several == "rivals":
-            first, second, *_ = (source.path.relative_to(folder) for source in kinds.values())
+        names = {_SHARD_NUMBER.sub("", bare_name(s.path.name).lower()): s for s in found}
+        if len(names) > 1 and several == "rivals":
+            first, second, *_ = (source.path.relative_to(folder) for source in names.values())
             raise UserError(
                 f"{folder} has both {first} and {second}, and either could be the "
                 f"{split + ' split' if split else 'data'}. Give one file as the task, or call "
@@ -273,17 +280,13 @@ def _chosen(sources: list[Source], folder: Path) -> list[Source]:
 def _format_of_file(path: Path, named: str) -> str:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the data to one.")
-    if path.suffix.lower() in PICKLES:  # whatever data.format says
-        raise UserError(f"{path} is in no format that can be read.{advice_on([path])}")
-    if name := named or next((name for name in FORMATS if FORMATS[name].claims(path)), ""):
+    name = named or next((name for name in FORMATS if FORMATS[name].claims(path)), "")
+    if name and path.suffix.lower() not in PICKLES:
         return name
-    if advice := advice_on([path]):
-        raise UserError(f"{path} is in no format that can be read.{advice}")
     if path.suffix.lower() == ".txt":
         return "csv"  # whose reader says what the file lacks
-    raise UserError(
-        f"{path} is in no format that can be read. Name one with data.format: {', '.join(FORMATS)}."
-    )
+    advice = advice_on([path]) or f" Name one with data.format: {', '.join(FORMATS)}."
+    raise UserError(f"{path} is in no format that can be read.{advice}")
 
 
 def _nothing_to_read(folder: Path, candidates: list[Path], named: str) -> UserError:

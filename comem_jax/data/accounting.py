@@ -7,24 +7,20 @@ is listed afresh and compared with what the readers used, which holds for every 
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import cache
 from pathlib import Path
 
-from comem_jax.data.files.discovery import BOOKKEEPING, advice_on
-from comem_jax.data.files.folders import DEPTH, is_hidden, walk
+from comem_jax.data.discovery import BOOKKEEPING, advice_on
+from comem_jax.data.files.folders import DEPTH, HIDDEN, is_hidden, walk
 from comem_jax.data.formats import FORMATS, TABLES
-from comem_jax.data.images import SUFFIXES
+from comem_jax.data.images import is_image
 from comem_jax.data.reading import Reading
 
-HIDDEN = "Hidden files and folders, which are not read"
 PASSED_OVER = "Files not read, as others hold the task's splits or its kind of data"
 
 
 def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()) -> None:
-    """Adds to `reading.dropped` each file below `root` that is not in `reading.used`.
-
-    Args:
-        passed_over: the files and folders that have captions, and lost to others.
-    """
+    """Drops each file below `root` that is not in `reading.used`, with the cause."""
     used = _by_real_folder(reading.used)
     for folder, names in walk(root):
         below = folder.relative_to(root)
@@ -33,9 +29,9 @@ def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()
                 if used.get(os.path.realpath(folder / name)):
                     continue
                 cause = HIDDEN
-            elif folder in passed_over or (passed_over and folder / name in passed_over):
+            elif passed_over and (folder in passed_over or folder / name in passed_over):
                 cause = PASSED_OVER
-            elif name.lower().endswith(SUFFIXES):
+            elif is_image(name):
                 spellings = (name, name.rpartition(".")[0])
                 if row := next(filter(reading.uncaptioned.get, spellings), None):
                     reading.uncaptioned[row] -= 1  # it is among the skipped
@@ -45,7 +41,7 @@ def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()
                 cause = f"Files not read, as they are more than {DEPTH} folders deep"
             else:
                 cause = _cause(folder / name)
-            reading.drop(cause, example=f"{below}/{name}" if below.parts else name)
+            reading.drop(cause, name=f"{below}/{name}" if below.parts else name)
 
 
 def _cause(file: Path) -> str:
@@ -61,12 +57,10 @@ def _cause(file: Path) -> str:
 
 
 def _by_real_folder(files: Iterable[str]) -> dict[str, set[str]]:
-    """Links and `..` give one folder several paths."""
-    spelled, real = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    """Groups file names by their real folder, to which links and `..` give several paths."""
+    real, realpath = defaultdict[str, set[str]](set), cache(os.path.realpath)
     for file in files:
         folder, _, name = file.rpartition("/")
-        spelled[folder].add(name)
-    for folder, names in spelled.items():
         if "\0" not in folder:  # a damaged table may name anything
-            real[os.path.realpath(folder)] |= names
+            real[realpath(folder)].add(name)
     return real

@@ -1,1 +1,0 @@
-"""Readers for the files of particular public datasets."""

@@ -1,1 +1,0 @@
-"""Finds a task's train, val and test splits, or makes them."""
