@@ -7,8 +7,6 @@ import time
 from collections.abc import Sequence
 
 from comem_jax.cli.terminal import CONFIG_HELP, parse_with_overrides, run_command
-from comem_jax.config.loading import load_config
-from comem_jax.learner import Learner
 
 logger = logging.getLogger("comem_jax.main")
 
@@ -29,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_with_overrides(parser, arguments)
 
     def experiment() -> None:
+        from comem_jax import Learner, load_config
+
         config = load_config(options.config, options.overrides)
         logger.info(
             "The run is saved in %s; --workdir with that folder resumes it.", options.workdir
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         learner.learn_stream()
         print(learner)
 
-    return run_command(experiment)
+    return run_command(experiment, options.overrides)
 
 
 if __name__ == "__main__":

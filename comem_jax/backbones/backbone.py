@@ -1,22 +1,18 @@
 """A loaded model, with the rules for its inputs."""
 
 import hashlib
-import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from PIL import Image
 
 from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ModelShape
 from comem_jax.backbones.model import DualEncoder, Family
 from comem_jax.backbones.preprocess import ImageRules, tokenize
-from comem_jax.devices.compiling import Jitted, float32_precision
+from comem_jax.devices.compiling import float32_precision
 
 PROBE = "A photo of 2 red boots, and it's raining!"  # stored fingerprints depend on this text
 
@@ -29,8 +25,7 @@ class Backbone:
         config, image_settings: the checkpoint's transformers config and its image processor's.
         logit_scale, logit_bias: the checkpoint's own; the training loss has a separate scale.
         fingerprints: hashes of the weights of the "trunks" and of the "heads".
-        compute: how the trunks run, frozen or in training.
-        place: puts a batch of inputs where the weights are.
+        compute: how the trunks run while they are frozen.
     """
 
     name: str
@@ -44,23 +39,10 @@ class Backbone:
     logit_bias: float
     fingerprints: dict[str, str]
     compute: Compute = PLAIN
-    place: Callable[[np.ndarray], Any] = np.asarray
 
     @cached_property
     def image_rules(self) -> ImageRules:
         return ImageRules.from_settings(self.image_settings, self.family, self.shape.image_size)
-
-    def image_features(self, images: Sequence[Image.Image]) -> tuple[jax.Array, jax.Array]:
-        """RGB images to pooled features [N, Di] and regions [N, P, Di] at the cut."""
-        with ThreadPoolExecutor() as pool:  # Pillow releases the GIL
-            pixels = self.place(np.stack(list(pool.map(self.image_rules.pixels, images))))
-        trunk = self.model.image_trunk
-        return _run_image_trunk(trunk, pixels, self.image_rules, self.shape, self.compute)
-
-    def text_features(self, texts: Sequence[str]) -> jax.Array:
-        """Raw text to features [N, Dt] at the cut."""
-        ids = self.place(tokenize(self.tokenizer, texts, self.shape.context))
-        return _run_text_trunk(self.model.text_trunk, ids, self.compute)
 
     @cached_property
     def input_fingerprint(self) -> str:
@@ -81,24 +63,3 @@ class Backbone:
         if jax.default_backend() != "cpu" and float32_precision() not in ("highest", "float32"):
             described += float32_precision()
         return hashlib.sha256(described.encode()).hexdigest()[:24]
-
-
-@partial(Jitted, static_argnames=("rules", "shape", "compute"))
-def _run_image_trunk(
-    trunk: Any, pixels: jax.Array, rules: ImageRules, shape: ModelShape, compute: Compute
-) -> tuple[jax.Array, jax.Array]:
-    pooled, tokens = trunk(rules.normalise(pixels), compute)
-    return pooled, region_means(tokens, shape)
-
-
-def region_means(tokens: jax.Array, shape: ModelShape) -> jax.Array:
-    """Patch tokens [B, patches, Di], averaged to a coarser grid [B, P, Di]."""
-    side, grid = math.isqrt(shape.patches), math.isqrt(shape.regions)
-    cells = np.arange(side) * grid // side
-    members = (cells[:, None] * grid + cells).ravel() == np.arange(shape.regions)[:, None]
-    return members / members.sum(axis=1, keepdims=True) @ tokens
-
-
-@partial(Jitted, static_argnames="compute")
-def _run_text_trunk(trunk: Any, ids: jax.Array, compute: Compute) -> jax.Array:
-    return trunk(ids, compute)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from comem_jax.backbones import layers
-from comem_jax.backbones.compute import PLAIN, Compute
+from comem_jax.backbones.compute import Compute
 from comem_jax.backbones.layers import ModelShape
-from comem_jax.backbones.model import DualEncoder, Family, Heads
+from comem_jax.backbones.model import DualEncoder, Family, Heads, ImageOutputs
 
 
 class ImageTrunk(nnx.Module):
@@ -19,12 +19,10 @@ class ImageTrunk(nnx.Module):
         self.encoder = layers.Encoder(shape.image, causal=False, rngs=rngs)
         self.post_layernorm = layers.layer_norm(shape.image, rngs)
 
-    def __call__(self, pixels: jax.Array, compute: Compute = PLAIN) -> tuple[jax.Array, jax.Array]:
-        return self.outputs(self.stem(pixels, compute), compute)
-
-    def outputs(self, states: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
-        tokens = self.post_layernorm(self.encoder(states, compute))
-        return tokens[:, 0], tokens[:, 1:]
+    def outputs(self, states: jax.Array, compute: Compute) -> ImageOutputs:
+        states, means = self.encoder.with_means(states, compute)
+        tokens = self.post_layernorm(states)
+        return ImageOutputs(tokens[:, 0], tokens[:, 1:], means)
 
     def stem(self, pixels: jax.Array, compute: Compute) -> jax.Array:
         embeddings, norm = compute.gathered((self.embeddings, self.pre_layernorm))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -140,16 +141,27 @@ class Encoder(nnx.Module):
 
     def __call__(self, x: jax.Array, compute: Compute = PLAIN) -> jax.Array:
         """States [B, L, D] through every block."""
-        return _run_blocks(self.layers, self.depth, x, compute)
+        return _run_blocks(self.layers, self.depth, x, compute)[0]
+
+    def with_means(self, x: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
+        """The same states, and the mean [B, depth, D] of the standardised tokens of each block."""
+
+        def mean(states: jax.Array) -> jax.Array:
+            return jax.nn.standardize(states.astype(jnp.float32)).mean(axis=1)
+
+        x, means = _run_blocks(self.layers, self.depth, x, compute, mean)
+        return x, jnp.reshape(jnp.asarray(means), (-1, len(x), x.shape[-1])).swapaxes(0, 1)
 
     def at(self, x: jax.Array, positions: jax.Array, compute: Compute = PLAIN) -> jax.Array:
         """The output [B, D] at one position [B] of each row, which spares most of the top block."""
-        x = _run_blocks(self.layers, self.depth - 1, x, compute)
+        x, _ = _run_blocks(self.layers, self.depth - 1, x, compute)
         return compute.gathered(_unstacked(self.layers)[-1]).at(x, positions)
 
 
-def _run_blocks(stacked: Block, count: int, x: jax.Array, compute: Compute) -> jax.Array:
-    """`x` through the first `count` blocks."""
+def _run_blocks(
+    stacked: Block, count: int, x: jax.Array, compute: Compute, note: Callable = lambda _: None
+) -> tuple[jax.Array, Any]:
+    """Runs `x` through the first `count` blocks, and also gives `note` of each block's output."""
 
     def run(block: Block, x: jax.Array) -> jax.Array:
         return compute.by_rows(block(x, compute))
@@ -158,11 +170,10 @@ def _run_blocks(stacked: Block, count: int, x: jax.Array, compute: Compute) -> j
         run = jax.checkpoint(run, prevent_cse=compute.unroll)
     x = compute.by_rows(x.astype(compute.dtype))
     if compute.unroll:
-        for block in _unstacked(stacked)[:count]:
-            x = run(block, x)
-        return x
+        notes = [note(x := run(block, x)) for block in _unstacked(stacked)[:count]]
+        return x, notes
     blocks = jax.tree.map(lambda weights: weights[:count], stacked)
-    return jax.lax.scan(lambda x, block: (run(block, x), None), x, blocks)[0]
+    return jax.lax.scan(lambda x, block: (y := run(block, x), note(y)), x, blocks)
 
 
 def _unstacked(stacked: Block) -> list[Block]:
@@ -228,9 +239,11 @@ class TextTransformer(nnx.Module):
         self.encoder = Encoder(shape.text, causal, rngs)
         self.final_layer_norm = layer_norm(shape.text, rngs)
 
-    def __call__(self, ids: jax.Array, compute: Compute = PLAIN) -> jax.Array:
-        states = self.final_layer_norm(self.encoder(self.stem(ids, compute), compute))
-        return states[jnp.arange(len(ids)), self.feature_positions(ids)]
+    def outputs(
+        self, states: jax.Array, ids: jax.Array, compute: Compute
+    ) -> tuple[jax.Array, jax.Array]:
+        tokens = self.final_layer_norm(self.encoder(states, compute))
+        return tokens[jnp.arange(len(ids)), self.feature_positions(ids)], tokens
 
     def stem(self, ids: jax.Array, compute: Compute) -> jax.Array:
         return compute.gathered(self.embeddings)(ids)

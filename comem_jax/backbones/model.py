@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -23,27 +23,28 @@ class Heads(nnx.Module):
         self.image, self.text = image, text
 
     def embed_images(self, features: Array) -> jax.Array:
-        """[..., Di] to [..., E]."""
+        """[..., Di] to [..., J]."""
         return _unit(self.image(features))
 
     def embed_texts(self, features: Array) -> jax.Array:
-        """[..., Dt] to [..., E]."""
+        """[..., Dt] to [..., J]."""
         return _unit(self.text(features))
 
 
+class ImageOutputs(NamedTuple):
+    """All that one pass of an image trunk gives."""
+
+    pooled: jax.Array  # [B, Di] at the cut
+    patches: jax.Array  # [B, patches, Di] at the cut
+    middle: jax.Array  # [B, depth, Di] the mean token after each block
+
+
 class DualEncoder(nnx.Module):
-    """A whole image-text model.
+    """A whole image-text model: two trunks, and the heads above the cut.
 
-    For training, a trunk also runs in pieces. `stem` embeds the input as states [B, L, D], with
-    the layers named in `STEM`; `encoder` is the stack of blocks; and `pooled` takes states through
-    that stack to the pooled feature, skipping whatever the feature does not depend on. An image
-    trunk's `outputs` gives the patch tokens too.
-
-    Attributes:
-        image_trunk: normalised pixels [B, S, S, 3] to a pooled feature [B, Di] and patch tokens
-            [B, patches, Di], both at the cut.
-        text_trunk: token ids [B, L] to a pooled feature [B, Dt].
-        heads: the layers above the cut.
+    A trunk runs in pieces. `stem` embeds pixels or token ids as states [B, L, D], with the layers
+    named in `STEM`, and `encoder` is the stack of blocks. `outputs` takes states through that stack
+    to every feature. `pooled` gives the pooled feature alone, and skips what it does not need.
     """
 
     def __init__(self, image_trunk: Any, text_trunk: Any, heads: Heads) -> None:

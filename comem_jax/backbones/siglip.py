@@ -6,9 +6,9 @@ from flax import nnx
 
 from comem_jax.backbones import layers, precision
 from comem_jax.backbones.attention import attend, attend_once
-from comem_jax.backbones.compute import PLAIN, Compute
+from comem_jax.backbones.compute import Compute
 from comem_jax.backbones.layers import ModelShape, TowerShape
-from comem_jax.backbones.model import DualEncoder, Family, Heads
+from comem_jax.backbones.model import DualEncoder, Family, Heads, ImageOutputs
 
 
 class AttentionPool(nnx.Module):
@@ -43,11 +43,10 @@ class ImageTrunk(nnx.Module):
         self.post_layernorm = layers.layer_norm(shape.image, rngs)
         self.pool = AttentionPool(shape.image, rngs)
 
-    def __call__(self, pixels: jax.Array, compute: Compute = PLAIN) -> tuple[jax.Array, jax.Array]:
-        return self.outputs(self.stem(pixels, compute), compute)
-
-    def outputs(self, states: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
-        return self.pool(self.post_layernorm(self.encoder(states, compute)))
+    def outputs(self, states: jax.Array, compute: Compute) -> ImageOutputs:
+        states, means = self.encoder.with_means(states, compute)
+        pooled, patches = self.pool(self.post_layernorm(states))
+        return ImageOutputs(pooled, patches, means)
 
     def stem(self, pixels: jax.Array, compute: Compute) -> jax.Array:
         return compute.gathered(self.embeddings)(pixels, compute)

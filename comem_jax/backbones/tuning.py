@@ -14,12 +14,14 @@ import numpy as np
 from comem_jax.backbones import lora
 from comem_jax.backbones.compute import PLAIN, Compute
 from comem_jax.backbones.layers import ModelShape
-from comem_jax.backbones.model import DualEncoder, Heads
+from comem_jax.backbones.model import DualEncoder, Heads, ImageOutputs
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.common.errors import UserError
 from comem_jax.common.records import Array
 
-Trained = dict[str, Any]  # for "image" and "text": the upper part, or its adapters
+TrunkWeights = dict[
+    str, Any
+]  # what trains, for "image" and "text": the upper part, or its adapters
 
 
 class Frozen(NamedTuple):
@@ -62,7 +64,7 @@ class Tuning:
         if self.lora_rank < 0:
             raise UserError(f"A LoRA rank of {self.lora_rank} is negative. Try 8.")
 
-    def split(self, model: DualEncoder, rng: np.random.Generator) -> tuple[Trained, Frozen]:
+    def split(self, model: DualEncoder, rng: np.random.Generator) -> tuple[TrunkWeights, Frozen]:
         """`rng` starts the adapters. The parts share `model`'s arrays: copy before donating."""
         lower, upper = {}, {"image": model.image_trunk, "text": model.text_trunk}
         if self.blocks is not None:
@@ -73,7 +75,7 @@ class Tuning:
         adapters = {tower: lora.new_adapters(upper[tower], self.lora_rank, rng) for tower in upper}
         return adapters, Frozen(lower, upper)
 
-    def merged(self, trained: Trained, frozen: Frozen, heads: Heads) -> DualEncoder:
+    def merged(self, trained: TrunkWeights, frozen: Frozen, heads: Heads) -> DualEncoder:
         """The inverse of `split`: a plain model, with any adapters added into its weights."""
         image, text = (
             _joined(frozen.lower.get(tower), self._upper(trained, frozen, tower))
@@ -82,7 +84,7 @@ class Tuning:
         return DualEncoder(image, text, heads)
 
     def features(
-        self, trained: Trained, frozen: Frozen, inputs: TrunkInputs
+        self, trained: TrunkWeights, frozen: Frozen, inputs: TrunkInputs
     ) -> tuple[jax.Array, jax.Array]:
         """Image features [B, Di] and text features [B, Dt] at the cut, in float32.
 
@@ -123,28 +125,40 @@ class Tuning:
         """Token ids [B, L] to the lower part's output [B, L, Dt]. Needs `blocks`."""
         return self._states(frozen, "text", jnp.asarray(ids))
 
-    def image_features(self, trained: Trained, frozen: Frozen, images: Array) -> jax.Array:
+    def image_features(self, trained: TrunkWeights, frozen: Frozen, images: Array) -> jax.Array:
         """uint8 pixels [B, S, S, 3], or their `image_states`, to float32 [B, Di] at the cut."""
         upper = self._upper(trained, frozen, "image")
         return upper.pooled(self._entering(upper, frozen, images), self.compute)
 
-    def image_outputs(
-        self, trained: Trained, frozen: Frozen, images: Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """Likewise, with the patch tokens [B, patches, Di] at the cut."""
+    def image_outputs(self, trained: TrunkWeights, frozen: Frozen, images: Array) -> ImageOutputs:
+        """Every feature of the same inputs. From states, `middle` lacks the lower blocks."""
         upper = self._upper(trained, frozen, "image")
-        return upper.outputs(self._entering(upper, frozen, images), self.compute)
+        if self.blocks is None or images.ndim == 3:
+            return upper.outputs(self._entering(upper, frozen, images), self.compute)
+        whole = _joined(frozen.lower["image"], upper)
+        pixels = self.rules.normalise(jnp.asarray(images))
+        return whole.outputs(whole.stem(pixels, self.compute), self.compute)
 
     def text_features(
-        self, trained: Trained, frozen: Frozen, ids: Array, states: Array | None = None
+        self, trained: TrunkWeights, frozen: Frozen, ids: Array, states: Array | None = None
     ) -> jax.Array:
         """Token ids [B, L], with their `text_states` if known, to float32 [B, Dt] at the cut."""
         upper = self._upper(trained, frozen, "text")
+        return upper.pooled(self._text_entering(upper, frozen, ids, states), ids, self.compute)
+
+    def text_outputs(
+        self, trained: TrunkWeights, frozen: Frozen, ids: Array, states: Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The same features, and those of every token [B, L, Dt]."""
+        upper = self._upper(trained, frozen, "text")
+        return upper.outputs(self._text_entering(upper, frozen, ids, states), ids, self.compute)
+
+    def _text_entering(self, upper: Any, frozen: Frozen, ids: Array, states: Any) -> jax.Array:
         if states is None and self.blocks is None:
             states = upper.stem(ids, self.compute)
         elif states is None:
             states = self.text_states(frozen, ids)
-        return upper.pooled(jnp.asarray(states, self.compute.dtype), ids, self.compute)
+        return jnp.asarray(states, self.compute.dtype)
 
     def _entering(self, upper: Any, frozen: Frozen, images: Array) -> jax.Array:
         if images.ndim == 3:
@@ -159,7 +173,7 @@ class Tuning:
         lower = frozen.lower[tower]
         return lower.encoder(lower.stem(inputs, self.compute), self.compute)
 
-    def _upper(self, trained: Trained, frozen: Frozen, tower: str) -> Any:
+    def _upper(self, trained: TrunkWeights, frozen: Frozen, tower: str) -> Any:
         if self.lora_rank:
             return lora.adapted(frozen.upper[tower], trained[tower])
         return trained[tower]

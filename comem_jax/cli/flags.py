@@ -1,15 +1,31 @@
-"""The `comem` command's flags."""
+"""The `comem` command's flags. A command's own code is imported only once they are right."""
 
 import argparse
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
-from comem_jax.cli import commands
 from comem_jax.cli.terminal import CONFIG_HELP, parse_with_overrides, run_command
 from comem_jax.report.formats import FORMATS
 
 _WORKDIR = "the run's folder"
+_SUMMARIES = {
+    "learn": "Learn one more task, in a new run or a saved one.",
+    "evaluate": "Score the model on any data.",
+    "answer": "Answer a question about an image.",
+    "match": "Give the probability that each statement is true of an image.",
+    "embed": "Write embeddings, with the fingerprint of the model that made them.",
+    "search": "Find the images that best fit a text, or the texts that best fit an image.",
+    "export": "Write a folder that transformers' AutoModel and AutoProcessor load.",
+    "check": "Read a task, or a folder of them, and report what a run would find.",
+    "sweep": "Run a grid of settings by seeds. The same command resumes.",
+    "compare": "Put runs side by side, with the spread over seeds and a test of each gap.",
+    "report": "Write a run's report.html and plots again.",
+    "memory": "Read the concept graph: a summary, a concept, what is replayed, or all as a file.",
+    "audit": "Measure what the memory gives away about the images that were trained on.",
+    "forget": "Remove concepts or tasks from every checkpoint's memory. This cannot be undone.",
+}
+_ON_A_MODEL = ("learn", "evaluate", "answer", "match", "embed", "search", "export")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,13 +35,13 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
-        run: Callable[[Namespace], None], on_a_run: bool = True, has_settings: bool = True
+        name: str, on_a_run: bool = True, has_settings: bool = True
     ) -> argparse.ArgumentParser:
-        text, epilog = run.__doc__, CONFIG_HELP if has_settings else None
+        text, epilog = _SUMMARIES[name], CONFIG_HELP if has_settings else None
         sub = subparsers.add_parser(
-            run.__name__, help=text, description=text, epilog=epilog, allow_abbrev=False
+            name, help=text, description=text, epilog=epilog, allow_abbrev=False
         )
-        sub.set_defaults(run=run, has_settings=has_settings)
+        sub.set_defaults(command=name, has_settings=has_settings)
         if on_a_run:
             sub.add_argument("workdir", help=_WORKDIR)
             sub.add_argument(
@@ -46,12 +62,12 @@ def _parser() -> argparse.ArgumentParser:
             "--overwrite", action="store_true", help="replace files that this did not write"
         )
 
-    sub = command(commands.check, on_a_run=False)
+    sub = command("check", on_a_run=False)
     sub.add_argument("data", help="a task's folder or file, or a folder of tasks")
     sub.add_argument("--config", default="retrieval", metavar="FILE[:PRESET]")
     sub.add_argument("--json", action="store_true", help="print JSON")
 
-    sub = command(commands.learn)
+    sub = command("learn")
     sub.add_argument("--data", type=Path, required=True, help="the task's folder or file")
     sub.add_argument("--name", help="the task's domain (default: the folder's name)")
     sub.add_argument(
@@ -60,25 +76,25 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--config", metavar="FILE[:PRESET]", help="for a new run (default: retrieval)")
     sub.add_argument("--start-from", metavar="WORKDIR", help="begin as a copy of that run")
 
-    sub = command(commands.evaluate)
+    sub = command("evaluate")
     sub.add_argument("--data", type=Path, required=True, help="a task's folder, or one file")
     sub.add_argument("--split", default="test", choices=("train", "val", "test"))
     sub.add_argument("--json", action="store_true", help="print JSON")
 
-    sub = command(commands.answer)
+    sub = command("answer")
     sub.add_argument("--image", type=Path, required=True, metavar="FILE")
     sub.add_argument("--question", required=True)
 
-    sub = command(commands.match)
+    sub = command("match")
     sub.add_argument("--image", type=Path, required=True, metavar="FILE")
     sub.add_argument("--text", action="append", required=True, help="a statement; may be repeated")
 
-    sub = command(commands.embed)
+    sub = command("embed")
     collection(sub)
     sub.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     overwriting(sub)
 
-    sub = command(commands.search)
+    sub = command("search")
     query = sub.add_mutually_exclusive_group(required=True)
     query.add_argument("--text", help="the text to look for")
     query.add_argument("--image", type=Path, metavar="FILE", help="the image to look for")
@@ -87,9 +103,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--top", type=int, default=10, help="how many to print (default: 10)")
 
-    command(commands.export).add_argument("out", help="a new folder")
+    command("export").add_argument("out", help="a new folder")
 
-    sub = command(commands.sweep, on_a_run=False)
+    sub = command("sweep", on_a_run=False)
     sub.add_argument("file", type=Path, help="the sweep, in TOML; configs/sweeps/ has some")
     sub.add_argument(
         "--out", metavar="DIR", help="for the runs (default: runs/ and the file's name)"
@@ -101,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--dry-run", action="store_true", help="list the runs")
 
-    sub = command(commands.compare, on_a_run=False, has_settings=False)
+    sub = command("compare", on_a_run=False, has_settings=False)
     sub.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="runs, or folders of runs")
     sub.add_argument("--format", default="text", choices=FORMATS)
     sub.add_argument("--against", metavar="ROW", help="test against this row, not the best")
@@ -111,23 +127,21 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--out", metavar="DIR", help="write the table in every format, and plots")
     overwriting(sub)
 
-    command(commands.report, on_a_run=False, has_settings=False).add_argument(
-        "workdir", help=_WORKDIR
-    )
+    command("report", on_a_run=False, has_settings=False).add_argument("workdir", help=_WORKDIR)
 
-    overwriting(sub := command(commands.memory, has_settings=False))
+    overwriting(sub := command("memory", has_settings=False))
     view = sub.add_mutually_exclusive_group()
     view.add_argument("--concept", metavar="NAME", help="its tasks, neighbours and anchors")
-    view.add_argument("--sample", type=int, metavar="N", help="N rehearsed subgraphs, in words")
+    view.add_argument("--sample", type=int, metavar="N", help="N replayed subgraphs, in words")
     view.add_argument("--graphml", type=Path, metavar="FILE", help="export the graph")
     view.add_argument("--csv", type=Path, metavar="FILE", help="export the concepts")
 
-    sub = command(commands.audit)
+    sub = command("audit")
     sub.add_argument("--trained", type=Path, metavar="DATA", help="default: each task's own")
     sub.add_argument("--unseen", type=Path, metavar="DATA", help="like data, never trained on")
     sub.add_argument("--json", action="store_true", help="print JSON")
 
-    sub = command(commands.forget, on_a_run=False, has_settings=False)
+    sub = command("forget", on_a_run=False, has_settings=False)
     sub.add_argument("workdir", help=_WORKDIR)
     sub.add_argument(
         "--concept", action="append", default=[], metavar="WORD", help="may be repeated"
@@ -139,5 +153,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_with_overrides(parser := _parser(), arguments)
     if options.overrides and not options.has_settings:
-        parser.error(f"{options.run.__name__} takes no --config.KEY settings")
-    return run_command(lambda: options.run(options))
+        parser.error(f"{options.command} takes no --config.KEY settings")
+    module = "model_commands" if options.command in _ON_A_MODEL else "run_commands"
+    return run_command(
+        lambda: getattr(import_module(f"comem_jax.cli.{module}"), options.command)(options),
+        options.overrides,
+    )

@@ -6,7 +6,7 @@ import logging
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 
 from PIL.Image import DecompressionBombWarning
@@ -14,7 +14,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
-from comem_jax.devices import hosts
+from comem_jax.config.keys import converted
 
 CONFIG_HELP = "Any setting can be changed with --config.KEY=VALUE; see docs/configuration.md."
 
@@ -36,8 +36,11 @@ def parse_with_overrides(
     return parser.parse_args(others, argparse.Namespace(overrides=overrides))
 
 
-def run_command(command: Callable[[], None]) -> int:
-    """Runs `command` with messages on standard error, and returns the exit code."""
+def run_command(command: Callable[[], None], overrides: Mapping[str, str]) -> int:
+    """Runs `command` with messages on standard error, and returns the exit code.
+
+    A mistake in the `overrides` is reported first, without waiting for JAX to load.
+    """
     logger, handler = logging.getLogger("comem_jax"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -51,6 +54,10 @@ def run_command(command: Callable[[], None]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _unless_abandoned_write
     try:
+        for key, value in overrides.items():
+            converted(key, value)
+        from comem_jax.devices import hosts
+
         hosts.join()
         if not hosts.is_lead():  # it would only repeat the lead
             logger.setLevel(logging.ERROR)
@@ -74,12 +81,12 @@ def run_command(command: Callable[[], None]) -> int:
 
 
 def _is_not_from_orbax(record: logging.LogRecord) -> bool:
-    """When several arrays of a checkpoint fail, Orbax raises one, and asyncio logs the others."""
+    """Filters out what asyncio logs of a checkpoint's failed arrays, as Orbax raises one of them."""
     frames = traceback.walk_tb(record.exc_info[2] if record.exc_info else None)
     return not any(frame.f_globals.get("__name__", "").startswith("orbax.") for frame, _ in frames)
 
 
 def _unless_abandoned_write(unraisable: "sys.UnraisableHookArgs") -> None:
-    """When one array of a checkpoint fails, the others finish late and find Orbax's loop gone."""
+    """Reports the error, unless it is of a late write to a checkpoint that has failed."""
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)

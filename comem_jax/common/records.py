@@ -1,4 +1,4 @@
-"""The records that pass between packages. This module imports nothing from the project.
+"""The records that pass between the concepts, the memory and the training step.
 
 Shapes use the same letters everywhere:
 
@@ -8,20 +8,23 @@ Shapes use the same letters everywhere:
     M   subgraphs in a batch            K, E    nodes and typed edges in a subgraph
     A   anchors                         S       samples drawn from a subgraph
     V   concepts in a replay batch      Q       negatives for an edge
-    R   relations in the schema         L       right labels of one example
+    R   relations in the schema         L       right labels of one pair
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol
+import zlib
+from typing import Literal, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 Array = np.ndarray | jax.Array  # built on the host, then used on the device
-KIND_NAMES = ("retrieval", "matching", "vqa")
 
 REPEATED = "repeated captions"  # a retrieval score that is there only if many are
+
+
+def kind_code(kind: str) -> int:
+    """A number that stands for a kind of task on the device, where there are no strings."""
+    return zlib.crc32(kind.encode()) >> 1
 
 
 class ArrayStore(Protocol):
@@ -30,28 +33,6 @@ class ArrayStore(Protocol):
     def get(self, key: str) -> np.ndarray | None: ...
 
     def put(self, key: str, array: np.ndarray) -> None: ...
-
-    def on_behalf_of(self, owner: str) -> AbstractContextManager:
-        """Notes which entries are used within this, so that they can be dropped together."""
-
-
-class Encoder(Protocol):
-    """The trunks: from images and texts to features at the cut."""
-
-    @property
-    def cache(self) -> ArrayStore: ...
-
-    def images(self, sources: Sequence[Any]) -> np.ndarray:
-        """[N, Di]."""
-
-    def regions(self, sources: Sequence[Any]) -> np.ndarray:
-        """[N, P, Di]."""
-
-    def texts(self, texts: Sequence[str]) -> np.ndarray:
-        """[N, Dt]."""
-
-    def inputs(self, images: Sequence[Any], texts: Sequence[str]) -> Any:
-        """What a step needs to encode these pairs itself; None if the trunks are frozen."""
 
 
 class Concept(NamedTuple):
@@ -74,25 +55,6 @@ class Parse(NamedTuple):
 
     concepts: tuple[Concept, ...]
     triplets: tuple[Triplet, ...]
-
-
-class PairBatch(NamedTuple):
-    """Real image-caption pairs, padded to a fixed size."""
-
-    images: Array  # [N, Di]
-    texts: Array  # [N, Dt]
-    text_ids: Array  # [N] equal where the caption is the same
-    mask: Array  # [N] False on padding
-
-
-class LabelledBatch(NamedTuple):
-    """Real images, each with a statement or a question, padded to a fixed size."""
-
-    images: Array  # [N, Di]
-    texts: Array  # [N, Dt]
-    labels: Array  # [N, L] the right outputs of the task's head
-    credits: Array  # [N, L] what each would earn; 0 on padding
-    mask: Array  # [N] False on padding
 
 
 class LabelledTexts(NamedTuple):
@@ -139,4 +101,4 @@ class SubgraphBatch(NamedTuple):
     anchor_mask: Array  # [M, A] a subgraph with no anchor is padding
     anchor_nodes: Array  # [M, A, K] whether the anchor is in the node's reservoir
     finished: Array  # [M] whether the anchors are from a finished task
-    kinds: Array  # [M] that task's kind, as a position in `KIND_NAMES`
+    kinds: Array  # [M] that task's kind, as its `kind_code`

@@ -18,6 +18,11 @@ def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     return {name: on_host(leaf) for name, leaf in _named(tree).items()}
 
 
+def array_names(tree: Any) -> dict[str, Any]:
+    """The leaves under the same names, where they are."""
+    return _named(tree)
+
+
 def on_host(array: Any) -> np.ndarray:
     """A whole copy. Where the array is spread over several hosts, all of them must ask."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:

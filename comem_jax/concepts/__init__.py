@@ -1,7 +1,7 @@
 """Concept induction: captions to typed triplets, and the visual verifier that checks them."""
 
 from comem_jax.concepts.claims import prompt
-from comem_jax.concepts.evidence import Sample, Verdict, observe, sampled_rows
+from comem_jax.concepts.evidence import Sample, Verdict
 from comem_jax.concepts.extraction import ConceptSettings, Extractor, parser_warning, triplet_share
 from comem_jax.concepts.gates import GateSettings, entropy_threshold, warn_of_idle_gates
 from comem_jax.concepts.parsers.rules import Parser, RuleParser
@@ -18,10 +18,8 @@ __all__ = [
     "Verifier",
     "VerifierSettings",
     "entropy_threshold",
-    "observe",
     "parser_warning",
     "prompt",
-    "sampled_rows",
     "triplet_share",
     "warn_of_idle_gates",
 ]

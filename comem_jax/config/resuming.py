@@ -12,13 +12,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from comem_jax.config import loading as configs
+from comem_jax.config.stored import NOT_REMEMBERED, stored_settings
 from comem_jax.presets.retrieval import PRESETS
 
 logger = logging.getLogger(__name__)
 
 # These say what to learn now, or suit one start. `data.builtin` tells the config files apart.
-_ALWAYS_NAMED = {"data.builtin", *configs.NOT_REMEMBERED}
-_READING = [key for key in configs.NOT_REMEMBERED if key.startswith("data.")]
+_ALWAYS_NAMED = {"data.builtin", *NOT_REMEMBERED}
+_READING = [key for key in NOT_REMEMBERED if key.startswith("data.")]
 # What a released version had otherwise, by preset.
 _REVISED = {
     "paper": """tune train.epochs train.epochs_for train.learning_rate trunk.learning_rate
@@ -52,7 +53,7 @@ def listing(settings: Mapping[str, Any]) -> str:
 
 def _kept(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any]:
     given = configs.settings_of(config)
-    own = configs.stored_settings(stored)
+    own = stored_settings(stored)
     unnamed = given.keys() - configs.overridden(config) - _ALWAYS_NAMED
     if given["memory.secret_noise"]:  # a wish for privacy is never overruled
         unnamed -= {"memory.secret_noise"}

@@ -16,7 +16,7 @@ _AXES = ("data", "fsdp")
 
 
 def data_mesh(devices: Sequence[Any] | None = None, fsdp: int = 1) -> Mesh:
-    """All devices, or the given ones. Each `fsdp` of them share one copy of the weights."""
+    """A mesh of all devices, or of the given ones. Each `fsdp` of them share the weights."""
     devices = devices or jax.devices()
     if len(devices) % fsdp:
         raise UserError(
@@ -27,7 +27,7 @@ def data_mesh(devices: Sequence[Any] | None = None, fsdp: int = 1) -> Mesh:
 
 
 def weight_layouts(weights: Any, mesh: Mesh) -> Any:
-    """For each array, its longest axis that `fsdp` divides is split; with none, it is copied."""
+    """Layouts that split each array's longest axis that `fsdp` divides, or else copy the array."""
     parts = mesh.shape["fsdp"]
 
     def layout(array: Any) -> NamedSharding:
@@ -40,7 +40,7 @@ def weight_layouts(weights: Any, mesh: Mesh) -> Any:
 
 
 def batch_layout(mesh: Mesh) -> NamedSharding:
-    """The first axis, split over all devices."""
+    """The layout that splits the first axis over all devices."""
     return NamedSharding(mesh, PartitionSpec(_AXES))
 
 
@@ -75,7 +75,7 @@ def own_rows(size: int, mesh: Mesh) -> np.ndarray:
 
 
 def shard_own_rows(rows: Any, mesh: Mesh) -> Any:
-    """As `shard`, where each host has only its `own_rows`."""
+    """Does what `shard` does, where each host holds only its `own_rows`."""
     return jax.make_array_from_process_local_data(batch_layout(mesh), rows)
 
 
@@ -86,7 +86,12 @@ class LocalDevices:
         self._mesh = data_mesh(jax.local_devices())
 
     def batch_size(self, on_a_cpu: int = 8) -> int:
+        """The size of a full batch, over all the devices."""
         return self._mesh.size * (on_a_cpu if jax.default_backend() == "cpu" else 64)
+
+    def short_batch_size(self, count: int) -> int:
+        """The least size that holds `count` items, among few enough sizes to compile them all."""
+        return self._mesh.size << (-(-count // self._mesh.size) - 1).bit_length()
 
     def copies(self, weights: Any) -> Any:
         return jax.device_put(weights, NamedSharding(self._mesh, PartitionSpec()))

@@ -8,7 +8,7 @@ from comem_jax.common.display import printable
 from comem_jax.devices import hosts
 
 
-def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
+def progress_bar(description: str, total: int, done: int = 0, hidden: bool = False) -> tqdm:
     """A bar on standard error. In a log file it redraws seldom, to keep the file short."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
@@ -18,5 +18,5 @@ def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
         leave=False,
         mininterval=interval,
         dynamic_ncols=True,
-        disable=not hosts.is_lead(),
+        disable=hidden or not hosts.is_lead(),
     )

@@ -1,1 +1,7 @@
 """Turns examples into features: the encoder, its cache, and the feature sets that hold them."""
+
+from comem_jax.features.encoder import Encoder
+from comem_jax.features.passes import Feature
+from comem_jax.features.sets import FeatureSet, PairBatch, TrainingSet
+
+__all__ = ["Encoder", "Feature", "FeatureSet", "PairBatch", "TrainingSet"]

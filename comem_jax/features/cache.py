@@ -1,6 +1,7 @@
 """An on-disk store of arrays, one file each, shared between runs and capped in size."""
 
 import contextlib
+import hashlib
 import io
 import logging
 import os
@@ -20,9 +21,14 @@ logger = logging.getLogger(__name__)
 
 
 def cache_root() -> Path:
-    """`$COMEM_CACHE`, or a folder in the user's cache folder."""
+    """The folder that `$COMEM_CACHE` names, or else one in the user's cache folder."""
     chosen = os.environ.get("COMEM_CACHE")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("comem-jax")
+
+
+def content_hash(content: bytes) -> str:
+    """Names an image or a text by what it holds, so that moving a file loses no feature."""
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def feature_cache(gigabytes: float) -> "ArrayCache":

@@ -1,134 +1,186 @@
-"""Runs the frozen trunks, once for each image and text ever seen."""
+"""Runs the trunks, frozen or tuned, on each image and text whose features are not yet known."""
 
-import hashlib
+import copy
 import logging
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import cached_property
-from typing import TypeVar
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from comem_jax.backbones import Backbone
+from comem_jax.backbones import Backbone, Tuning
+from comem_jax.backbones.tuning import TrunkWeights
 from comem_jax.common.display import printable
 from comem_jax.data.examples import ImageSource
-from comem_jax.data.images import decode_bytes, read_image_bytes
+from comem_jax.data.images import read_image_bytes
 from comem_jax.devices import hosts
-from comem_jax.devices.mesh import LocalDevices
+from comem_jax.devices.prefetch import ahead
 from comem_jax.devices.progress import progress_bar
-from comem_jax.features.cache import ArrayCache
+from comem_jax.features.cache import ArrayCache, content_hash
+from comem_jax.features.passes import Feature, image_pass, text_pass
+from comem_jax.features.trunks import DividedTrunks, padded
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
+Columns = dict[Feature, np.ndarray]  # each with a row for each image, or for each text
 
 
-class FeatureExtractor:
-    """Features at the cut, cached by the trunks' fingerprint and by content, never by file name.
+class Encoder:
+    """Turns images and texts into features, with one set of weights that never changes.
+
+    It starts with the pretrained trunks, whose features are cached on disk by content.
+    `with_trunks` gives an encoder for trunks that have been trained.
 
     Attributes:
-        encoded: how many images and texts have gone through a trunk.
+        tunable: how a run divides the trunks to train them; None if it leaves them frozen.
+        encoded: how many images and texts this encoder has run through a trunk.
     """
 
-    def __init__(self, backbone: Backbone, cache: ArrayCache) -> None:
-        self.backbone, self.cache = backbone, cache
-        self.encoded, self._devices = 0, LocalDevices()
+    def __init__(
+        self, backbone: Backbone, cache: ArrayCache, tunable: DividedTrunks | None = None
+    ) -> None:
+        self.backbone, self.cache, self.tunable = backbone, cache, tunable
+        self.encoded = 0
+        self._trunks = DividedTrunks(
+            backbone, cache, Tuning(backbone.image_rules, backbone.compute)
+        )
+        self._weights, self._is_tuned = self._trunks.initial, False
+        self._recent: dict[str, np.ndarray] | None = None
+        self._on_devices: dict[bool, Any] = {}
 
-    @hosts.divided
-    def images(self, sources: Sequence[ImageSource]) -> np.ndarray:
-        """Pooled features [N, Di]."""
-        features = np.empty((len(sources), self.backbone.shape.image.width), np.float32)
-        self._fill_images(features, sources, "image")
-        return features
+    def with_trunks(self, weights: TrunkWeights | None, remember: bool = False) -> Self:
+        """An encoder for the trained part of the trunks; this one, if there is no such part.
 
-    @hosts.divided
-    def regions(self, sources: Sequence[ImageSource]) -> np.ndarray:
-        """[N, P, Di] in 16 bits. Ask for these first: the pooled features then come free."""
-        shape = self.backbone.shape
-        regions = np.empty((len(sources), shape.regions, shape.image.width), np.float16)
-        self._fill_images(regions, sources, "regions")
-        return regions
+        Args:
+            remember: keep the pooled features in RAM, as the cache cannot hold a tuned trunk's.
+        """
+        if weights is None or self.tunable is None:
+            return self
+        other = copy.copy(self)
+        other._trunks, other._weights, other._is_tuned = self.tunable, weights, True
+        other._recent, other._on_devices = {} if remember else None, {}
+        return other
 
-    @hosts.divided
-    def texts(self, texts: Sequence[str]) -> np.ndarray:
-        """Features [N, Dt]."""
-        features = np.empty((len(texts), self.backbone.shape.text.width), np.float32)
-        missing = self._load(features, "text", [content_hash(text.encode()) for text in texts])
-        size = self._devices.batch_size(on_a_cpu=16)
-        for digests in self._batches(list(missing), size, "texts"):
-            batch = padded([texts[missing[digest][0]] for digest in digests], size)
-            encoded = np.asarray(self._on_devices.text_features(batch))
-            for digest, feature in zip(digests, encoded, strict=False):
-                self.cache.put(self._key("text", digest), feature)
-                features[missing[digest]] = feature
-        return features
+    def images(self, sources: Sequence[ImageSource], is_query: bool = False) -> np.ndarray:
+        """The pooled features [N, Di]."""
+        return self.features(sources, [Feature.IMAGE], is_query)[Feature.IMAGE]
 
-    def inputs(self, images: Sequence[ImageSource], texts: Sequence[str]) -> None:
-        """Frozen trunks never run in a step."""
+    def texts(self, texts: Sequence[str], is_query: bool = False) -> np.ndarray:
+        """The pooled features [N, Dt]."""
+        return self.features(texts, [Feature.TEXT], is_query)[Feature.TEXT]
 
-    @cached_property
-    def _on_devices(self) -> Backbone:
-        model = self._devices.copies(self.backbone.model)
-        return replace(self.backbone, model=model, place=self._devices.split)
+    def features(
+        self, items: Sequence[Any], wanted: Collection[Feature], is_query: bool = False
+    ) -> Columns:
+        """The `wanted` features of images, or of texts, from at most one pass over each.
 
-    def _fill_images(self, result: np.ndarray, sources: Sequence[ImageSource], kind: str) -> None:
-        missing = self._load(result, kind, [content_hash(read_image_bytes(s)) for s in sources])
-        size, former_copies = self._devices.batch_size(), list[int]()
-        for digests in self._batches(list(missing), size, "images"):
-            some = [sources[missing[digest][0]] for digest in digests]
-            contents = list(map(read_image_bytes, some))
-            with ThreadPoolExecutor() as pool:  # files are read in order, and decoded in parallel
-                images = list(pool.map(decode_bytes, contents, some))
-            pooled, regions = self._on_devices.image_features(padded(images, size))
-            encoded = {"image": np.asarray(pooled)}
-            if kind == "regions":
-                encoded["regions"] = np.asarray(regions, np.float16)
-            # A file may have changed since it was looked up, so the key is of what was decoded.
-            for row, (digest, now) in enumerate(
-                zip(digests, map(content_hash, contents), strict=True)
-            ):
-                for name, values in encoded.items():
-                    self.cache.put(self._key(name, now), values[row])
-                result[missing[digest]] = encoded[kind][row]
-                if now != digest:
-                    logger.warning("%s changed while it was being read.", printable(some[row].name))
-                    former_copies += missing[digest][1:]
-        if former_copies:
-            again = result[former_copies]
-            self._fill_images(again, [sources[row] for row in former_copies], kind)
-            result[former_copies] = again
+        Args:
+            is_query: let a few items run as a short batch. That is quicker, but it rounds in its
+                own way, so the result is not cached and must not be trained on.
+        """
+        parts = hosts.in_shares(lambda share: self._of_share(share, wanted, is_query), items)
+        if len(parts) == 1:
+            return parts[0]
+        return {feature: np.concatenate([part[feature] for part in parts]) for feature in wanted}
 
-    def _load(self, result: np.ndarray, kind: str, digests: list[str]) -> dict[str, list[int]]:
-        """Fills the rows of `result` that are cached, and returns the others, by digest."""
-        missing: dict[str, list[int]] = {}
-        for row, digest in enumerate(digests):
-            if (cached := self.cache.get(self._key(kind, digest))) is None:
+    def _of_share(
+        self, items: Sequence[Any], wanted: Collection[Feature], is_query: bool
+    ) -> Columns:
+        columns = {feature: self._new_column(feature, len(items)) for feature in wanted}
+        are_texts = any(feature.is_of_texts for feature in wanted)
+        missing: dict[str, list[int]] = {}  # the rows that have each content
+        for row, item in enumerate(items):
+            if not self._load(columns, row, digest := content_hash(_content(item, are_texts))):
                 missing.setdefault(digest, []).append(row)
-            else:
-                result[row] = cached
-        return missing
 
-    def _batches(self, digests: list[str], size: int, unit: str) -> Iterator[list[str]]:
-        if not digests:
+        firsts, former_copies = [items[rows[0]] for rows in missing.values()], list[int]()
+        results = self._run(firsts, wanted, are_texts, is_query)
+        for (digest, rows), (now, features) in zip(missing.items(), results, strict=True):
+            for feature, column in columns.items():
+                column[rows] = features[feature]
+            if now != digest:
+                logger.warning(
+                    "%s changed while it was being read.", printable(items[rows[0]].name)
+                )
+                former_copies += rows[1:]
+        if former_copies:
+            again = self._of_share([items[row] for row in former_copies], wanted, is_query)
+            for feature, column in columns.items():
+                column[former_copies] = again[feature]
+        return columns
+
+    def _run(
+        self, items: list[Any], wanted: Collection[Feature], are_texts: bool, is_query: bool
+    ) -> Iterator[tuple[str, Columns]]:
+        """Encodes and stores each item. It yields the hash of what was read, and the features."""
+        if not items:
             return
-        with progress_bar(f"encoding {unit}", len(digests)) as bar:
-            for start in range(0, len(digests), size):
-                yield (batch := digests[start : start + size])
-                self.encoded += len(batch)
-                bar.update(len(batch))
+        trunks, devices = self._trunks, self._trunks.devices
+        size = devices.batch_size(16 if are_texts and not self._is_tuned else 8)
+        if is_short := is_query and devices.short_batch_size(len(items)) < size:
+            size = devices.short_batch_size(len(items))
+        # What goes to the cache always comes from the whole pass, so that its bits never vary.
+        pooled_only = (is_short or self._is_tuned) and all(f.is_pooled for f in wanted)
+        cached = trunks.caches_lower_blocks and not is_short and Feature.MIDDLE not in wanted
 
-    def _key(self, kind: str, digest: str) -> str:
-        if kind == "text":  # two tokenizers may share a vocabulary, and not their rules
-            kind += f"-{self.backbone.input_fingerprint[:8]}"
-        # "cut" names the boundary between the frozen and the trained layers.
-        return f"{self.backbone.feature_fingerprint}/cut/{kind}/{digest[:2]}/{digest[2:]}"
+        def prepared(some: list[Any]) -> tuple[list[bytes], Any]:
+            contents, batch = [_content(item, are_texts) for item in some], padded(some, size)
+            if are_texts:
+                return contents, devices.split(trunks.text_inputs(batch, cached))
+            return contents, devices.split(
+                trunks.image_inputs(batch, padded(contents, size), cached)
+            )
+
+        if cached not in self._on_devices:
+            frozen = trunks.frozen_in_step if cached else trunks.frozen
+            self._on_devices[cached] = devices.copies((self._weights, frozen))
+        run, unit = (text_pass, "texts") if are_texts else (image_pass, "images")
+        fixed = trunks.tuning, self.backbone.shape, pooled_only, self._on_devices[cached]
+        batches = (prepared(items[start : start + size]) for start in range(0, len(items), size))
+        with progress_bar(f"encoding {unit}", len(items), hidden=is_short) as bar:
+            for contents, inputs in ahead(batches):
+                outputs = run(*fixed, inputs)
+                kept = {
+                    f: np.asarray(outputs[f], f.dtype)
+                    for f in outputs
+                    if f in wanted or f.is_pooled
+                }
+                for row, digest in enumerate(map(content_hash, contents)):
+                    features = {feature: values[row] for feature, values in kept.items()}
+                    if not is_short:
+                        self._store(features, digest)
+                    yield digest, features
+                self.encoded += len(contents)
+                bar.update(len(contents))
+
+    def _new_column(self, feature: Feature, count: int) -> np.ndarray:
+        shape = (count, *feature.shape(self.backbone.shape))
+        if count and feature in (Feature.PATCHES, Feature.TOKENS):  # too large to keep in RAM
+            with tempfile.TemporaryFile() as file:
+                return np.memmap(file, feature.dtype, "w+", shape=shape)
+        return np.empty(shape, feature.dtype)
+
+    def _load(self, columns: Columns, row: int, digest: str) -> bool:
+        """Fills one row with what is stored, and says whether all of it was there."""
+        get = (self._recent or {}).get if self._is_tuned else self.cache.get
+        for feature, column in columns.items():
+            if (stored := get(self._key(feature, digest))) is None:
+                return False
+            column[row] = stored
+        return True
+
+    def _store(self, features: Columns, digest: str) -> None:
+        for feature, values in features.items():
+            if not self._is_tuned:
+                self.cache.put(self._key(feature, digest), values)
+            elif self._recent is not None and feature.is_pooled:
+                self._recent[self._key(feature, digest)] = values
+
+    def _key(self, feature: Feature, digest: str) -> str:
+        # Two tokenizers may share a vocabulary, and not their rules.
+        rules = f"-{self.backbone.input_fingerprint[:8]}" if feature.is_of_texts else ""
+        return f"{self.backbone.feature_fingerprint}/cut/{feature}{rules}/{digest[:2]}/{digest[2:]}"
 
 
-def content_hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
-
-
-def padded(items: list[T], size: int) -> list[T]:
-    """Every batch has one size, so that each trunk compiles once."""
-    return items + items[:1] * (size - len(items))
+def _content(item: Any, is_text: bool) -> bytes:
+    return item.encode() if is_text else read_image_bytes(item)

@@ -1,99 +1,135 @@
-"""One split's features at the cut, and the padded batches drawn from them."""
+"""The features of one split, which are read by rows, and the batches that are drawn from them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
-from comem_jax.common.records import Encoder, LabelledBatch, PairBatch
-from comem_jax.data.examples import Example
+from comem_jax.backbones.tuning import TrunkInputs
+from comem_jax.common.records import Array
+from comem_jax.data.examples import Example, ImageSource
+from comem_jax.features.encoder import Encoder
+from comem_jax.features.passes import Feature
 
-_MOST_LABELS = 10  # as many as VQA has people
+
+class PairBatch(NamedTuple):
+    """Real pairs, padded to a fixed size."""
+
+    images: Array  # [N, Di]
+    texts: Array  # [N, Dt]
+    text_ids: Array  # [N] equal where the text is the same
+    mask: Array  # [N] False on padding
+    targets: Any = None  # rows of `Kind.target_arrays`
+    extras: Mapping[str, Array] | None = None  # the other features that the kind needs, by name
+    inputs: TrunkInputs | None = None  # where the trunks train, what a step runs them on
 
 
-class Pairs(NamedTuple):
-    """Images and their captions, in order. A caption that recurs is held once."""
+@dataclass(frozen=True)
+class FeatureSet:
+    """The features of some examples. Each text with its image is a *pair*.
 
-    images: np.ndarray  # [N, Di]
-    texts: np.ndarray  # [distinct captions, Dt]
-    caption_texts: np.ndarray  # [captions] rows of `texts`, image by image
-    caption_counts: np.ndarray  # [N]
-    captions: Sequence[Any] = ()  # the texts themselves, with any labels
+    Image features have a row for each image, and text features one for each distinct text.
+    """
+
+    columns: Mapping[Feature, np.ndarray]
+    pair_images: np.ndarray  # [pairs] the row of each pair's image; these never fall
+    pair_texts: np.ndarray  # [pairs] the row of each pair's text
+    texts: Sequence[str] = ()  # for each pair
+    targets: Sequence[Any] = ()  # for each pair
+    sources: Sequence[ImageSource] = ()  # for each image, only where the trunks train
 
     @classmethod
-    def encode(cls, examples: Sequence[Example], encoder: Encoder) -> Self:
+    def encode(
+        cls,
+        examples: Sequence[Example],
+        encoder: Encoder,
+        needs: Collection[Feature] = (),
+        is_query: bool = False,
+    ) -> Self:
+        """Encodes the pooled features of `examples`, and those in `needs`."""
         examples, rows = list(examples), dict[str, int]()
-        caption_texts = [rows.setdefault(text, len(rows)) for e in examples for text in e.captions]
+        sources = [example.image for example in examples]
+        texts = [text for example in examples for text in example.texts]
+        pair_texts = np.array([rows.setdefault(text, len(rows)) for text in texts])
+        of_images = [Feature.IMAGE, *(feature for feature in needs if not feature.is_of_texts)]
+        of_texts = [Feature.TEXT, *(feature for feature in needs if feature.is_of_texts)]
         return cls(
-            images=encoder.images([example.image for example in examples]),
-            texts=encoder.texts(list(rows)),
-            caption_texts=np.array(caption_texts),
-            caption_counts=np.array([len(example.captions) for example in examples]),
-            captions=[text for example in examples for text in example.captions],
+            encoder.features(sources, of_images, is_query)
+            | encoder.features(list(rows), of_texts, is_query),
+            np.repeat(np.arange(len(examples)), [len(example.texts) for example in examples]),
+            pair_texts,
+            texts,
+            [target for example in examples for _, target in example.pairs],
+            sources if encoder.tunable else (),
         )
 
     @property
-    def caption_images(self) -> np.ndarray:
-        """[captions] the image of each."""
-        return np.repeat(np.arange(len(self.images)), self.caption_counts)
+    def image_count(self) -> int:
+        return len(self.columns[Feature.IMAGE])
+
+    def read(self, feature: Feature, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """One feature at the given rows of the images, or of the distinct texts."""
+        return self.columns[feature][rows]
+
+    def batch(
+        self, pairs: np.ndarray, size: int, texts_from: np.ndarray | None = None
+    ) -> PairBatch:
+        """The features of `pairs`, padded to `size`. `texts_from` swaps in other pairs' texts."""
+        images = self.pair_images[np.resize(pairs, size)]
+        texts = self.pair_texts[np.resize(pairs if texts_from is None else texts_from, size)]
+        found = {f: self.read(f, texts if f.is_of_texts else images) for f in self.columns}
+        return PairBatch(
+            found[Feature.IMAGE],
+            found[Feature.TEXT],
+            texts.astype(np.int32),
+            np.arange(size) < len(pairs),
+            extras={f.value: rows for f, rows in found.items() if not f.is_pooled},
+        )
+
+    def members(self, pairs: np.ndarray) -> tuple[list[ImageSource], list[str]]:
+        """The image and the text of each of `pairs`, for trunks that train to run on."""
+        return [self.sources[i] for i in self.pair_images[pairs]], [self.texts[p] for p in pairs]
+
+    def one_pair_of_each_image(self, rng: np.random.Generator) -> np.ndarray:
+        """Every image once, in a random order, with one of its texts."""
+        counts, images = np.bincount(self.pair_images), rng.permutation(self.image_count)
+        return (np.cumsum(counts) - counts)[images] + rng.integers(counts[images])
+
+    def mean_texts(self) -> np.ndarray:
+        """[images, Dt] the mean feature of each image's texts."""
+        starts = np.flatnonzero(np.diff(self.pair_images))
+        groups = np.split(self.read(Feature.TEXT, self.pair_texts), starts + 1)
+        return np.stack([group.mean(axis=0) for group in groups])
+
+
+class TrainingSet(NamedTuple):
+    """A feature set with its targets, from which the epochs are drawn.
+
+    Attributes:
+        targets: arrays with a row for each pair, all of which an epoch takes. Without targets, it
+            takes each image once, with one of its texts.
+    """
+
+    features: FeatureSet
+    targets: Any = None
 
     def batch_count(self, batch_size: int) -> int:
-        return math.ceil(len(self.images) / batch_size)
+        features = self.features
+        count = features.image_count if self.targets is None else len(features.pair_images)
+        return math.ceil(count / batch_size)
 
     def epoch(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """Every image once, with one of its captions, as batches [n, 2] of (image, text) rows.
+        """The pairs of each batch. Sizes are even, as a small last batch would teach little."""
+        if self.targets is None:
+            pairs = self.features.one_pair_of_each_image(rng)
+        else:
+            pairs = rng.permutation(len(self.features.pair_images))
+        return np.array_split(pairs, self.batch_count(batch_size))
 
-        The batches are of even size, since a last one with few negatives would teach little.
-        """
-        images = rng.permutation(len(self.images))
-        starts = np.cumsum(self.caption_counts) - self.caption_counts
-        texts = self.caption_texts[starts[images] + rng.integers(self.caption_counts[images])]
-        return np.array_split(np.stack([images, texts], axis=1), self.batch_count(batch_size))
-
-    def members(self, rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Which image and which distinct text each row of `batch` has."""
-        images, texts = np.resize(rows, (size, 2)).T
-        return images, texts
-
-    def batch(self, rows: np.ndarray, size: int) -> PairBatch:
-        """The features of `rows` from `epoch`, padded to `size`."""
-        images, texts = self.members(rows, size)
-        mask = np.arange(size) < len(rows)
-        return PairBatch(self.images[images], self.texts[texts], texts.astype(np.int32), mask)
-
-
-class LabelledPairs(NamedTuple):
-    """Pairs that are each an example of their own, with a target, to draw from as from `Pairs`."""
-
-    pairs: Pairs
-    images: np.ndarray  # [captions] the image of each
-    labels: np.ndarray  # [captions, L]
-    credits: np.ndarray  # [captions, L]
-
-    @classmethod
-    def of(cls, pairs: Pairs, targets: Iterable[Mapping[int, float]]) -> Self:
-        """`targets` gives, for each caption, the credit of each right label."""
-        labels = np.zeros((len(pairs.captions), _MOST_LABELS), np.int32)
-        credits = np.zeros(labels.shape, np.float32)
-        for row, target in enumerate(targets):
-            best = sorted(target, key=lambda label: -target[label])[:_MOST_LABELS]
-            labels[row, : len(best)], credits[row, : len(best)] = best, [target[b] for b in best]
-        return cls(pairs, pairs.caption_images, labels, credits)
-
-    def batch_count(self, batch_size: int) -> int:
-        return math.ceil(len(self.labels) / batch_size)
-
-    def epoch(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """Every caption once, as batches [n] of rows."""
-        return np.array_split(rng.permutation(len(self.labels)), self.batch_count(batch_size))
-
-    def members(self, rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.resize(rows, size)
-        return self.images[rows], self.pairs.caption_texts[rows]
-
-    def batch(self, rows: np.ndarray, size: int) -> LabelledBatch:
-        mask, rows = np.arange(size) < len(rows), np.resize(rows, size)
-        images, texts = self.members(rows, size)
-        features = self.pairs.images[images], self.pairs.texts[texts]
-        return LabelledBatch(*features, self.labels[rows], self.credits[rows], mask)
+    def batch(self, pairs: np.ndarray, size: int, texts_from: Any = None) -> PairBatch:
+        """As `FeatureSet.batch`, with the pairs' targets."""
+        targets = jax.tree.map(lambda array: array[np.resize(pairs, size)], self.targets)
+        return self.features.batch(pairs, size, texts_from)._replace(targets=targets)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from comem_jax.common.records import KIND_NAMES, SubgraphBatch
+from comem_jax.common.records import SubgraphBatch, kind_code
 from comem_jax.memory.memory import ConceptMemory
 from comem_jax.memory.settings import SamplerSettings
 from comem_jax.memory.subgraphs import TaskGraph
@@ -96,7 +96,7 @@ class Sampler:
             member[: len(anchors), slot] = (reservoir[:, None] == anchors).any(axis=0)
 
         batch.finished[row] = episode.task < self.current_task
-        batch.kinds[row] = KIND_NAMES.index(episode.kind)
+        batch.kinds[row] = kind_code(episode.kind)
         batch.anchors[row, : len(anchors)] = episode.anchors[anchors]
         batch.anchor_mask[row, : len(anchors)] = True
         batch.nodes[row, : len(nodes)] = task.vertices[nodes]

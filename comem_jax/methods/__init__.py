@@ -1,4 +1,7 @@
-"""The continual learning methods. A new one is a file here and a line in `METHODS`."""
+"""The continual learning methods. A new one is a file here and a line in `METHODS`.
+
+docs/extending.md has a worked example.
+"""
 
 from comem_jax.methods.base import Method
 from comem_jax.methods.comem.method import CoMem

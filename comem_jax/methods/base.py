@@ -1,4 +1,4 @@
-"""What the loop asks of a method. The defaults add nothing, which is plain fine-tuning."""
+"""What a run asks of a method. The defaults add nothing, which is plain fine-tuning."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -7,62 +7,43 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from comem_jax.backbones import ModelShape
 from comem_jax.common.randomness import Seeds
-from comem_jax.common.records import KIND_NAMES, Array, Encoder, LabelledBatch, PairBatch
+from comem_jax.common.records import Array
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Task
+from comem_jax.features import PairBatch
+from comem_jax.model import Model, Params, Predictor
 from comem_jax.model.hubs import RememberedPairs
-from comem_jax.tasks import Model, Predictor
+from comem_jax.tasks import KINDS
 
-Params = dict[str, Any]  # modules by optimizer group
-RealBatch = PairBatch | LabelledBatch
 Scalars = dict[str, jax.Array]
 Statistics = dict[str, float]
-Trunks = Callable[[Any], tuple[jax.Array, jax.Array]]  # from `Encoder.inputs` to both features
-
-
-def served(params: Params) -> Params:
-    """The groups that make up the model, as against a method's own networks."""
-    return {group: params[group] for group in ("student", "trunks", "fusion") if group in params}
-
-
-def through(trunks: Trunks | None, pairs: Any, inputs: Any) -> Any:
-    """`pairs` with their features from `trunks`. Without those, they are right as they are."""
-    if trunks is None:
-        return pairs
-    images, texts = trunks(inputs)
-    return pairs._replace(images=images, texts=texts)
 
 
 class Step(NamedTuple):
     """What a method sees of one step, on the device."""
 
-    params: Params
+    params: Params  # the student's weights, and those of the method's own networks
     teacher: Model
     kind: str
-    pairs: RealBatch
-    before: RealBatch  # the same pairs, as the teacher's trunks give them
+    pairs: PairBatch  # as the student's trunks give them
+    teacher_pairs: PairBatch  # the same pairs, as the teacher's trunks give them
     drawn: Any = None  # from `Method.draw`
     carried: Any = None  # from `Method.carry`, and then from `Method.advance`
     ends_epoch: Array | bool = False
-    trunks_of: Callable[[Params], Trunks | None] = lambda _: None  # None where they do not train
-
-    @property
-    def trunks(self) -> Trunks | None:
-        """The student's, where they train."""
-        return self.trunks_of(self.params)
+    # Gives any batch the features of a model's trunks. Frozen trunks leave it as it is.
+    encode: Callable[[Model, PairBatch], PairBatch] = lambda model, pairs: pairs
 
     @property
     def student(self) -> Model:
         return Model.of(self.params)
 
 
-class Trained(NamedTuple):
-    """A task's training, once its last step is taken.
+class StageEnd(NamedTuple):
+    """A stage's training, once its last step is taken.
 
     Attributes:
-        start, end: the `served` weights.
+        start, end: the model's `params` before the first step and after the last.
         gradients: yields the task loss's gradient at `end`, for each batch of one epoch.
     """
 
@@ -72,7 +53,7 @@ class Trained(NamedTuple):
     gradients: Callable[[], Iterator[Params]]
 
 
-class Stored(NamedTuple):
+class StoredVectors(NamedTuple):
     """Vectors that a method keeps: image features at the cut, and perhaps text features beside."""
 
     task: int | None  # the position of the task that they are from, if that is known
@@ -81,37 +62,59 @@ class Stored(NamedTuple):
 
 
 class Method:
-    """A continual learning method. The loop owns the data, the optimizer and the task loss.
+    """A continual learning method. The run owns the data and the optimizer.
 
-    `terms` and `advance` are pure, and run inside the jitted step. The rest runs on the host, in
-    the order in which it is listed.
+    `task_loss`, `terms` and `advance` are pure, and run inside the jitted step. The rest runs on
+    the host, in the order in which it is listed.
 
     Args:
-        pretrained: the model before any task, with its own trunks.
+        pretrained: the model before any task.
+
+    Attributes:
+        settings: a named tuple of defaults, which users change as `rivals.METHOD.FIELD`. Annotate a
+            field with a key of `config.checks.RANGES` to limit it.
     """
 
+    settings: Any = None
+    kinds: tuple[str, ...] | None = None  # of task, that it can learn; None for all
     all_at_once = False  # whether to train on the whole stream together
     stores_data = False  # whether its `snapshot` has anything of the examples
     keeps_pairs = False  # whether it offers `remembered_pairs`
-    kinds: tuple[str, ...] = KIND_NAMES  # of task, that it can learn
+    uses_reference = False  # whether it reads `rivals.reference`
 
-    def __init__(
-        self, config: ConfigDict, shape: ModelShape, encoder: Encoder, pretrained: Predictor
-    ) -> None:
-        self.config, self.shape, self.encoder, self.pretrained = config, shape, encoder, pretrained
+    def __init__(self, config: ConfigDict, pretrained: Predictor) -> None:
+        self.config, self.pretrained = config, pretrained
+        self.shape = pretrained.encoder.backbone.shape
+        if self.settings is not None:
+            self.settings = self.settings._replace(**config.rivals[config.method])
 
     def check(self) -> None:
         """Raises `UserError` if something that the method will need is missing or wrong."""
 
     def networks(self, rng: np.random.Generator) -> Params:
-        """The method's own trainable modules, by optimizer group. They last across tasks."""
+        """Its own modules by optimizer group. They train and last, but are not served."""
         return {}
 
-    def start_task(self, task: Task, teacher: Predictor, seeds: Seeds) -> Statistics:
+    def learning_rates(self) -> dict[str, float]:
+        """The peak rate of any group of `networks` that is not to have `train.learning_rate`."""
         return {}
+
+    def start_task(
+        self, task: Task, student: Predictor, teacher: Predictor, seeds: Seeds
+    ) -> Statistics:
+        """Prepares for a task, before its first step and again whenever it is resumed."""
+        return {}
+
+    def grow(self, model: Model, stages: int, rng: np.random.Generator) -> Model:
+        """Gives the model any layers that it lacks for its first `stages`, to train and be served.
+
+        The teacher grows too, so new layers must start by changing nothing. A saved model is
+        opened by growing the pretrained one, so their shapes may depend on no data.
+        """
+        return model
 
     def carry(self, start: Params) -> Any:
-        """A pytree for the step to keep during this task, given the `served` weights."""
+        """A pytree for the step to keep during this task, given the model's `params`."""
         return None
 
     def weights(self, epoch: int) -> dict[str, float]:
@@ -119,8 +122,12 @@ class Method:
         return {}
 
     def draw(self, seeds: Seeds, step: int) -> tuple[Any, Statistics]:
-        """What `terms` needs in this step: a pytree whose shapes hold for the whole task."""
+        """Draws what `terms` needs in this step: a pytree whose shapes hold for the whole task."""
         return None, {}
+
+    def task_loss(self, step: Step) -> jax.Array:
+        """The loss on the current task's batch. By default it is the kind's own."""
+        return KINDS[step.kind].loss(step.student, step.pairs, self.config.train.logit_scale)
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         """The loss terms to add to the task's, unweighted, and statistics to log."""
@@ -130,12 +137,12 @@ class Method:
         """What to carry into the next step. `step.params` are updated by now."""
         return step.carried
 
-    def consolidate(self, trained: Trained) -> Params:
-        """The `served` weights that the task leaves."""
-        return trained.end
+    def consolidate(self, stage: StageEnd) -> Params:
+        """The model's `params` as the task is to leave them."""
+        return stage.end
 
-    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
-        """The last chance to use the task's data. `encoder` has the student's trunks by now."""
+    def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:
+        """Stores what is to be kept of the task. This is the last use of its data."""
         return {}
 
     def snapshot(self) -> Snapshot:
@@ -146,13 +153,13 @@ class Method:
         """Goes back to a `snapshot`."""
 
     def memory_summary(self) -> dict[str, int]:
-        """What is stored of earlier tasks. `bytes` counts against `memory.budget_mb`."""
+        """The size of what is stored of earlier tasks. `bytes` counts against the budget."""
         return {"bytes": 0}
 
     def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
-        """For `hub_discount`: what stands for the retrieval tasks among the `tasks` so far."""
+        """The pairs that stand for the retrieval tasks among the first `tasks`, to find hubs."""
         return []
 
-    def stored_vectors(self) -> list[Stored] | None:
-        """For `comem audit`; None if the memory is not of that sort."""
+    def stored_vectors(self) -> list[StoredVectors] | None:
+        """The vectors for `comem audit` to test; None if the memory is not of that sort."""
         return None

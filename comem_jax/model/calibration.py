@@ -6,24 +6,24 @@ import numpy as np
 from scipy import optimize
 
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
-from comem_jax.features.sets import Pairs
+from comem_jax.features import Feature, FeatureSet
 
 MATCH_PRIOR = 0.01  # probabilities are those of a pair that matches one time in a hundred
 _EDGES = np.linspace(-1, 1, 401)
 _MAX_IMAGES = 1000
 
 
-def cosine_histograms(heads: Heads, pairs: Pairs) -> np.ndarray:
-    """[2, bins] counts of the cosines of mismatched and of matched pairs.
+def cosine_histograms(heads: Heads, features: FeatureSet) -> np.ndarray:
+    """Counts [2, bins] of the cosines of mismatched and of matched pairs.
 
     They name no example, and are all that a fit needs, so it can be made when the data is gone.
     """
-    images = image_embeddings(heads, pairs.images[:_MAX_IMAGES])
-    used = pairs.caption_images < _MAX_IMAGES
-    texts, columns = np.unique(pairs.caption_texts[used], return_inverse=True)
-    cosines = np.clip(images @ text_embeddings(heads, pairs.texts[texts]).T, -1, 1)
+    images = image_embeddings(heads, features.read(Feature.IMAGE, slice(_MAX_IMAGES)))
+    used = features.pair_images < _MAX_IMAGES
+    texts, columns = np.unique(features.pair_texts[used], return_inverse=True)
+    cosines = np.clip(images @ text_embeddings(heads, features.read(Feature.TEXT, texts)).T, -1, 1)
     matched = np.zeros(cosines.shape, dtype=bool)
-    matched[pairs.caption_images[used], columns] = True
+    matched[features.pair_images[used], columns] = True
     return np.stack([np.histogram(cosines[kind], _EDGES)[0] for kind in (~matched, matched)])
 
 

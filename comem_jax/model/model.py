@@ -1,66 +1,53 @@
-"""All that trains and is served: the backbone's heads, and what the kinds of task add to them."""
+"""The one object that holds all that is trained and served."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-import numpy as np
+import jax
 
-from comem_jax.backbones import Heads, image_embeddings, text_embeddings
-from comem_jax.common.records import Encoder
-from comem_jax.devices.compiling import Jitted
-from comem_jax.features.sets import Pairs
-from comem_jax.model.hubs import Hubs
-from comem_jax.tasks.fusion import Fusion
+from comem_jax.backbones import Heads
+from comem_jax.backbones.tuning import TrunkWeights
 
-_CHUNK = 256
-_fuse = Jitted(Fusion.__call__)
+Params = dict[str, Any]  # weights by optimizer group
 
 
 class Model(NamedTuple):
-    """The weights, as a pytree.
+    """What a run has learned. With the pretrained backbone, it is all that prediction needs.
 
     Attributes:
-        fusions: a head for each kind of task that needs one and has been met. Tasks share it, so
-            the model is never told which task an example is from.
+        heads: the layers of both towers above the cut.
+        trunks: what has been trained below the cut; None if the trunks are frozen.
+        task_heads: a head for each kind of task that needs one and has been met. A kind's tasks
+            share it, so the model is never told which task an input is from.
+        labels: what the outputs of each task head stand for. A jitted function gets a model
+            without them, so that a new label does not make it compile again.
     """
 
     heads: Heads
-    fusions: dict[str, Fusion]
+    trunks: TrunkWeights | None = None
+    task_heads: Mapping[str, Any] = {}
+    labels: Mapping[str, tuple[str, ...]] = {}
 
     @classmethod
-    def of(cls, params: Mapping[str, Any]) -> Self:
-        """From modules by optimizer group."""
-        return cls(params["student"], params.get("fusion", {}))
+    def of(cls, params: Params, labels: Mapping[str, tuple[str, ...]] | None = None) -> Self:
+        """The inverse of `params`. Any other group, such as a method's own, is left out."""
+        return cls(params["student"], params.get("trunks"), params.get("fusion", {}), labels or {})
 
     @property
-    def groups(self) -> dict[str, Any]:
-        """The inverse of `of`."""
-        return {"student": self.heads} | ({"fusion": self.fusions} if self.fusions else {})
+    def params(self) -> Params:
+        """The weights by optimizer group. Checkpoints store them under these names."""
+        groups = {"student": self.heads, "trunks": self.trunks, "fusion": self.task_heads}
+        return {name: weights for name, weights in groups.items() if weights}
 
+    def embed(self, pairs: Any) -> tuple[jax.Array, jax.Array]:
+        """Unit vectors [N, J] for the `images` and for the `texts` of a batch of features."""
+        return self.heads.embed_images(pairs.images), self.heads.embed_texts(pairs.texts)
 
-class Predictor(NamedTuple):
-    """A model, and what the outputs of each of its fusion heads stand for.
+    def cosines(self, pairs: Any) -> jax.Array:
+        """[N, N] the cosine of each image of a batch, by rows, with each text."""
+        images, texts = self.embed(pairs)
+        return images @ texts.T
 
-    Attributes:
-        trunks: the model's own, if it has trained them. Its `Pairs` must then come from these.
-        hubs: if set, retrieval ranks by the cosine less each item's discount.
-    """
-
-    model: Model
-    labels: dict[str, tuple[str, ...]]
-    trunks: Encoder | None = None
-    hubs: Hubs | None = None
-
-    def embedded(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
-        """Unit vectors for the images [N, J] and for the distinct texts."""
-        heads = self.model.heads
-        return image_embeddings(heads, pairs.images), text_embeddings(heads, pairs.texts)
-
-    def logits(self, kind: str, pairs: Pairs) -> Iterator[np.ndarray]:
-        """[n, labels] for each text with its image, a chunk at a time."""
-        images, texts = self.embedded(pairs)
-        rows = np.stack([pairs.caption_images, pairs.caption_texts], axis=1)
-        for chunk in np.split(rows, range(_CHUNK, len(rows), _CHUNK)):
-            image_rows, text_rows = np.resize(chunk, (_CHUNK, 2)).T
-            logits = _fuse(self.model.fusions[kind], images[image_rows], texts[text_rows])
-            yield np.asarray(logits)[: len(chunk), : len(self.labels[kind])]
+    def outputs(self, kind: str, pairs: Any) -> jax.Array:
+        """What that kind's task head gives for each pair of a batch."""
+        return self.task_heads[kind](*self.embed(pairs), **pairs.extras or {})

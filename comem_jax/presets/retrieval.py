@@ -1,4 +1,4 @@
-"""A stream of retrieval domains. Every setting is here, with its default and its meaning.
+"""A stream of retrieval domains. Every shared setting is here, with its default and its meaning.
 
 python -m comem_jax.main --config=configs/retrieval.py           SigLIP B/16, about 6 minutes
 python -m comem_jax.main --config=configs/retrieval.py:smoke     no download, under a minute
@@ -7,6 +7,7 @@ python -m comem_jax.main --config=configs/retrieval.py:private   a memory that g
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -14,7 +15,7 @@ from comem_jax.common.errors import UserError
 
 Changes = Mapping[str, object]  # values by dotted key
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "seed": 42,
     "method": "comem",  # or "finetune", "joint", or one of those under "rivals"
     "backbone": "google/siglip-base-patch16-224",  # a hub name, a folder, or "tiny"
@@ -187,22 +188,9 @@ DEFAULTS = {
         "aggregator_rate": 1e-4,  # the other two optimizer groups' peak learning rates
         "generator_rate": 2e-4,
     },
-    "rivals": {  # docs/rivals.md; a setting that is named after a loss term is its weight
+    "rivals": {  # each rival's file adds a section of its own here; docs/rivals.md lists them
         "reference": "",  # outside images and texts for zscl and zaf; empty for the built-in scenes
         "reference_images": 256,  # the most that are taken of those
-        "lwf": {"distillation": 0.5, "temperature": 2.0},
-        "ewc": {"penalty": 5000.0},
-        "er": {"replay": 1.0},
-        "derpp": {"replay": 0.5, "logits": 0.1},
-        "wise_ft": {"share": 0.5},  # of each task's change to the weights, that is kept
-        "modx": {"alignment": 20.0},
-        "zscl": {"distillation": 1.0, "penalty": 1.0},
-        "ctp": {"momentum": 1.0, "topology": 1.0, "queue": 1024},
-        "cclip": {"consolidation": 1.0, "share": 0.5, "hidden": 512},
-        "pair_distill": {"distillation": 10.0, "outputs": 10.0},
-        "gaussian": {"distillation": 10.0, "outputs": 10.0},
-        "zaf": {"stability": 1.0, "rate": 0.15},  # at which the slow copy follows, in each epoch
-        "quad": {"questions": 1.0},
     },
 }
 
@@ -228,7 +216,7 @@ PRESETS: dict[str, Changes] = {
         "memory.pool_size": 20,
         "memory.noise": 1.0,
         "memory.secret_noise": True,
-        "loss.distillation": 3.0,  # noise points every way, so rehearsing it hard hinders learning
+        "loss.distillation": 3.0,  # noise points every way, so replaying it hard hinders learning
     },
     # Appendix A.1.2, with none of our additions. docs/method.md lists what still differs.
     "paper": {
@@ -270,15 +258,23 @@ PRESETS: dict[str, Changes] = {
 }
 
 
+def all_defaults() -> dict[str, Any]:
+    """`DEFAULTS`, with the settings that each method declares for itself."""
+    from comem_jax.methods import METHODS  # only now, as it imports JAX
+
+    own = {name: method.settings._asdict() for name, method in METHODS.items() if method.settings}
+    return DEFAULTS | {"rivals": DEFAULTS["rivals"] | own}
+
+
 def get_config(preset: str = "") -> ConfigDict:
     return derived({}, PRESETS, preset)
 
 
 def derived(changes: Changes, presets: Mapping[str, Changes], preset: str) -> ConfigDict:
-    """`DEFAULTS`, then another config's `changes`, then this file's `preset`, then its own."""
+    """Applies to the defaults another config's `changes`, this file's `preset`, and its own."""
     if preset and preset not in (known := {**PRESETS, **presets}):
         raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(known)}.")
-    config = ConfigDict(DEFAULTS)
+    config = ConfigDict(all_defaults())
     for layer in (changes, PRESETS.get(preset, {}), presets.get(preset, {})):
         config.update_from_flattened_dict(layer)
     return config.lock()

@@ -12,14 +12,14 @@ import numpy as np
 from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
 from comem_jax.common.randomness import Seeds
-from comem_jax.concepts import sampled_rows
 from comem_jax.data.examples import Example
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.streams import sources
 from comem_jax.devices.progress import progress_bar
-from comem_jax.features.encoder import content_hash
-from comem_jax.features.sets import Pairs
-from comem_jax.methods.base import Stored
+from comem_jax.features import Feature
+from comem_jax.features.cache import content_hash
+from comem_jax.methods.base import StoredVectors
+from comem_jax.methods.comem.observing import sampled_rows
 from comem_jax.privacy import membership
 from comem_jax.report.formats import Cell, as_text
 from comem_jax.runs import intake
@@ -41,12 +41,12 @@ class _Case(NamedTuple):
 
 
 def audit(run: Run, trained: Path | None = None, unseen: Path | None = None) -> dict[str, Any]:
-    """The figures of `docs/privacy.md`, as percentages.
+    """Measures the figures of `docs/privacy.md`, as percentages.
 
     Given no data, each task is audited on its own files. Given data is tried on every task's
     vectors, and the worst task counts.
     """
-    if (stored := run.trainer.method.stored_vectors()) is None:
+    if (stored := run.method.stored_vectors()) is None:
         raise UserError(
             f"method={run.config.method} cannot be audited. comem and pair_distill can."
         )
@@ -97,8 +97,8 @@ def audit_text(found: dict[str, Any]) -> str:
 
 
 def _given(run: Run, tasks: Sequence[int], trained: Path, unseen: Path) -> Iterator[_Case]:
-    members = intake.examples_to_score(run, trained, "train")
-    others = intake.examples_to_score(run, unseen, "test")
+    members = intake.examples_to_score(run, trained, "train").test
+    others = intake.examples_to_score(run, unseen, "test").test
     return (_Case(task, members, others) for task in tasks)
 
 
@@ -115,7 +115,7 @@ def _own(run: Run, tasks: Sequence[int]) -> Iterator[_Case]:
 
 
 def _looked_at(run: Run, position: int, examples: Sequence[Example]) -> Sequence[Example]:
-    """CoMem remembers only a sample of a large task. The rest would water its figures down."""
+    """The sample of a large task that CoMem remembers. The rest would water the figures down."""
     if run.config.method != "comem" or len(examples) <= run.config.verifier.images:
         return examples
     seed = run.workdir.newest(position + 1)[1].facts["run"]["config"]["seed"]  # before any branch
@@ -123,7 +123,7 @@ def _looked_at(run: Run, position: int, examples: Sequence[Example]) -> Sequence
     return [examples[row] for row in sampled_rows(len(examples), run.config.verifier.images, rng)]
 
 
-def _measured(run: Run, case: _Case, stored: Sequence[Stored]) -> dict[str, Any]:
+def _measured(run: Run, case: _Case, stored: Sequence[StoredVectors]) -> dict[str, Any]:
     candidates, regions, trained = _candidates(run, case)
     image_width, scores, closest = run.backbone.shape.image.width, defaultdict(list), []
     chunks = [
@@ -172,20 +172,14 @@ def _candidates(run: Run, case: _Case) -> tuple[np.ndarray, np.ndarray | None, n
         raise UserError(
             "Every unseen image is among the trained ones too. Give other --unseen data."
         )
-    model = run.model_after(case.task + 1) if run.trainer.tuned else None
-    encoder, owner = (model and model.trunks) or run.encoder, run.stages[case.task]["data"]
-    examples, is_unpaired = [*members.values(), *unseen], not run.config.memory.paired
-    with encoder.cache.on_behalf_of(owner):
-        has_tokens = is_unpaired and run.config.method == "comem"
-        regions = encoder.regions([example.image for example in examples]) if has_tokens else None
-        pairs = Pairs.encode(examples, encoder)
+    model = (run.encoder.tunable and run.ranker(case.task + 1)) or run.predictor
+    has_tokens = not run.config.memory.paired and run.config.method == "comem"
+    with run.cache.on_behalf_of(owner := run.stages[case.task]["data"]):
+        found = model.encode([*members.values(), *unseen], [Feature.REGIONS] if has_tokens else [])
     if not run.config.keep_features:
         run.cache.drop(owner)
-    starts = np.cumsum(pairs.caption_counts) - pairs.caption_counts
-    texts = (
-        np.add.reduceat(pairs.texts[pairs.caption_texts], starts) / pairs.caption_counts[:, None]
-    )
-    features = np.concatenate([pairs.images, texts], axis=1, dtype=np.float32)
+    features = np.concatenate([found.read(Feature.IMAGE), found.mean_texts()], axis=1)
+    regions = found.read(Feature.REGIONS) if has_tokens else None
     return features, regions, np.arange(len(features)) < len(members)
 
 

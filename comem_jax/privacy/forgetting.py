@@ -12,7 +12,7 @@ from comem_jax.common.errors import UserError
 from comem_jax.common.files import read_json
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.concepts.schema import RELATIONS, Relation
-from comem_jax.config.loading import stored_config
+from comem_jax.config.stored import stored_config
 from comem_jax.devices import hosts
 from comem_jax.features.cache import feature_cache
 from comem_jax.memory import MemorySettings

@@ -18,11 +18,11 @@ from comem_jax.data.images import read_image_bytes
 from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
 from comem_jax.data.splits.making import SPLITS
 from comem_jax.common.display import printable
-from comem_jax.tasks import Vqa
+from comem_jax.tasks.vqa import Vqa
 from comem_jax.tasks.answers import normalised
 from comem_jax.features.cache import feature_cache
 from comem_jax.runs.intake import InMemory, in_memory
-from comem_jax.data.examples import Example, Statement, Task
+from comem_jax.data.examples import Example, Task
 from comem_jax.common.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -62,11 +62,12 @@ def check_data(
             reports.append({"name": name, "error": str(error)})
             continue
         if task.kind == "vqa":
-            limit = config.fusion.new_answers
-            vocabulary = Vqa().labels(vocabulary, list(_texts(task.train)), limit)
-        captions = sources.some_captions(task.train or task.test)
+            vocabulary = Vqa().labels(vocabulary, _targets(task.train), config)
+        some = sources.some_examples(task.train or task.test)
+        captions = [text for example in some for text in example.texts]
+        supplied = [given for e in some for given in e.triplets or [None] * len(e.texts)]
         coverage = backbones.text_coverage(*tokenizer, captions) if tokenizer else None
-        share = concepts.triplet_share(parser.parse(captions))
+        share = concepts.triplet_share(parser.parse(captions, (), supplied))
         stops = too_many_skipped(task, config.data.max_skipped_share)
         # A question states nothing until its answer is put in.
         few_triplets = "" if task.kind == "vqa" else concepts.parser_warning(share)
@@ -132,11 +133,11 @@ def _rows_of_kind(report: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _labels(task: Task) -> dict[str, Any]:
-    labels = {s: [text.true for text in _texts(getattr(task, s))] for s in SPLITS}
+    labels = {s: [target.true for target in _targets(getattr(task, s))] for s in SPLITS}
     said = {
-        (image, str(text), cast(Statement, text).true)
-        for image, texts in (*task.train, *task.val, *task.test)
-        for text in texts
+        (example.image, text, target.true)
+        for example in (*task.train, *task.val, *task.test)
+        for text, target in example.pairs
     }
     return {
         "true_share": {split: float(np.mean(some)) for split, some in labels.items() if some},
@@ -145,22 +146,22 @@ def _labels(task: Task) -> dict[str, Any]:
 
 
 def _answers(task: Task, vocabulary: Sequence[str]) -> dict[str, Any]:
-    own = {normalised(answer) for question in _texts(task.train) for answer in question.answers}
-    new = [not target for target in Vqa().targets(_texts(task.test), vocabulary)]
+    own = {normalised(answer) for target in _targets(task.train) for answer in target.given}
+    new = [not credits for credits in Vqa().credits(_targets(task.test), vocabulary)]
     return {"answers": len(own), "unanswerable_share": float(np.mean(new)) if new else None}
 
 
-def _texts(examples: Sequence[Example]) -> Iterable[Any]:
-    return (text for example in examples for text in example.captions)
+def _targets(examples: Sequence[Example]) -> list[Any]:
+    return [target for example in examples for target in example.targets]
 
 
 def _counts(task: Task) -> dict[str, Any]:
-    """Images are compared by content, so a copy under another name is found."""
+    """Counts the splits, their repeats and their overlap. Images are compared by content."""
     hashes = {split: _hashes(getattr(task, split)) for split in SPLITS}
     distinct = [hashes[s] for s in SPLITS if s != "val" or task.val is not task.test]
     return {
         "splits": {s: {"images": len(i), "captions": len(c)} for s, (i, c) in hashes.items()},
-        "unseen": {"images": len(task.unseen), "captions": sum(1 for _ in _texts(task.unseen))},
+        "unseen": {"images": len(task.unseen), "captions": sum(len(e.texts) for e in task.unseen)},
         "duplicates": {
             kind: sum(len(pair[index]) - len(np.unique(pair[index])) for pair in distinct)
             for index, kind in enumerate(("images", "captions"))
@@ -171,7 +172,7 @@ def _counts(task: Task) -> dict[str, Any]:
 
 def _hashes(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
     images, captions = array("Q"), array("Q")
-    for image, texts in examples:
+    for image, texts, *_ in examples:
         images.extend(_short([read_image_bytes(image)]))
         captions.extend(_short(text.encode() for text in texts))
     return np.array(images), np.array(captions)

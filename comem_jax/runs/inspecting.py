@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from comem_jax.config.loading import stored_config
+from comem_jax.config.stored import stored_config
 from comem_jax.memory import MemorySettings
 from comem_jax.report.atlas import Atlas
 from comem_jax.report.runs import blaming_results

@@ -19,7 +19,7 @@ from comem_jax.data.streams import benchmarks, sources
 from comem_jax.data.streams.arranging import ArrangedStream
 from comem_jax.data.tables.frames import Table, is_table, rewound
 from comem_jax.data.task_reader import read_task
-from comem_jax.runs.ordering import ordered
+from comem_jax.tasks.ordering import ordered
 from comem_jax.runs.run import Run
 from comem_jax.runs.scoreboard import Column
 
@@ -126,7 +126,7 @@ def in_memory(data: InMemory, options: ReadOptions, name: str, whole: bool) -> T
 def _begun(run: Run) -> list[Column]:
     """The columns of the tasks in the unfinished stage, if there is one."""
     rest = run.board.tasks[len(run.learned) :] if run.unfinished else []
-    return rest if run.trainer.method.all_at_once else rest[:1]
+    return rest if run.method.all_at_once else rest[:1]
 
 
 def _as_last_read(run: Run, path: Path, options: ReadOptions) -> ReadOptions:
@@ -164,7 +164,7 @@ def _in_order(run: Run, stream: ArrangedStream) -> list[str]:
         return stream.names
     known = [column.name for column in run.board.tasks if column.name in stream.names]
     settings = concepts.ConceptSettings(**config.concepts)
-    parser = concepts.Extractor(settings, run.encoder.cache, config.memory.pool_size)
+    parser = concepts.Extractor(settings, run.cache, config.memory.pool_size)
     new = [stream.read(name) for name in stream.names if name not in known]
     return known + ordered(new, config.data.order, parser)
 

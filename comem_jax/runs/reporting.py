@@ -8,16 +8,17 @@ from ml_collections import ConfigDict
 
 from comem_jax.devices import hosts
 from comem_jax.common.files import write_files
-from comem_jax.memory import MemorySettings
-from comem_jax.report.atlas import Atlas
 from comem_jax.runs.storage.workdir import Workdir
 from comem_jax.common.snapshots import Snapshot
 
 
 @hosts.from_lead
 def write_report(workdir: Workdir, config: ConfigDict, checkpoint: Snapshot | None) -> None:
-    """Without a `checkpoint`, the page has no concept graph."""
-    from comem_jax.report.page import report_files  # Matplotlib is slow to import
+    """Writes `report.html` and the plots. Without a `checkpoint`, the page has no concept graph."""
+    # These import Matplotlib and igraph, which a run that only predicts does without.
+    from comem_jax.memory import MemorySettings
+    from comem_jax.report.atlas import Atlas
+    from comem_jax.report.page import report_files
 
     atlas = checkpoint and Atlas.of(checkpoint, MemorySettings(**config.memory))
     results, versions = workdir.last_results(), workdir.read_json("versions.json")

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from comem_jax.data.streams import sources
-from comem_jax.data.images import BadImage
-from comem_jax.features.sets import Pairs
-from comem_jax.report.continual import by_kind, by_skill, continual_metrics, progress
-from comem_jax.tasks import KINDS, Predictor, Scores
-from comem_jax.model.calibration import cosine_histograms
-from comem_jax.common.records import Encoder
-from comem_jax.data.examples import Example, Task
-from comem_jax.common.snapshots import Snapshot
 from comem_jax.common.errors import UserError
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.data.examples import Example, Task
+from comem_jax.data.images import BadImage
+from comem_jax.data.streams import sources
+from comem_jax.features import Encoder, FeatureSet
+from comem_jax.model import Predictor
+from comem_jax.model.calibration import cosine_histograms
+from comem_jax.report.continual import by_kind, by_skill, continual_metrics, progress
+from comem_jax.tasks import KINDS, Scores
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class Column:
     kind: str = "retrieval"
 
     def headline(self, model: int) -> float | None:
+        """The kind's metric for the model after that many stages."""
         scores = self.scores[model] if model < len(self.scores) else None
         return scores[KINDS[self.kind].metric] if scores else None
 
@@ -62,19 +63,19 @@ class Scoreboard:
             in checkpoints.
     """
 
-    def __init__(self, split: str, encoder: Encoder, trunks_train: bool) -> None:
-        self.split, self.encoder, self._trunks_train = split, encoder, trunks_train
+    def __init__(self, split: str, encoder: Encoder) -> None:
+        self.split, self.encoder, self._trunks_train = split, encoder, bool(encoder.tunable)
         self.tasks: list[Column] = []
         self.unseen: list[Column] = []
         self.watched: list[Column] = []
         self.histograms: dict[str, np.ndarray] = {}
         self.by_image: dict[str, np.ndarray] = {}
-        self._features: dict[str, Pairs | None] = {}  # by fingerprint; None once known to be gone
+        self._features: dict[str, FeatureSet | None] = {}  # by fingerprint; None once known to be gone
         self._examples: dict[str, Sequence[Example]] = {}  # likewise, only if the trunks train
-        self._tuned: dict[str, Pairs | None] = {}  # as the model that was scored last sees those
+        self._tuned: dict[str, FeatureSet | None] = {}  # as the model that was scored last sees those
 
     def column(self, task: Task) -> Column:
-        """Encodes the task's held-out split now, so that a bad file shows before any training."""
+        """A task's column. Its split is encoded now, so that a bad file shows before training."""
         return self._column(task, getattr(task, self.split))
 
     def plan(self, position: int, tasks: Sequence[Task]) -> None:
@@ -120,17 +121,17 @@ class Scoreboard:
         for model in range(models):
             for column in columns:
                 column.scores += [None] * (model + 1 - len(column.scores))
-            due = [c for c in columns if c.scores[model] is None and self._pairs(c) is not None]
+            due = [c for c in columns if c.scores[model] is None and self._pretrained_features(c) is not None]
             self._tuned.clear()
             if due and (predictor := model_of(model)) is not None:
                 for column in due:
-                    if (pairs := self._pairs_for(predictor, column)) is not None:
-                        column.scores[model], shares = KINDS[column.kind].assess(predictor, pairs)
+                    if (features := self._features_for(predictor, column)) is not None:
+                        column.scores[model], shares = KINDS[column.kind].assess(predictor, features)
                         if model == models - 1:
                             self.by_image[column.fingerprint] = shares
 
     def note_cosines(
-        self, newest: Predictor, first: int, count: int, trained: Callable[[int], Pairs]
+        self, newest: Predictor, first: int, count: int, trained: Callable[[Predictor, int], FeatureSet]
     ) -> None:
         """Updates `histograms`, right after `measure`.
 
@@ -140,9 +141,9 @@ class Scoreboard:
         for index, column in enumerate(self.tasks[: first + count]):
             if column.kind != "retrieval":
                 continue
-            pairs = self._pairs_for(newest, column)
-            if pairs := pairs or (trained(index - first) if index >= first else None):
-                self.histograms[f"task{index}"] = cosine_histograms(newest.model.heads, pairs)
+            features = self._features_for(newest, column)
+            if features := features or (trained(newest, index - first) if index >= first else None):
+                self.histograms[f"task{index}"] = cosine_histograms(newest.model.heads, features)
 
     def results(self, stages: int, together: bool) -> dict[str, Any]:
         """The part of `results.json` that is about scores. `together` is for `joint`."""
@@ -206,19 +207,19 @@ class Scoreboard:
         if self._trunks_train:
             self._examples[column.fingerprint] = examples
 
-    def _pairs_for(self, predictor: Predictor, column: Column) -> Pairs | None:
-        """Tuned trunks need the files again, which may have gone or changed in the meantime."""
-        pairs, key = self._pairs(column), column.fingerprint
-        if pairs is None or predictor.trunks is None:
-            return pairs
+    def _features_for(self, predictor: Predictor, column: Column) -> FeatureSet | None:
+        """A column's features by the predictor's trunks. Tuned ones need the files to be as they were."""
+        features, key = self._pretrained_features(column), column.fingerprint
+        if features is None or predictor.model.trunks is None:
+            return features
         if key not in self._tuned:
             self._tuned[key] = None
             with suppress(BadImage):
                 if sources.fingerprint(self._examples[key]) == key:
-                    self._tuned[key] = _encoded(self._examples[key], predictor.trunks, column)
+                    self._tuned[key] = _encoded(self._examples[key], predictor.encoder, column)
         return self._tuned[key]
 
-    def _pairs(self, column: Column) -> Pairs | None:
+    def _pretrained_features(self, column: Column) -> FeatureSet | None:
         if column.fingerprint not in self._features:
             task = sources.reopen(column.source)
             found = [split for split in (task.val, task.test, task.unseen) if split] if task else []
@@ -231,9 +232,9 @@ class Scoreboard:
         return self._features[column.fingerprint]
 
 
-def _encoded(examples: Sequence[Example], encoder: Encoder, column: Column) -> Pairs:
+def _encoded(examples: Sequence[Example], encoder: Encoder, column: Column) -> FeatureSet:
     with encoder.cache.on_behalf_of(column.fingerprint):
-        return Pairs.encode(examples, encoder)
+        return FeatureSet.encode(examples, encoder, KINDS[column.kind].needs)
 
 
 def _summaries(columns: Sequence[Column], model: int) -> dict[str, Scores | None]:

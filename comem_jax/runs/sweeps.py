@@ -1,5 +1,9 @@
 """A grid of settings by seeds, from a TOML file, with a workdir for each run."""
 
+from comem_jax.config.stored import changed_settings, stored_settings
+from comem_jax.config.keys import flattened
+from comem_jax.runs import intake, loop
+from comem_jax.runs.opening import OpenRun
 import hashlib
 import itertools
 import json
@@ -17,7 +21,6 @@ from ml_collections import ConfigDict
 from comem_jax.config import loading as configs
 from comem_jax.devices import hosts
 from comem_jax.common.display import printable
-from comem_jax.learner import Learner
 from comem_jax.report.runs import VARIANT_FILE, is_finished
 from comem_jax.config.resuming import former_values, listing
 from comem_jax.runs.storage.workdir import Workdir
@@ -47,7 +50,7 @@ def read_sweep(
     seeds = [overrides.pop("seed")] if "seed" in overrides else sweep.get("seeds", [42, 43, 44])
     if not seeds or len(set(map(str, seeds))) < len(seeds):
         raise UserError(f"{path}: seeds must be different whole numbers, such as [42, 43, 44].")
-    shared, variants = _flat(sweep.get("settings", {})) | overrides, _variants(path, sweep)
+    shared, variants = flattened(sweep.get("settings", {})) | overrides, _variants(path, sweep)
     if varied := overrides.keys() & {key for changes in variants.values() for key in changes}:
         raise UserError(f"{path} varies {', '.join(sorted(varied))}. Drop that flag, or edit it.")
     if any("seed" in changes for changes in (shared, *variants.values())):
@@ -86,13 +89,13 @@ def as_begun(trials: Sequence[Trial], out: str) -> list[Trial]:
 
 def differences(stored: Mapping[str, Any], config: ConfigDict) -> list[str]:
     """What keeps a finished run from standing for `config`. Its inputs are not read again."""
-    before = configs.stored_settings(stored)
+    before = stored_settings(stored)
     inputs = {
         key: f"{key} ({before[key]!r} there, {value!r} here)"
         for key, value in configs.settings_of(config).items()
         if key.startswith(("backbone", "data.", "evaluate.")) and value != before[key]
     }
-    return sorted((configs.changed_settings(stored, config) | inputs).values())
+    return sorted((changed_settings(stored, config) | inputs).values())
 
 
 def part_of(trials: Sequence[Trial], part: str) -> Sequence[Trial]:
@@ -127,7 +130,8 @@ def _run(trial: Trial, workdir: Workdir, keep_models: bool) -> None:
                 f"It was run with other settings: {', '.join(changed)}. Use a new --out."
             )
     else:
-        Learner(configs.naming_all(trial.config, {}), workdir.path).learn_stream()
+        opened = OpenRun.start(configs.naming_all(trial.config, {}), workdir.path)
+        loop.learn(opened, intake.rest_of_stream(opened.run))
     if workdir.read_json(VARIANT_FILE) != (variant := {"name": trial.variant}):
         with workdir.writing():
             workdir.write_json(VARIANT_FILE, variant)
@@ -166,24 +170,20 @@ def _sections(path: Path) -> dict[str, Any]:
 
 def _variants(path: Path, sweep: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The settings of each named variant at each point of the grid, by a name for both."""
-    grid, found = _flat(sweep.get("grid", {})), {}
+    grid, found = flattened(sweep.get("grid", {})), {}
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"{path}: {key} is in the grid, so it needs a list of values.")
     for name, changes in (sweep.get("variants") or {"": {}}).items():
         if not isinstance(changes, dict):
             raise UserError(f"{path}: the variant {name!r} must be like {{ loss.hull = 0 }}.")
-        if twice := grid.keys() & _flat(changes).keys():
+        if twice := grid.keys() & flattened(changes).keys():
             raise UserError(f"{path}: {min(twice)} is in both the grid and the variant {name!r}.")
         for values in itertools.product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             words = [name, *(_described(key, value) for key, value in point.items())]
-            found[", ".join(filter(None, words)) or "default"] = _flat(changes) | point
+            found[", ".join(filter(None, words)) or "default"] = flattened(changes) | point
     return found
-
-
-def _flat(table: Mapping[str, Any]) -> dict[str, Any]:
-    return flatten_dict(table, sep=".")
 
 
 def _described(key: str, value: Any) -> str:

@@ -17,38 +17,38 @@ from comem_jax.data.images import SUFFIXES
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.screening import admitted, tell
 from comem_jax.data.task_reader import read_task
-from comem_jax.learner import Learner
+from comem_jax.model import Predictor
 from comem_jax.model.hubs import Hubs
 
-Kind = Literal["images", "texts"]
+Content = Literal["images", "texts"]
 
 
 class Index(NamedTuple):
     """What `comem embed` writes: an `.npz` file with these four arrays, and no pickle."""
 
-    kind: Kind
+    kind: Content
     names: Sequence[str]  # image paths, or the texts themselves
     embeddings: np.ndarray  # [N, J] unit vectors
     fingerprint: str
 
     @classmethod
-    def of_images(cls, learner: Learner, folder: Path, options: ReadOptions) -> Self:
+    def of_images(cls, predictor: Predictor, folder: Path, options: ReadOptions) -> Self:
         reading = Reading(options)
         examples = [Example(path, ()) for path in find_images(folder, reading)]
         origin = Origin(notes=reading.all_notes(), ignored=tuple(reading.dropped.items()))
         found = Task(folder.name, [], [], examples, origin=origin)
-        paths = [Path(str(image)) for image, _ in admitted(found, options.max_skipped_share).test]
+        paths = [Path(str(e.image)) for e in admitted(found, options.max_skipped_share).test]
         return cls(
-            "images", [str(p) for p in paths], learner.embed_images(paths), learner.fingerprint
+            "images", [str(p) for p in paths], predictor.embed_images(paths), predictor.fingerprint
         )
 
     @classmethod
-    def of_texts(cls, learner: Learner, path: Path, options: ReadOptions) -> Self:
+    def of_texts(cls, predictor: Predictor, path: Path, options: ReadOptions) -> Self:
         texts = find_texts(path, options)
-        return cls("texts", texts, learner.embed_texts(texts), learner.fingerprint)
+        return cls("texts", texts, predictor.embed_texts(texts), predictor.fingerprint)
 
     @classmethod
-    def read(cls, path: Path, learner: Learner) -> Self:
+    def read(cls, path: Path, predictor: Predictor) -> Self:
         """Opens an index, and refuses one that another model made."""
         try:
             with np.load(path, allow_pickle=False) as file:
@@ -63,8 +63,8 @@ class Index(NamedTuple):
                 f"{path} is not a readable index. Make one with `comem embed`."
             ) from error
         # A stored index may name the weights alone. Each of the two hashes all that trains.
-        current = learner.fingerprint
-        if index.fingerprint != current and index.fingerprint != learner._weights_fingerprint:
+        current = predictor.fingerprint
+        if index.fingerprint != current and index.fingerprint != predictor.weights_fingerprint:
             raise UserError(
                 f"{path} is stale: model {index.fingerprint} made it, and this is "
                 f"{current}. Run `comem embed` again, or pick that model with --after."
@@ -129,9 +129,7 @@ def find_texts(path: Path, options: ReadOptions) -> list[str]:
         texts = [line for _, line in filled_lines(path, options.encoding)]
     else:
         tell(task := read_task(path, options, whole=True))
-        texts = [
-            t for split in (task.train, task.val, task.test) for e in split for t in e.captions
-        ]
+        texts = [t for split in (task.train, task.val, task.test) for e in split for t in e.texts]
     if not texts:
         raise UserError(f"Found no texts in {path}. Give a file with one text a line.")
     return list(dict.fromkeys(texts))

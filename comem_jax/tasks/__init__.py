@@ -1,11 +1,12 @@
-"""The kinds of task. A new one is a file here and a line in `KINDS`."""
+"""The kinds of task. A new one is a file here and a line in `KINDS`: see docs/extending.md."""
 
-from comem_jax.model.model import Model, Predictor
+from comem_jax.tasks import matching, retrieval, vqa
 from comem_jax.tasks.base import Kind, Scores
-from comem_jax.tasks.matching import Matching
-from comem_jax.tasks.retrieval import Retrieval
-from comem_jax.tasks.vqa import Vqa
 
-KINDS: dict[str, Kind] = {kind.name: kind for kind in (Retrieval(), Matching(), Vqa())}
+KINDS: dict[str, Kind] = {
+    "retrieval": retrieval.Retrieval(),
+    "matching": matching.Matching(),
+    "vqa": vqa.Vqa(),
+}
 
-__all__ = ["KINDS", "Kind", "Matching", "Model", "Predictor", "Scores", "Vqa"]
+__all__ = ["KINDS", "Kind", "Scores"]

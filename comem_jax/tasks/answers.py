@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from comem_jax.data.examples import Question
+from comem_jax.data.examples import Answers
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _ARTICLES = ("a", "an", "the")
@@ -26,18 +26,18 @@ _SPELLINGS = {
 _MOST_PERIODS = 32  # the official code passes a flag where a count belongs
 
 
-def accuracy(prediction: str, question: Question) -> float:
+def accuracy(prediction: str, target: Answers) -> float:
     """The credit, from 0 to 1, that `prediction` earns.
 
-    `question.scoring` decides what is normalised first:
+    `target.scoring` decides what is normalised first:
 
         vqa         both sides, but only when the people disagree
         vqacl       the prediction; and the people's punctuation, when they disagree
         normalised  both sides
         tdiuc       nothing
     """
-    prediction, answers = _trimmed(prediction), [_trimmed(a) for a in question.answers]
-    rule, disagree = question.scoring, len(set(answers)) > 1
+    prediction, answers = _trimmed(prediction), [_trimmed(a) for a in target.given]
+    rule, disagree = target.scoring, len(set(answers)) > 1
     if rule == "normalised" or (rule == "vqa" and disagree):
         prediction, answers = normalised(prediction), [normalised(a) for a in answers]
     elif rule == "vqacl":

@@ -1,84 +1,104 @@
-"""What the loop asks of a kind of task: its head's labels, its loss and its scores."""
+"""What a run asks of a kind of task: its features, its head and labels, its loss and its scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from ml_collections import ConfigDict
 
-from comem_jax.common.records import LabelledBatch
-from comem_jax.features.sets import LabelledPairs, Pairs
-from comem_jax.losses import cross_entropy
-from comem_jax.model.model import Model, Predictor
+from comem_jax.common.records import Array
+from comem_jax.data.examples import Example
+from comem_jax.features import Feature, FeatureSet, PairBatch, TrainingSet
+from comem_jax.losses import masked_mean
+from comem_jax.model import Model, Predictor
 
 Scores = dict[str, float]
 
 
-def by_image(earned: Any, owners: np.ndarray) -> np.ndarray:
-    """What each text `earned`, from 0 to 1, as percentages by image that have the same mean."""
-    sums = np.bincount(owners, earned)
-    return 100 * sums * len(sums) / len(owners)
-
-
 class Kind(ABC):
-    """A kind of task. `loss` runs on the device, inside the jitted step.
+    """A kind of task. `loss` and `divergence` run inside the jitted step, and the rest on the host.
 
     Attributes:
+        name: its key in `KINDS`.
         metric: which of its scores goes into the score matrix.
+        needs: the features that it uses besides the pooled ones. Its task head gets each by name.
+        has_head: whether it adds a task head to the model. If so, it gives `new_head`.
     """
 
     name: str
     metric: str
+    needs: tuple[Feature, ...] = ()
+    has_head = False
 
-    def labels(self, known: tuple[str, ...], texts: Sequence[Any], limit: int) -> tuple[str, ...]:
-        """The `known` outputs of its fusion head, then at most `limit` that `texts` call for.
+    def new_head(self, config: ConfigDict, centres: np.ndarray, rng: np.random.Generator) -> Any:
+        """An untrained module that maps a batch's image and text embeddings [N, J] to outputs.
 
-        A kind with no labels has no such head.
+        Args:
+            centres: [2, J] the mean image and text embeddings of the kind's first task.
         """
-        return ()
+        raise NotImplementedError
 
-    def supervised(self, pairs: Pairs, labels: Sequence[str]) -> Pairs | LabelledPairs:
-        """The training split, ready to be drawn from."""
-        return pairs
+    def labels(
+        self, known: tuple[str, ...], targets: Sequence[Any], config: ConfigDict
+    ) -> tuple[str, ...]:
+        """The `known` labels of the head's outputs, and then those that a new task calls for."""
+        return known
+
+    def with_labels(self, head: Any, count: int, rng: np.random.Generator | None = None) -> Any:
+        """The head with an output for each label. Without `rng` the new ones stay unused."""
+        return head
+
+    def target_arrays(self, targets: Sequence[Any], labels: Sequence[str]) -> Any:
+        """The pairs' targets as arrays, with a row for each; None if the kind has no targets."""
+        return None
+
+    def training_set(self, features: FeatureSet, model: Model) -> TrainingSet:
+        labels = model.labels.get(self.name, ())
+        return TrainingSet(features, self.target_arrays(features.targets, labels))
 
     @abstractmethod
-    def loss(self, model: Model, batch: Any, scale: float) -> jax.Array:
-        """The task loss of Eq. 12, on a batch from `supervised`."""
+    def loss(self, model: Model, batch: PairBatch, scale: float) -> jax.Array:
+        """The task loss of Eq. 12. `scale` is `train.logit_scale`."""
+
+    def divergence(self, old: jax.Array, new: jax.Array, mask: Array, head: Any) -> jax.Array:
+        """How far the outputs [N, ...] of `head` have moved from a teacher's, to distil them."""
+        return masked_mean(jnp.square(new - old).reshape(len(mask), -1).sum(axis=1), mask)
 
     @abstractmethod
-    def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
-        """Scores on one split, as percentages, and a figure [N] whose mean is the `metric`."""
-
-    def evaluate(self, predictor: Predictor, pairs: Pairs) -> Scores:
-        return self.assess(predictor, pairs)[0]
+    def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:
+        """The scores on one split as percentages, and for each image its share of the `metric`."""
 
     def summary(self, tasks: Sequence[Scores]) -> Scores:
         """The scores of several tasks in one: by default their macro-average."""
         shared = [name for name in tasks[0] if all(name in scores for scores in tasks)]
         return {name: fmean(scores[name] for scores in tasks) for name in shared}
 
-    def asserts(self, text: Any) -> str:
-        """What a training text says of its image, to take concepts from; empty if nothing."""
+    def claim(self, text: str, target: Any) -> str:
+        """What a training pair says of its image, to take concepts from; empty if nothing."""
         return text
 
-    def label(self, text: Any) -> str:
-        """A training text's class. An anchor averages texts of one class where it can."""
+    def label(self, target: Any) -> str:
+        """A training pair's label, if it has one. An anchor averages the texts of one label."""
         return ""
 
 
-class Classification(Kind):
-    """A kind whose fusion head chooses among labels."""
+def by_image(earned: Any, pair_images: np.ndarray) -> np.ndarray:
+    """Turns what each pair `earned`, from 0 to 1, into percentages by image with the same mean."""
+    sums = np.bincount(pair_images, earned)
+    return 100 * sums * len(sums) / len(pair_images)
 
-    @abstractmethod
-    def targets(self, texts: Iterable[Any], labels: Sequence[str]) -> Iterable[Mapping[int, float]]:
-        """For each text, the credit that each right label would earn."""
 
-    def supervised(self, pairs: Pairs, labels: Sequence[str]) -> LabelledPairs:
-        return LabelledPairs.of(pairs, self.targets(pairs.captions, labels))
-
-    def loss(self, model: Model, batch: LabelledBatch, scale: float) -> jax.Array:
-        images, texts = model.heads.embed_images(batch.images), model.heads.embed_texts(batch.texts)
-        logits = model.fusions[self.name](images, texts)
-        return cross_entropy(logits, batch.labels, batch.credits, batch.mask)
+def claims_of(examples: Sequence[Example], kind: Kind) -> tuple[list[str], list[int], list[Any]]:
+    """What the examples say of their images: each claim, its image, and any triplets given."""
+    claims, images, supplied = [], [], []
+    for image, example in enumerate(examples):
+        for index, pair in enumerate(example.pairs):
+            if claim := kind.claim(*pair):
+                claims.append(claim)
+                images.append(image)
+                supplied.append(example.triplets[index] if example.triplets else None)
+    return claims, images, supplied

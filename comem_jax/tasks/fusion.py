@@ -50,11 +50,11 @@ class Fusion(nnx.Module):
 
     @property
     def in_use(self) -> jax.Array:
-        """[slots]."""
+        """[slots] whether each output stands for a label."""
         return (self.output[...] != 0).any(axis=0)
 
     def with_room_for(self, labels: int) -> Self:
-        """The same function, with enough slots."""
+        """A head that computes the same, and has a slot for each of that many labels."""
         slots = labels if labels <= 2 else max(_FEWEST_SLOTS, 1 << (labels - 1).bit_length())
         output = np.asarray(self.output[...])
         return self._with_output(np.pad(output, [(0, 0), (0, slots - output.shape[1])]))

@@ -3,53 +3,57 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
-from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from comem_jax.common.ranking import auprc, auroc
-from comem_jax.data.examples import Statement
-from comem_jax.features.sets import Pairs
-from comem_jax.model.model import Predictor
-from comem_jax.tasks.base import Classification, Scores, by_image
+from comem_jax.data.examples import Truth
+from comem_jax.features import FeatureSet
+from comem_jax.model import Predictor
+from comem_jax.tasks.base import Scores, by_image
+from comem_jax.tasks.choosing import Choosing
 
 
-class Matching(Classification):
+class Matching(Choosing):
     name, metric = "matching", "accuracy"
 
-    def labels(self, known: tuple[str, ...], texts: Sequence[Any], limit: int) -> tuple[str, ...]:
+    def labels(
+        self, known: tuple[str, ...], targets: Sequence[Truth], config: ConfigDict
+    ) -> tuple[str, ...]:
         return ("false", "true")
 
-    def targets(
-        self, texts: Iterable[Statement], labels: Sequence[str]
+    def credits(
+        self, targets: Iterable[Truth], labels: Sequence[str]
     ) -> Iterator[dict[int, float]]:
-        return ({int(statement.true): 1.0} for statement in texts)
+        return ({int(target.true): 1.0} for target in targets)
 
-    def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
+    def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:
         """A model that has learned no matching task calls the higher half of its cosines true."""
-        if self.name in predictor.labels:
-            margins = self.log_odds(predictor, pairs)
+        owners, targets = features.pair_images, features.targets
+        if self.name in predictor.model.labels:
+            margins = self.log_odds(predictor, features)
         else:
-            images, texts = predictor.embedded(pairs)
-            cosines = (images[pairs.caption_images] * texts[pairs.caption_texts]).sum(axis=1)
+            images, texts = predictor.embeddings(features)
+            cosines = (images[owners] * texts[features.pair_texts]).sum(axis=1)
             margins = cosines - np.median(cosines)
-        right, owners = (margins > 0) == [s.true for s in pairs.captions], pairs.caption_images
-        return matching_scores(margins, pairs.captions, owners), by_image(right, owners)
+        right = (margins > 0) == [target.true for target in targets]
+        return matching_scores(margins, features.texts, targets, owners), by_image(right, owners)
 
-    def log_odds(self, predictor: Predictor, pairs: Pairs) -> np.ndarray:
-        """[texts] that each is true of its image."""
-        logits = np.concatenate(list(predictor.logits(self.name, pairs)))
+    def log_odds(self, predictor: Predictor, features: FeatureSet) -> np.ndarray:
+        """[pairs] the log odds that each statement is true of its image."""
+        logits = np.concatenate(list(self.logits(predictor, features)))
         return logits[:, 1] - logits[:, 0]
 
-    def asserts(self, text: Statement) -> str:
-        return text if text.true else ""
+    def claim(self, text: str, target: Truth) -> str:
+        return text if target.true else ""
 
-    def label(self, text: Statement) -> str:
-        return str(text.true)
+    def label(self, target: Truth) -> str:
+        return str(target.true)
 
 
 def matching_scores(
-    margins: np.ndarray, statements: Sequence[Statement], owners: np.ndarray
+    margins: np.ndarray, statements: Sequence[str], targets: Sequence[Truth], owners: np.ndarray
 ) -> Scores:
     """Accuracy, AUROC, AUPRC and the pairwise score, as percentages, less any that is undefined.
 
@@ -61,7 +65,7 @@ def matching_scores(
         margins: [n], above 0 where the statement is taken for true.
         owners: [n] the image of each.
     """
-    true = np.array([statement.true for statement in statements])
+    true = np.array([target.true for target in targets])
     scores = {"accuracy": float(np.mean((margins > 0) == true))}
     if true.any() and not true.all():
         scores |= {"AUROC": auroc(margins, true), "AUPRC": auprc(margins, true)}
@@ -71,7 +75,7 @@ def matching_scores(
         false[owners[row]][statements[row]] = margins[row]
     wins = []
     for row in np.flatnonzero(true).tolist():
-        foil, rivals = statements[row].foil, false[owners[row]]
+        foil, rivals = targets[row].foil, false[owners[row]]
         if beaten := [margins[row] > rivals[text] for text in rivals if foil in ("", text)]:
             wins.append(fmean(beaten))
     if wins:

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from comem_jax.common.records import REPEATED, PairBatch
-from comem_jax.features.sets import Pairs
+from comem_jax.common.records import REPEATED
+from comem_jax.features import FeatureSet, PairBatch
 from comem_jax.losses import info_nce
+from comem_jax.model import Model, Predictor
 from comem_jax.model.hubs import Hubs
-from comem_jax.model.model import Model, Predictor
 from comem_jax.tasks.base import Kind, Scores, by_image
 
 _MANY_REPEATS = 0.1  # the share of captions that several images have
@@ -20,18 +20,20 @@ _TIE = 1e-6  # equal embeddings can differ by rounding after a matrix product
 
 
 class Retrieval(Kind):
+    """Ranks texts for an image, and images for a text, by the cosine of their embeddings."""
+
     name, metric = "retrieval", "mR"
 
     def loss(self, model: Model, batch: PairBatch, scale: float) -> jax.Array:
         """InfoNCE on real pairs: both the task loss of Eq. 12 and the real half of Eq. 13."""
-        images, texts = model.heads.embed_images(batch.images), model.heads.embed_texts(batch.texts)
+        images, texts = model.embed(batch)
         return info_nce(images, texts, batch.mask, batch.text_ids[:, None] == batch.text_ids, scale)
 
-    def assess(self, predictor: Predictor, pairs: Pairs) -> tuple[Scores, np.ndarray]:
-        images, texts = predictor.embedded(pairs)
-        words = [text.lower() for text in pairs.captions] or pairs.caption_texts  # as it is read
+    def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:
+        images, texts = predictor.embeddings(features)
+        words = [text.lower() for text in features.texts]  # as the tokenizer reads them
         return _assessed(
-            images, texts[pairs.caption_texts], pairs.caption_images, predictor.hubs, words
+            images, texts[features.pair_texts], features.pair_images, predictor.hubs, words
         )
 
 
@@ -89,7 +91,7 @@ def _assessed(
 
 
 def _hits(ranks: list[np.ndarray]) -> np.ndarray:
-    """[queries, cutoffs]"""
+    """[queries, cutoffs] whether a right item is within each cutoff."""
     return np.array([query[0] for query in ranks])[:, None] <= _CUTOFFS
 
 

@@ -1,1 +1,1 @@
-"""The mesh, the jitted step, the feature cache and the loop over a stream."""
+"""One stage's optimisation: its batches, its step and its optimizers."""

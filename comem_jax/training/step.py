@@ -1,4 +1,4 @@
-"""The one jitted training step, for every method."""
+"""The one jitted training step, for every method and every kind of task."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,111 +6,73 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
 from comem_jax.backbones.tuning import Frozen, TrunkInputs, Tuning
 from comem_jax.devices import hosts
 from comem_jax.devices.compiling import Jitted
 from comem_jax.devices.mesh import batch_layout, weight_layouts
-from comem_jax.methods.base import Method, Params, RealBatch, Scalars, Step, Trunks, through
-from comem_jax.tasks import KINDS, Model
+from comem_jax.features import PairBatch
+from comem_jax.methods.base import Method, Scalars, Step
+from comem_jax.model import Model, Params
+from comem_jax.tasks import KINDS
 from comem_jax.training import workspace
 from comem_jax.training.fitting import Fitted
-
-# A fusion head's centres are constants, and the last row of its output is a bias.
-_NEVER_DECAY = {"bias", "scale", "centres", "output"}
+from comem_jax.training.optimizers import make_optimizers
 
 
 class TrainState(NamedTuple):
-    params: Params
+    """All that a step changes."""
+
+    params: Params  # the student's weights, and those of the method's own networks
     optimizer: dict[str, optax.OptState]
-    teacher: Model
+    teacher: Model  # it has trunks only where they move, as an average of the student's
     carried: Any = None  # the method's own
     workspace: list[jax.Array] | None = None  # see `workspace.py`; never saved
-    teacher_trunks: Any = None  # only where they move, as an average of the student's
 
 
 class Batch(NamedTuple):
-    """All that changes from step to step. Schedules are data here, so they cause no compilation."""
+    """All that the host sends for a step. Schedules are data here, so they cause no compilation."""
 
-    pairs: RealBatch
+    pairs: PairBatch  # with the features that the teacher's trunks gave as the stage began
     drawn: Any  # from `Method.draw`
     weights: dict[str, np.float32]  # from `Method.weights`
     rate: np.float32  # the share of each group's peak learning rate
-    inputs: TrunkInputs | None = None  # where the trunks train; `pairs` is then the teacher's
     ends_epoch: bool = False
 
-
-StepFunction = Callable[[TrainState, Frozen | None, Batch, str], tuple[TrainState, Scalars]]
-
-
-def make_optimizers(config: ConfigDict) -> dict[str, optax.GradientTransformation]:
-    """AdamW for each group. Each is clipped on its own, so none can slow another down."""
-    trunk = config.trunk
-    rates = {
-        "student": config.train.learning_rate,
-        "trunks": trunk.lora_rate if config.tune == "lora" else trunk.learning_rate,
-        "fusion": config.fusion.learning_rate,
-        "projector": config.train.learning_rate,
-        "aggregator": config.replay.aggregator_rate,
-        "generator": config.replay.generator_rate,
-    }
-    clip, decay = _clipping(config.train.clip_norm), config.train.weight_decay
-    return {
-        group: optax.chain(clip, optax.adamw(rate, weight_decay=decay, mask=_decaying))
-        for group, rate in rates.items()
-    }
+    @property
+    def inputs(self) -> TrunkInputs | None:
+        return self.pairs.inputs
 
 
-def _decaying(weights: Any) -> Any:
-    """Weight decay is for matrices. A stack of blocks has an axis more, so names decide too."""
+class Trainer:
+    """A method's compiled functions on a mesh. It holds no weights, and serves every stage.
 
-    def decays(path: jax.tree_util.KeyPath, array: jax.Array) -> bool:
-        names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-        return array.ndim > 1 and _NEVER_DECAY.isdisjoint(names)
-
-    return jax.tree.map_with_path(decays, weights)
-
-
-def _clipping(limit: float) -> optax.GradientTransformation:
-    """As `optax.clip_by_global_norm`, but by a product, which XLA fuses into Adam's pass."""
-
-    def clipped(gradients: Any, _: Any) -> Any:
-        return optax.tree.scale(limit / jnp.maximum(optax.tree.norm(gradients), limit), gradients)
-
-    return optax.stateless(clipped)
-
-
-def initial_state(
-    config: ConfigDict, params: Params, teacher: Model, carried: Any = None
-) -> TrainState:
-    """The state at the start of a task, on the host. Adam starts over, as the schedule does."""
-    optimizers = make_optimizers(config)
-    shapes = {group: jax.eval_shape(optimizers[group].init, params[group]) for group in params}
-    moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-    moving = params.get("trunks") if config.teacher.kind == "ema" else None
-    return TrainState(params, moments, teacher, carried, teacher_trunks=moving)
-
-
-def cosine_rate(step: int, steps: int) -> np.float32:
-    return np.float32((1 + np.cos(np.pi * step / steps)) / 2)
-
-
-def make_step(
-    config: ConfigDict, method: Method, mesh: Mesh, tuning: Tuning | None = None
-) -> StepFunction:
-    """A step on a batch of the named kind of task. It takes over its state's buffers.
-
-    It logs terms as `loss/`, and norms as `gradient/`.
+    Attributes:
+        step: from a state, the frozen weights, a batch and its kind, to the next state and the
+            metrics. It takes over the state's buffers.
+        task_gradient: from a model's `params` and the same, to the gradient of the kind's loss.
     """
 
-    def compiled(tuning: Tuning | None) -> Any:
-        stepped = partial(_stepped, config, method, mesh, tuning)
-        if tuning and workspace.pays_off(mesh):
+    def __init__(self, method: Method, mesh: Mesh) -> None:
+        self.method, self.mesh, self.config = method, mesh, method.config
+        self.encoder = method.pretrained.encoder
+        self.step = self._on_mesh(self._compile_step)
+        self.task_gradient = self._on_mesh(self._compile_task_gradient)
+
+    def initial_state(self, params: Params, teacher: Model, carried: Any = None) -> TrainState:
+        """The state at the start of a stage, on the host. Adam starts over in each."""
+        optimizers = make_optimizers(self.method, params)
+        shapes = {group: jax.eval_shape(optimizers[group].init, params[group]) for group in params}
+        moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        trunks = teacher.trunks if self.config.teacher.kind == "ema" else None
+        return TrainState(params, moments, teacher._replace(trunks=trunks, labels={}), carried)
+
+    def _compile_step(self, tuning: Tuning | None) -> Any:
+        stepped = partial(_stepped, self.method, self.mesh, tuning)
+        if tuning and workspace.pays_off(self.mesh):
             return workspace.Recycling(stepped)
 
         def step(*arguments: Any) -> tuple[TrainState, Scalars]:
@@ -118,26 +80,23 @@ def make_step(
 
         return Jitted(step, donate_argnums=0, static_argnums=3)
 
-    return _on_mesh(compiled, tuning, mesh)
-
-
-def make_task_gradient(
-    config: ConfigDict, mesh: Mesh, tuning: Tuning | None
-) -> Callable[..., Params]:
-    """The gradient of the task loss alone, from weights, what is frozen, a batch and its kind."""
-
-    def compiled(tuning: Tuning | None) -> Jitted:
+    def _compile_task_gradient(self, tuning: Tuning | None) -> Jitted:
         def loss(params: Params, frozen: Frozen | None, batch: Batch, kind: str) -> jax.Array:
-            pairs = through(_trunks(tuning, frozen, params), batch.pairs, batch.inputs)
-            return KINDS[kind].loss(Model.of(params), pairs, config.train.logit_scale)
+            pairs = _encoded(tuning, frozen, model := Model.of(params), batch.pairs)
+            return KINDS[kind].loss(model, pairs, self.config.train.logit_scale)
 
         return Jitted(jax.grad(loss), static_argnums=3)
 
-    return _on_mesh(compiled, tuning, mesh)
+    def _on_mesh(self, compiled: Callable[[Tuning | None], Any]) -> Any:
+        if not self.encoder.tunable:
+            return hosts.started_together(compiled(None))
+        tuning = self.encoder.tunable.tuning
+        layout = batch_layout(self.mesh) if self.mesh.size > 1 else None
+        compute = replace(tuning.compute, batch_layout=layout)
+        return Fitted(compiled, replace(tuning, compute=compute), self.mesh)
 
 
 def _stepped(
-    config: ConfigDict,
     method: Method,
     mesh: Mesh,
     tuning: Tuning | None,
@@ -146,50 +105,44 @@ def _stepped(
     batch: Batch,
     kind: str,
 ) -> tuple[TrainState, Scalars, Any]:
-    """The next state, the metrics, and the largest arrays that were needed on the way."""
-    trunks_of, before = partial(_trunks, tuning, frozen), batch.pairs
-    if state.teacher_trunks is not None:
-        before = through(trunks_of({"trunks": state.teacher_trunks}), before, batch.inputs)
+    """Takes a step. It gives the next state, the metrics, and its largest temporary arrays."""
+    encode, teacher = partial(_encoded, tuning, frozen), state.teacher
+    teacher_pairs = encode(teacher, batch.pairs)
 
-    def objective(params: Params) -> tuple[Any, tuple[Scalars, RealBatch]]:
-        pairs = through(trunks_of(params), batch.pairs, batch.inputs)
-        task = KINDS[kind].loss(Model.of(params), pairs, config.train.logit_scale)
-        step = Step(params, state.teacher, kind, pairs, before, batch.drawn, state.carried)
-        terms, statistics = method.terms(step._replace(trunks_of=trunks_of))
+    def seen(params: Params, pairs: PairBatch) -> Step:
+        rest = batch.drawn, state.carried, batch.ends_epoch, encode
+        return Step(params, state.teacher, kind, pairs, teacher_pairs, *rest)
+
+    def objective(params: Params) -> tuple[Any, tuple[Scalars, PairBatch]]:
+        step = seen(params, encode(Model.of(params), batch.pairs))
+        task, (terms, statistics) = method.task_loss(step), method.terms(step)
         total = task + sum(batch.weights[name] * term for name, term in terms.items())
         logged = {"task": task, **terms, "total": total}
-        return total, ({f"loss/{name}": x for name, x in logged.items()} | statistics, pairs)
+        return total, ({f"loss/{name}": x for name, x in logged.items()} | statistics, step.pairs)
 
     loss: Any = objective  # the annotations of `vjp` do not fit `has_aux`
     _, backward, (metrics, pairs) = jax.vjp(loss, state.params, has_aux=True)
     [gradients] = backward(np.float32(1))
-    optimizers, params, moments = make_optimizers(config), {}, {}
-    for group, weights in state.params.items():
-        updates, moments[group] = optimizers[group].update(
+    params, moments = {}, {}
+    for group, optimizer in make_optimizers(method, state.params).items():
+        weights = state.params[group]
+        updates, moments[group] = optimizer.update(
             gradients[group], state.optimizer[group], weights
         )
         params[group] = optax.apply_updates(weights, optax.tree.scale(batch.rate, updates))
-    teacher, teacher_trunks = state.teacher, state.teacher_trunks
-    if config.teacher.kind == "ema":
-        student = Model.of(params), params.get("trunks")
-        teacher, teacher_trunks = optax.incremental_update(
-            student, (teacher, teacher_trunks), 1 - config.teacher.decay
-        )
+    if (settings := method.config.teacher).kind == "ema":
+        teacher = optax.incremental_update(Model.of(params), teacher, 1 - settings.decay)
     norms = {f"gradient/{group}": optax.tree.norm(tree) for group, tree in gradients.items()}
-    after = Step(params, state.teacher, kind, pairs, before, batch.drawn, state.carried)
-    carried = method.advance(after._replace(ends_epoch=batch.ends_epoch))
-    state = TrainState(params, moments, teacher, carried, teacher_trunks=teacher_trunks)
+    state = TrainState(params, moments, teacher, method.advance(seen(params, pairs)))
     state = jax.lax.with_sharding_constraint(state, weight_layouts(state, mesh))
     return state, metrics | norms, (backward, gradients)
 
 
-def _on_mesh(compiled: Callable[[Any], Any], tuning: Tuning | None, mesh: Mesh) -> Any:
-    if not tuning:
-        return hosts.started_together(compiled(None))
-    layout = batch_layout(mesh) if mesh.size > 1 else None
-    compute = replace(tuning.compute, batch_layout=layout)
-    return Fitted(compiled, replace(tuning, compute=compute), mesh)
-
-
-def _trunks(tuning: Tuning | None, frozen: Frozen | None, params: Params) -> Trunks | None:
-    return partial(tuning.features, params["trunks"], frozen) if tuning and frozen else None
+def _encoded(
+    tuning: Tuning | None, frozen: Frozen | None, model: Model, pairs: PairBatch
+) -> PairBatch:
+    """`pairs` with the pooled features of the model's own trunks, if it has any."""
+    if not (tuning and frozen and model.trunks and pairs.inputs):
+        return pairs
+    images, texts = tuning.features(model.trunks, frozen, pairs.inputs)
+    return pairs._replace(images=images, texts=texts)

@@ -1,10 +1,10 @@
-"""CoMem (Algorithm 1): induce concepts, remember them in a graph, and rehearse from it."""
+"""CoMem (Algorithm 1): induce concepts, remember them in a graph, and replay from it."""
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from comem_jax import concepts
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
@@ -14,12 +14,15 @@ from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Task
 from comem_jax.devices import hosts
 from comem_jax.devices.compiling import Jitted
+from comem_jax.features import Encoder
 from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
-from comem_jax.methods.base import Method, Params, Scalars, Statistics, Step, Stored
+from comem_jax.methods.base import Method, Scalars, Statistics, Step, StoredVectors
 from comem_jax.methods.comem.objective import TERMS, Replay, build_networks, replay_terms
+from comem_jax.methods.comem.observing import observe
+from comem_jax.methods.comem.settings import ObjectiveSettings
+from comem_jax.model import Params, Predictor
 from comem_jax.model.hubs import RememberedPairs
-from comem_jax.tasks import KINDS, Predictor
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +31,18 @@ _candidate_entropy = Jitted(candidate_entropy)
 
 
 class CoMem(Method):
-    """The host's side of the method. `comem_objective.py` has the device's."""
+    """The host's side of the method. `objective.py` has the device's."""
 
     stores_data = keeps_pairs = True
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
-        config, shape, encoder = self.config, self.shape, self.encoder
+    def __init__(self, config: ConfigDict, pretrained: Predictor) -> None:
+        super().__init__(config, pretrained)
+        shape, cache = self.shape, pretrained.encoder.cache
+        self.objective = ObjectiveSettings.of(config, shape.image.width)
         self.anchor_width = shape.image.width + config.memory.paired * shape.text.width
         self.memory = ConceptMemory(MemorySettings(**config.memory))
         self.extractor = concepts.Extractor(
-            concepts.ConceptSettings(**config.concepts), encoder.cache, config.memory.pool_size
+            concepts.ConceptSettings(**config.concepts), cache, config.memory.pool_size
         )
         self.verifier = concepts.Verifier(
             concepts.VerifierSettings(**config.verifier),
@@ -52,25 +56,34 @@ class CoMem(Method):
         self.extractor.check()
 
     def networks(self, rng: np.random.Generator) -> Params:
-        return build_networks(self.config, self.shape.embedding_width, self.anchor_width, rng)
+        sizes = self.config.concepts.max_relations, self.shape.embedding_width, self.anchor_width
+        return build_networks(self.objective.replay, *sizes, rng)
 
-    def start_task(self, task: Task, teacher: Predictor, seeds: Seeds) -> Statistics:
-        """Induction. The teacher is frozen, so once a task gives what every epoch would."""
-        self._task, self._is_first, heads = task, not seeds.position, teacher.model.heads
-        self._sample = self._observe(teacher, seeds)
+    def learning_rates(self) -> dict[str, float]:
+        replay = self.objective.replay
+        return {"aggregator": replay.aggregator_rate, "generator": replay.generator_rate}
+
+    def start_task(
+        self, task: Task, student: Predictor, teacher: Predictor, seeds: Seeds
+    ) -> Statistics:
+        """Finds and verifies the task's concepts. The teacher is frozen, so once is enough."""
+        self._is_first, heads = not seeds.position, teacher.model.heads
+        self._sample = self._observe(task, teacher, seeds)
         warning = concepts.parser_warning(self._sample.triplet_share)
         if warning and task.kind != "vqa":  # a question seldom states a relation
             logger.warning("%r: %s", task.name, warning)
         self.verifier.fit(self._sample, heads, seeds)
         self._verdict = self.verifier.verify(self._sample, heads)
-        self._remember(teacher, seeds)
+        self._remember(task, teacher, seeds)
 
         sampling = SamplerSettings(**self.config.sampler)
         self._sampler = Sampler(self.memory, sampling, seeds.position, self.anchor_width)
-        self._prompts = self._teacher_prompts = self._prompt_features(self.memory.concepts)
-        if teacher.trunks not in (None, self.encoder):
-            self._teacher_prompts = self._prompt_features(self.memory.concepts, teacher)
-        relations = self.encoder.texts([relation.prompt for relation in self.extractor.relations])
+        self._prompts = self._teacher_prompts = _prompts(self.memory.concepts, student.encoder)
+        if teacher.encoder is not student.encoder:
+            self._teacher_prompts = _prompts(self.memory.concepts, teacher.encoder)
+        relations = student.encoder.texts(
+            [relation.prompt for relation in self.extractor.relations]
+        )
         self._relations = np.resize(
             relations, (self.config.concepts.max_relations, relations.shape[1])
         )
@@ -93,7 +106,7 @@ class CoMem(Method):
         return replay, statistics
 
     def weights(self, epoch: int) -> dict[str, float]:
-        """A warm-up phase has no consistency terms, and little distillation."""
+        """The terms' weights. A warm-up phase has no consistency terms, and less distillation."""
         loss = self.config.loss
         warmup = {"distillation": loss.warmup_distillation, "poe": 0, "relation": 0}
         factors = warmup if epoch < loss.warmup_epochs else {}
@@ -103,35 +116,34 @@ class CoMem(Method):
         return weights
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
-        config, width = self.config, self.shape.image.width
-        terms, statistics = replay_terms(step.params, step.teacher, step.drawn, config, width)
+        terms, statistics = replay_terms(step.params, step.teacher, step.drawn, self.objective)
         # The compiler removes the work behind a term that is not returned.
-        terms = {name: term for name, term in terms.items() if config.loss[name]}
-        if step.trunks:  # replay enters above them, so they are held still on the data at hand
-            now, before = step.pairs, step.before
+        terms = {name: term for name, term in terms.items() if self.config.loss[name]}
+        if step.student.trunks:  # replay enters above them, so the data at hand holds them still
+            now, before = step.pairs, step.teacher_pairs
             images = relative_error(now.images, before.images, now.mask)
             terms["trunk"] = images + relative_error(now.texts, before.texts, now.mask)
         return terms, statistics
 
-    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
+    def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:
         """Rechecks the queue with the next teacher, then lets go of everything per image."""
         settings, statistics = self.verifier.settings, {}
         if has_moved := self.config.tune != "head":  # what is stored must be the new trunks'
-            self._sample = self._observe(student, seeds)
+            self._sample = self._observe(task, student, seeds)
         if has_moved or settings.recheck or settings.model == "student":
             second = self.verifier.verify(self._sample, student.model.heads)
             stands_alone = has_moved or settings.model == "student"
             self._verdict = second if stands_alone else self._verdict.rechecked(second)
             statistics = self._verdict.statistics
-            self._remember(student, seeds)
+            self._remember(task, student, seeds)
         if not len(self.memory.episodes[-1].anchors):
             logger.warning(
-                "Nothing of %r is in the memory, so it will not be rehearsed. That takes at least "
+                "Nothing of %r is in the memory, so it will not be replayed. That takes at least "
                 "memory.pool_size images, and room in memory.budget_mb.",
-                self._task.name,
+                task.name,
             )
         statistics = statistics | self._coverage()
-        del self._task, self._sample, self._verdict, self._sampler
+        del self._sample, self._verdict, self._sampler
         return statistics
 
     def snapshot(self) -> Snapshot:
@@ -152,30 +164,19 @@ class CoMem(Method):
             if e.kind == "retrieval" and len(e.anchors)
         ]
 
-    def stored_vectors(self) -> list[Stored]:
+    def stored_vectors(self) -> list[StoredVectors]:
         return [
-            Stored(episode.task, name, getattr(episode, name))
+            StoredVectors(episode.task, name, getattr(episode, name))
             for episode in self.memory.episodes
             for name in ("anchors", "prototypes", "edge_embeddings")
         ]
 
-    def _observe(self, model: Predictor, seeds: Seeds) -> concepts.Sample:
-        settings, kind = self.verifier.settings, KINDS[self._task.kind]
-        return concepts.observe(
-            self._task.train,
-            model.trunks or self.encoder,
-            self.extractor,
-            seeds.rng("induction"),
-            max_images=settings.images,
-            held_out_share=settings.held_out_share,
-            min_images=self.config.memory.pool_size,
-            max_concepts=settings.max_concepts,
-            asserts=kind.asserts,
-            label=kind.label,
-        )
+    def _observe(self, task: Task, model: Predictor, seeds: Seeds) -> concepts.Sample:
+        rng = seeds.rng("induction")
+        return observe(task, model.encoder, self.extractor, self.verifier.settings, rng)
 
-    def _remember(self, model: Predictor, seeds: Seeds) -> None:
-        """Devices may round differently, so one host writes the memory, and the others copy it."""
+    def _remember(self, task: Task, model: Predictor, seeds: Seeds) -> None:
+        """Writes the memory on one host, and the others copy it: devices round differently."""
         # Unseeded, NumPy takes 128 bits from the system.
         is_secret = self.config.memory.secret_noise
 
@@ -183,11 +184,9 @@ class CoMem(Method):
         def written() -> Snapshot:
             self.memory.write(
                 seeds.position,
-                self._task.name,
+                task.name,
                 self._verdict.evidence(self._sample),
-                lambda words: text_embeddings(
-                    model.model.heads, self._prompt_features(words, model)
-                ),
+                lambda words: text_embeddings(model.model.heads, _prompts(words, model.encoder)),
                 np.random.default_rng() if is_secret else seeds.rng("anchor noise"),
             )
             return self.memory.snapshot()
@@ -206,12 +205,6 @@ class CoMem(Method):
             "memory/coverage_radius": coverage_radius(features[:, : self.anchor_width], anchors)
         }
 
-    def _prompt_features(
-        self, words: Sequence[Concept], model: Predictor | None = None
-    ) -> np.ndarray:
-        encoder = (model and model.trunks) or self.encoder
-        return encoder.texts([concepts.prompt(word) for word in words])
-
     @hosts.from_lead
     def _replay_threshold(self, teacher: Heads, position: int) -> np.float32:
         """The replay gate's xi. The anchors stand in for held-out data of the finished tasks."""
@@ -226,3 +219,8 @@ class CoMem(Method):
             )
             entropies = np.asarray(_candidate_entropy(logits, np.ones(logits.shape[1], bool)))
         return np.float32(concepts.entropy_threshold(entropies, self.verifier.gates))
+
+
+def _prompts(words: Sequence[Concept], encoder: Encoder) -> np.ndarray:
+    """[C, Dt] the features of the concepts' prompts."""
+    return encoder.texts([concepts.prompt(word) for word in words])

@@ -7,18 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.lax import stop_gradient
-from ml_collections import ConfigDict
 
 from comem_jax import losses
 from comem_jax.backbones import Heads
-from comem_jax.common.records import KIND_NAMES, Array, SubgraphBatch
-from comem_jax.methods.base import Params, Scalars
+from comem_jax.common.records import Array, SubgraphBatch, kind_code
+from comem_jax.methods.base import Scalars
 from comem_jax.methods.comem.aggregator import Aggregator, Summary
 from comem_jax.methods.comem.generator import Generator
 from comem_jax.methods.comem.relations import EdgeAnchors, RelationMaps
-from comem_jax.tasks import Model
+from comem_jax.methods.comem.settings import ObjectiveSettings, ReplaySettings
+from comem_jax.methods.task_heads import output_distillation
+from comem_jax.model import Model, Params
 
-TERMS: tuple[str, ...] = (
+# "outputs" is there only once the model has a task head.
+TERMS = (
     "distillation",
     "replay_contrast",
     "poe",
@@ -26,8 +28,8 @@ TERMS: tuple[str, ...] = (
     "generator",
     "hull",
     "edge",
+    "outputs",
 )
-TERMS += ("outputs",)  # only once the model has a fusion head
 
 
 class Replay(NamedTuple):
@@ -49,20 +51,24 @@ class GraphNetworks(nnx.Module):
     """The paper's psi: the networks that read the graph. They share an optimizer group."""
 
     def __init__(
-        self, config: ConfigDict, width: int, anchor_width: int, rng: np.random.Generator
+        self,
+        replay: ReplaySettings,
+        relations: int,
+        width: int,
+        anchor_width: int,
+        rng: np.random.Generator,
     ) -> None:
-        replay, relations = config.replay, config.concepts.max_relations
         self.attention = Aggregator(width, replay.rank, replay.aggregator_hidden, rng)
         self.edge_anchors = EdgeAnchors(anchor_width, replay.edge_hidden, rng)
         self.relation_maps = RelationMaps(relations, width, replay.relation_rank, rng)
 
 
 def build_networks(
-    config: ConfigDict, width: int, anchor_width: int, rng: np.random.Generator
+    replay: ReplaySettings, relations: int, width: int, anchor_width: int, rng: np.random.Generator
 ) -> Params:
-    replay = config.replay
+    """The replay networks by optimizer group, for a schema of at most that many `relations`."""
     return {
-        "aggregator": GraphNetworks(config, width, anchor_width, rng),
+        "aggregator": GraphNetworks(replay, relations, width, anchor_width, rng),
         "generator": Generator(
             replay.rank, replay.generator_hidden, anchor_width, replay.span_noise, rng
         ),
@@ -70,10 +76,10 @@ def build_networks(
 
 
 def replay_terms(
-    params: Params, teacher: Model, replay: Replay, config: ConfigDict, image_width: int
+    params: Params, teacher: Model, replay: Replay, settings: ObjectiveSettings
 ) -> tuple[Scalars, Scalars]:
-    """Each of `TERMS`, unweighted, and statistics to log."""
-    step = _Rehearsal(params, teacher.heads, replay, config, image_width)
+    """Computes each of `TERMS`, unweighted, and statistics to log."""
+    step = _ReplayedBatch(params, teacher.heads, replay, settings)
     distillation, gate_statistics = step.distillation()
     generator_terms, generator_statistics = step.generator_terms()
     terms = {
@@ -83,22 +89,22 @@ def replay_terms(
         "relation": step.relation_contrast(),
         **generator_terms,
     }
-    if teacher.fusions:
+    if teacher.task_heads:
         terms["outputs"] = step.output_distillation(teacher, Model.of(params))
     return terms, gate_statistics | generator_statistics
 
 
-class _Rehearsal:
+class _ReplayedBatch:
     """Generates one step's features (Eq. 8 and 9), and offers each loss term on them."""
 
     def __init__(
-        self, params: Params, teacher: Heads, replay: Replay, config: ConfigDict, image_width: int
+        self, params: Params, teacher: Heads, replay: Replay, settings: ObjectiveSettings
     ) -> None:
         self.student, self.teacher = params["student"], teacher
         self.graph, self.generator = params["aggregator"], params["generator"]
-        self.replay, self.batch, self.config = replay, replay.subgraphs, config
-        self.image_width, self.scale = image_width, config.train.logit_scale
-        batch, count = self.batch, config.replay.samples
+        self.replay, self.batch, self.settings = replay, replay.subgraphs, settings
+        self.image_width, self.scale = settings.image_width, settings.logit_scale
+        batch, count = self.batch, settings.replay.samples
 
         self.prompts = self.student.embed_texts(replay.prompts)
         self.teacher_prompts = teacher.embed_texts(replay.for_teacher)
@@ -107,7 +113,7 @@ class _Rehearsal:
         self.ends = jax.vmap(jnp.take)(batch.nodes, batch.edges[..., ::2])
 
         anchors, mask = batch.anchors, batch.anchor_mask
-        if not config.replay.node_anchors:  # all start alike, and only their words set them apart
+        if not settings.replay.node_anchors:  # all start alike, and only their words set them apart
             anchors = jnp.broadcast_to(anchors[:, 0], (len(mask), *anchors[:, 0].shape))
             mask = mask[:, 0] & (batch.kinds[:, None] == batch.kinds)
         inputs = (self._condition(batch.node_mask), anchors, mask)
@@ -115,8 +121,8 @@ class _Rehearsal:
         self.generated = mean[:, None] + noise  # [M, S, D]
 
         # Anchors are means, and so spread less than real features do; `spread` makes up for it.
-        is_retrieval = batch.kinds == KIND_NAMES.index("retrieval")
-        spread = jnp.where(is_retrieval, config.replay.spread, config.fusion.spread)
+        is_retrieval = batch.kinds == kind_code("retrieval")
+        spread = jnp.where(is_retrieval, settings.replay.spread, settings.task_head_spread)
         replayed = self._detached(mean[:, None] + spread[:, None, None] * noise)
         self.replayed = replayed.reshape(-1, replayed.shape[-1])  # [M * S, D]
         self.real = jnp.repeat(batch.anchor_mask.any(axis=1), count)
@@ -126,11 +132,11 @@ class _Rehearsal:
 
     def distillation(self) -> tuple[jax.Array, Scalars]:
         """Eq. 14, on finished tasks only: the teacher has not seen the current one."""
-        config, words = self.config, self.batch.vocabulary_mask
+        settings, words = self.settings, self.batch.vocabulary_mask
         old_images = self._embed(self.teacher, self.replayed)
         old_logits = self.scale * old_images @ self.teacher_prompts.T
         kept, statistics = self.finished, {}
-        if config.replay.entropy_gate:
+        if settings.replay.entropy_gate:
             entropy = losses.candidate_entropy(stop_gradient(old_logits), words)
             kept &= entropy <= self.replay.entropy_threshold
             # NaN marks a rate that this step cannot measure, and is left out of the logs.
@@ -139,7 +145,7 @@ class _Rehearsal:
             statistics["replay/filtered"] = 1 - statistics["gate/replay_pass"]
 
         features = losses.feature_distillation(old_images, self.images, kept)
-        if config.memory.paired:
+        if settings.paired:
             captions = self.replayed[:, self.image_width :]
             old_texts, texts = (
                 self.teacher.embed_texts(captions),
@@ -152,16 +158,12 @@ class _Rehearsal:
         else:
             new_logits = self.scale * self.images @ self.prompts.T
             logits = losses.logit_distillation(old_logits, new_logits, kept, words)
-        return logits + config.loss.feature_weight * features, statistics
+        return logits + settings.feature_weight * features, statistics
 
     def output_distillation(self, teacher: Model, student: Model) -> jax.Array:
-        """Eq. 14 for the matching and VQA heads, each on what is replayed of its own tasks.
-
-        The teacher gives no chance to an answer that is newer than itself. So this also keeps
-        the new answers from taking over the old questions.
-        """
-        batch, count = self.batch, self.config.replay.samples
-        if self.config.memory.paired:
+        """Eq. 14 for the task heads."""
+        batch, count = self.batch, self.settings.replay.samples
+        if self.settings.paired:
             texts = old_texts = self.replayed[:, self.image_width :]
         else:  # the subgraph's prompts stand in for the text that its anchors lack
             mask = batch.node_mask[..., None]
@@ -171,16 +173,12 @@ class _Rehearsal:
             )
         old = self._embed(teacher.heads, self.replayed), teacher.heads.embed_texts(old_texts)
         new = self.images, student.heads.embed_texts(texts)
-        total = jnp.zeros(())
-        for kind, head in student.fusions.items():
-            rows = self.finished & jnp.repeat(batch.kinds == KIND_NAMES.index(kind), count)
-            logits = teacher.fusions[kind](*old), head(*new)
-            total += losses.logit_distillation(*logits, rows, head.in_use)
-        return total
+        kinds = jnp.repeat(batch.kinds, count)
+        return output_distillation(teacher, student, old, new, kinds, self.finished)
 
     def replay_contrast(self) -> jax.Array:
         """The replay half of Eq. 13. Nested or much alike subgraphs are no negatives."""
-        batch, count = self.batch, self.config.replay.samples
+        batch, count = self.batch, self.settings.replay.samples
         texts = self._summary(batch.node_mask, self.prompts, self.relations).text
         holds = jax.nn.one_hot(batch.nodes, len(self.prompts)) * batch.node_mask[..., None]
         holds = jnp.repeat(holds.sum(axis=1), count, axis=0)
@@ -222,7 +220,7 @@ class _Rehearsal:
 
     def generator_terms(self) -> tuple[Scalars, Scalars]:
         """Eq. 10 and 11 against Z_S, and the fit of the edge anchors to real features."""
-        batch, settings = self.batch, self.config.replay
+        batch, settings = self.batch, self.settings.replay
         edge_anchors = self.graph.edge_anchors(
             jax.vmap(lambda a, i: a[i])(batch.anchors, batch.edge_ends)
         )
@@ -275,7 +273,7 @@ class _Rehearsal:
 
     def _relation_space(self, features: Array) -> jax.Array:
         """Phi of Eq. 10, [M, n, E]: the teacher's Eq. 16 score of each edge on each feature."""
-        if not self.config.replay.relation_kernel:
+        if not self.settings.replay.relation_kernel:
             return jnp.zeros((*features.shape[:2], 1))
         probes = stop_gradient(self._probes(self.teacher_prompts, self.ends[:, :, None]))[:, :, 0]
         return self._embed(self.teacher, features) @ (probes * self.batch.edge_mask[..., None]).mT
@@ -284,5 +282,5 @@ class _Rehearsal:
         return heads.embed_images(features[..., : self.image_width])
 
     def _detached(self, features: jax.Array) -> jax.Array:
-        """The student's losses must not teach the generator to make features that are easy."""
-        return stop_gradient(features) if self.config.replay.stop_gradient else features
+        """Stops the gradient, or the student's losses would teach the generator easy features."""
+        return stop_gradient(features) if self.settings.replay.stop_gradient else features

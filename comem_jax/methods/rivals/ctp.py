@@ -1,6 +1,6 @@
 """Compatible momentum contrast with Topology Preservation (Zhu et al., 2023)."""
 
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,24 @@ import numpy as np
 from comem_jax.common.randomness import Seeds
 from comem_jax.losses import masked_mean, similarity_distillation
 from comem_jax.losses.masking import masked_kl, masked_log_softmax
-from comem_jax.methods.base import Params, Scalars, Statistics, Step
-from comem_jax.methods.rivals.shared.base import Rival, blend, embedded
-from comem_jax.tasks import Model
+from comem_jax.methods.base import Scalars, Statistics, Step
+from comem_jax.methods.rivals.shared.base import Rival, blend
+from comem_jax.model import Model, Params
 
 # What the momentum copy takes from the student and from the teacher in each step.
 _FIRST_RATES, _LATER_RATES = (0.005, 0.0), (0.05, 0.05)
 
 
+class Settings(NamedTuple):
+    momentum: float = 1.0
+    topology: float = 1.0
+    queue: Annotated[int, "at most 1,048,576"] = 1024
+
+
 class CTP(Rival):
     """Contrasts against a momentum copy and its queue, and keeps the teacher's similarities."""
 
+    settings = Settings()
     kinds = ("retrieval",)
 
     def carry(self, start: Params) -> dict[str, Any]:
@@ -37,8 +44,8 @@ class CTP(Rival):
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         scale, mask = self.config.train.logit_scale, step.pairs.mask
-        images, texts = embedded(step.student, step.pairs)
-        old_images, old_texts = embedded(step.teacher, step.before)
+        images, texts = step.student.embed(step.pairs)
+        old_images, old_texts = step.teacher.embed(step.teacher_pairs)
         keys, own = self._queued(step), jnp.eye(len(mask), dtype=bool)
         # A small task comes round again within the queue, and its own pair is no negative.
         others = (keys["text_ids"] >= 0) & (keys["text_ids"] != keys["text_ids"][: len(mask), None])
@@ -69,8 +76,8 @@ class CTP(Rival):
 
     def _queued(self, step: Step) -> dict[str, jax.Array]:
         """This batch as the momentum copy sees it, and then the queue."""
-        pairs: Any = jax.lax.stop_gradient(step.pairs)
-        images, texts = embedded(Model(step.carried["heads"], {}), pairs)
+        pairs = jax.lax.stop_gradient(step.pairs)
+        images, texts = Model(step.carried["heads"]).embed(pairs)
         ids = jnp.where(pairs.mask, pairs.text_ids, -1)
         new = {"images": images, "texts": texts, "text_ids": ids}
         return {name: jnp.concatenate([rows, step.carried[name]]) for name, rows in new.items()}

@@ -1,22 +1,21 @@
 """Distillation on draws from one low-rank Gaussian for each task."""
 
 import logging
-from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Task
 from comem_jax.devices import hosts
-from comem_jax.features.sets import Pairs
 from comem_jax.methods.base import Scalars, Statistics, Step
 from comem_jax.methods.rivals.shared import feature_replay
 from comem_jax.methods.rivals.shared.base import Rival
 from comem_jax.methods.rivals.shared.feature_replay import FeaturePairs
 from comem_jax.methods.rivals.shared.reservoir import STORED
+from comem_jax.model import Predictor
 from comem_jax.model.hubs import QUERIES_PER_TASK, RememberedPairs
-from comem_jax.tasks import Predictor
 
 logger = logging.getLogger(__name__)
 
@@ -30,15 +29,15 @@ class Gaussian(Rival):
         fits: for each task, its kind and [1 + rank, Di + Dt]: the mean, then the scaled directions.
     """
 
+    settings = feature_replay.Settings()
     stores_data = keeps_pairs = True
     term_names = ("distillation", "outputs")
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, config: ConfigDict, pretrained: Predictor) -> None:
+        super().__init__(config, pretrained)
         self.fits: list[tuple[str, np.ndarray]] = []
 
-    def prepare(self, task: Task, teacher: Predictor) -> None:
-        self._task = task
+    def prepare(self, student: Predictor) -> None:
         self._factors = [(kind, fit.astype(np.float32)) for kind, fit in self.fits if len(fit)]
 
     def draw(self, seeds: Seeds, step: int) -> tuple[FeaturePairs | None, Statistics]:
@@ -55,15 +54,15 @@ class Gaussian(Rival):
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         return feature_replay.distillation_terms(step, self.config), {}
 
-    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
-        pairs = Pairs.encode(self._task.train, self.encoder)
-        fit = _fitted(feature_replay.joined(pairs, seeds.rng("captions"))[:_MOST_PAIRS])
-        fits = [*self.fits, (self._task.kind, fit)]
+    def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:
+        features = student.encode(task.train)
+        fit = _fitted(feature_replay.joined(features, seeds.rng("captions"))[:_MOST_PAIRS])
+        fits = [*self.fits, (task.kind, fit)]
         rows = int(self.config.memory.budget_mb * 1e6) // (len(fits) * fit[0].nbytes)
         if not rows:
             logger.warning("Not even the means fit in memory.budget_mb, so nothing is replayed.")
         self.fits = [(kind, fit[:rows].copy()) for kind, fit in fits]
-        del self._task, self._factors
+        del self._factors
         return {}
 
     def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:

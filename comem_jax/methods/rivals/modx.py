@@ -1,11 +1,17 @@
 """Mod-X (Ni et al., 2023)."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from comem_jax.losses.masking import masked_kl
 from comem_jax.methods.base import Scalars, Step
-from comem_jax.methods.rivals.shared.base import Rival, cosines
+from comem_jax.methods.rivals.shared.base import Rival
+
+
+class Settings(NamedTuple):
+    alignment: float = 20.0
 
 
 class ModX(Rival):
@@ -14,6 +20,7 @@ class ModX(Rival):
     The sum is over rows, so the term's strength grows with the batch.
     """
 
+    settings = Settings()
     kinds, term_names = ("retrieval",), ("alignment",)
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
@@ -23,5 +30,5 @@ class ModX(Rival):
             is_right = old.diagonal() >= jnp.where(mask, old, -jnp.inf).max(axis=1)
             return (masked_kl(old, new, mask) * (is_right & mask)).sum()
 
-        old, new = cosines(step.teacher, step.before), cosines(step.student, step.pairs)
+        old, new = step.teacher.cosines(step.teacher_pairs), step.student.cosines(step.pairs)
         return {"alignment": (divergence(old, new) + divergence(old.T, new.T)) / 2}, {}

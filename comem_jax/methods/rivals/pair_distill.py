@@ -4,22 +4,19 @@ import numpy as np
 
 from comem_jax.common.randomness import Seeds
 from comem_jax.data.examples import Task
-from comem_jax.features.sets import Pairs
-from comem_jax.methods.base import Scalars, Statistics, Step, Stored
+from comem_jax.methods.base import Scalars, Statistics, Step, StoredVectors
 from comem_jax.methods.rivals.shared import feature_replay
 from comem_jax.methods.rivals.shared.feature_replay import FeaturePairs
 from comem_jax.methods.rivals.shared.reservoir import Item, ReservoirRival, packed_vectors
+from comem_jax.model import Predictor
 from comem_jax.model.hubs import RememberedPairs
-from comem_jax.tasks import Predictor
 
 
 class PairDistill(ReservoirRival):
     """Keeps single examples' features at the cut, in 16 bits."""
 
+    settings = feature_replay.Settings()
     keeps_pairs, term_names = True, ("distillation", "outputs")
-
-    def prepare(self, task: Task, teacher: Predictor) -> None:
-        self._task = task
 
     def draw(self, seeds: Seeds, step: int) -> tuple[FeaturePairs | None, Statistics]:
         if not self.items:
@@ -33,11 +30,11 @@ class PairDistill(ReservoirRival):
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         return feature_replay.distillation_terms(step, self.config), {}
 
-    def end_task(self, student: Predictor, seeds: Seeds) -> Statistics:
-        kind, pairs = self._task.kind, Pairs.encode(self._task.train, self.encoder)
-        features = feature_replay.joined(pairs, seeds.rng("captions"))
-        self.offer(len(features), lambda i: Item(kind, vectors=packed_vectors(features[i])), seeds)
-        del self._task
+    def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:
+        features = feature_replay.joined(student.encode(task.train), seeds.rng("captions"))
+        self.offer(
+            len(features), lambda i: Item(task.kind, vectors=packed_vectors(features[i])), seeds
+        )
         return {}
 
     def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
@@ -46,10 +43,10 @@ class PairDistill(ReservoirRival):
         share = tasks / len(self.items)
         return [RememberedPairs.of(self._features(items), self.shape.image.width, share)]
 
-    def stored_vectors(self) -> list[Stored]:
-        return [Stored(None, "pairs", self._features(self.items))]
+    def stored_vectors(self) -> list[StoredVectors]:
+        return [StoredVectors(None, "pairs", self._features(self.items))]
 
     def _features(self, items: list[Item]) -> np.ndarray:
-        """[len(items), Di + Dt]"""
+        """[len(items), Di + Dt] the stored features."""
         width = self.shape.image.width + self.shape.text.width
         return np.reshape([item.matrix(width) for item in items], (-1, width))

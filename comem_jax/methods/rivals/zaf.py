@@ -1,6 +1,6 @@
 """Zero-shot Antidote to Forgetting (Gao et al., 2024)."""
 
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,21 @@ import numpy as np
 
 from comem_jax.common.randomness import Seeds
 from comem_jax.losses import masked_mean
-from comem_jax.methods.base import Params, Scalars, Statistics, Step, Trained, served
-from comem_jax.methods.rivals.shared.base import blend, embedded
+from comem_jax.methods.base import Scalars, StageEnd, Statistics, Step
+from comem_jax.methods.rivals.shared.base import blend
 from comem_jax.methods.rivals.shared.reference import ReferenceRival
-from comem_jax.tasks import Model
+from comem_jax.model import Model, Params
+
+
+class Settings(NamedTuple):
+    stability: float = 1.0
+    rate: Annotated[float, "at most 1"] = 0.15  # at which the slow copy follows, in each epoch
 
 
 class ZAF(ReferenceRival):
     """Keeps the match probabilities of unpaired outside data near those of a slow copy."""
 
+    settings = Settings()
     kinds, term_names = ("matching",), ("stability",)
 
     def carry(self, start: Params) -> Params:
@@ -24,20 +30,20 @@ class ZAF(ReferenceRival):
 
     def draw(self, seeds: Seeds, step: int) -> tuple[Any, Statistics]:
         size, rate = self.config.train.batch_size, 1 if self.is_first else self.settings.rate
-        rows = self.reference.unpaired_rows(size, seeds.rng("reference", step))
-        return (self.reference.batch(rows, size), np.float32(rate)), {}
+        images, texts = self.unpaired(seeds, step)
+        return (self.reference.batch(images, size, texts), np.float32(rate)), {}
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
-        def chance(model: Model, pairs: Any) -> jax.Array:
-            return jax.nn.softmax(model.fusions["matching"](*embedded(model, pairs)))[:, 1]
-
         reference, _ = step.drawn
-        fast = chance(step.student, reference.now(step.trunks))
-        slow = chance(Model.of(step.carried), reference.now(step.trunks_of(step.carried)))
-        return {"stability": masked_mean(jnp.abs(fast - slow), reference.pairs.mask)}, {}
+
+        def chance(model: Model) -> jax.Array:
+            return jax.nn.softmax(model.outputs("matching", step.encode(model, reference)))[:, 1]
+
+        gaps = jnp.abs(chance(step.student) - chance(Model.of(step.carried)))
+        return {"stability": masked_mean(gaps, reference.mask)}, {}
 
     def advance(self, step: Step) -> Params:
-        return blend(step.carried, served(step.params), step.drawn[1] * step.ends_epoch)
+        return blend(step.carried, step.student.params, step.drawn[1] * step.ends_epoch)
 
-    def consolidate(self, trained: Trained) -> Params:
-        return trained.carried
+    def consolidate(self, stage: StageEnd) -> Params:
+        return stage.carried

@@ -6,21 +6,31 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Example, Task
+from comem_jax.common.randomness import Seeds
+from comem_jax.data.examples import Example
 from comem_jax.data.scenes import captioned as scenes
 from comem_jax.data.screening import admitted
 from comem_jax.data.task_reader import read_task
 from comem_jax.methods.rivals.shared.base import Rival
-from comem_jax.methods.rivals.shared.rehearsal import Rehearsal
-from comem_jax.tasks import Predictor
+from comem_jax.methods.rivals.shared.side_set import SideSet
+from comem_jax.model import Predictor
 
 
 class ReferenceRival(Rival):
+    """A rival that also looks at the examples of `rivals.reference`."""
+
+    uses_reference = True
+
     def check(self) -> None:
         reference_examples(self.config)
 
-    def prepare(self, task: Task, teacher: Predictor) -> None:
-        self.reference = Rehearsal(reference_examples(self.config), teacher, self.encoder)
+    def prepare(self, student: Predictor) -> None:
+        self.reference = SideSet(reference_examples(self.config), "retrieval", student)
+
+    def unpaired(self, seeds: Seeds, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The pairs to take a batch's images from, and others to take its texts from."""
+        size, rng = self.config.train.batch_size, seeds.rng("reference", step)
+        return self.reference.choose(size, rng), self.reference.choose(size, rng)
 
 
 def reference_examples(config: ConfigDict) -> list[Example]:
@@ -36,6 +46,4 @@ def reference_examples(config: ConfigDict) -> list[Example]:
     except UserError as error:
         raise UserError(f"Cannot use rivals.reference. {error}") from error
     chosen = np.linspace(0, len(examples), min(count, len(examples)), endpoint=False, dtype=int)
-    return [
-        Example(image, tuple(map(str, texts))) for image, texts in (examples[i] for i in chosen)
-    ]
+    return [Example(examples[index].image, examples[index].texts) for index in chosen]

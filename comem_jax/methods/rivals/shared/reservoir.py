@@ -2,18 +2,20 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.snapshots import Snapshot
-from comem_jax.data.examples import Example, Question, Statement
+from comem_jax.data.examples import Answers, Example, Truth
 from comem_jax.data.in_memory import EncodedImage
 from comem_jax.devices import hosts
 from comem_jax.methods.rivals.shared.base import Rival
+from comem_jax.model import Predictor
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,11 @@ class Item(NamedTuple):
 
     @property
     def example(self) -> Example:
-        return Example(EncodedImage(self.image), tuple(map(_text, json.loads(self.texts))))
+        pairs: list[Any] = [
+            [pair, None] if isinstance(pair, str) else pair for pair in json.loads(self.texts)
+        ]
+        targets = tuple(_target(stored) for _, stored in pairs if stored is not None)
+        return Example(EncodedImage(self.image), tuple(text for text, _ in pairs), targets)
 
     def matrix(self, width: int) -> np.ndarray:
         return np.frombuffer(self.vectors, STORED).reshape(-1, width).astype(np.float32)
@@ -45,57 +51,57 @@ def packed_vectors(*vectors: np.ndarray) -> bytes:
     return b"".join(part.astype(STORED).tobytes() for part in vectors)
 
 
-def packed_texts(*texts: str) -> bytes:
-    """With the label or the answers of each."""
+def packed_texts(pairs: Iterable[tuple[str, Any]]) -> bytes:
+    """Texts as JSON, each with as much of its target as training needs."""
 
-    def facts(text: str) -> Any:
-        if isinstance(text, Statement):
-            return [text, bool(text.true)]
-        return [text, text.answers] if isinstance(text, Question) else text
+    def stored(target: Any) -> Any:
+        if isinstance(target, Truth):
+            return bool(target.true)
+        return target.given if isinstance(target, Answers) else {"target": target}
 
-    return json.dumps(list(map(facts, texts)), separators=(",", ":")).encode()
+    packed = [text if target is None else [text, stored(target)] for text, target in pairs]
+    return json.dumps(packed, separators=(",", ":")).encode()
 
 
-def _text(facts: Any) -> str:
-    if isinstance(facts, str):
-        return facts
-    text, label = facts
-    return Statement(text, label) if isinstance(label, bool) else Question(text, tuple(label))
+def _target(stored: Any) -> Any:
+    if isinstance(stored, dict):
+        return stored["target"]
+    return Truth(stored) if isinstance(stored, bool) else Answers(tuple(stored))
 
 
 class ReservoirRival(Rival):
-    """Every example of the stream draws a lot, and the lowest that fit the budget are kept.
+    """Every example of the stream gets a random priority, and the first that fit the budget stay.
 
     That is reservoir sampling, for items of any size.
 
     Attributes:
-        items: by rising lot.
+        items: in order of priority.
     """
 
     stores_data = True
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, config: ConfigDict, pretrained: Predictor) -> None:
+        super().__init__(config, pretrained)
         self.items: list[Item] = []
-        self._lots: list[float] = []
+        self._priorities: list[float] = []
 
     @hosts.from_lead
     def _merged(
-        self, lots: list[float], item: Callable[[int], Item]
+        self, priorities: list[float], item: Callable[[int], Item]
     ) -> tuple[list[Item], list[float]]:
-        old, lots = len(self.items), self._lots + lots
+        old, priorities = len(self.items), self._priorities + priorities
         kept, room, misses = {}, int(self.config.memory.budget_mb * 1e6), 0
-        for index in sorted(range(len(lots)), key=lots.__getitem__):
+        for index in sorted(range(len(priorities)), key=priorities.__getitem__):
             candidate = self.items[index] if index < old else item(index - old)
             if candidate.size <= room:
                 kept[index], room = candidate, room - candidate.size
             elif (misses := misses + 1) == _MOST_MISSES:
                 break
-        return list(kept.values()), [lots[index] for index in kept]
+        return list(kept.values()), [priorities[index] for index in kept]
 
     def offer(self, count: int, item: Callable[[int], Item], seeds: Seeds) -> None:
         """Offers a task's examples. `item` is asked only for those that may win a place."""
-        self.items, self._lots = self._merged(seeds.rng("lots").random(count).tolist(), item)
+        self.items, self._priorities = self._merged(seeds.rng("lots").random(count).tolist(), item)
         if len(self.items) < 10:
             logger.warning(
                 "Only %d examples fit in memory.budget_mb, so little is replayed.", len(self.items)
@@ -106,14 +112,14 @@ class ReservoirRival(Rival):
         arrays: dict[str, np.ndarray] = {
             "content": np.frombuffer(b"".join(parts), np.uint8),
             "ends": np.array(list(accumulate(map(len, parts))), np.int64),
-            "lots": np.array(self._lots),
+            "lots": np.array(self._priorities),
         }
         return Snapshot(arrays, {"kinds": [item.kind for item in self.items]})
 
     def restore(self, snapshot: Snapshot) -> None:
         arrays = snapshot.arrays
         parts = [part.tobytes() for part in np.split(arrays["content"], arrays["ends"])]
-        kinds, self._lots = snapshot.facts["kinds"], arrays["lots"].tolist()
+        kinds, self._priorities = snapshot.facts["kinds"], arrays["lots"].tolist()
         self.items = [Item(kind, *parts[3 * i : 3 * i + 3]) for i, kind in enumerate(kinds)]
 
     def memory_summary(self) -> dict[str, int]:

@@ -8,22 +8,23 @@ from statistics import fmean
 
 import numpy as np
 
-from comem_jax.concepts import Parser
-from comem_jax.data.streams.sources import some_captions
+from comem_jax.common.records import Concept
+from comem_jax.concepts import Extractor
+from comem_jax.data.examples import Task
+from comem_jax.data.streams.sources import some_examples
 from comem_jax.memory.graph import npmi
 from comem_jax.tasks import KINDS
-from comem_jax.common.records import Concept
-from comem_jax.data.examples import Task
+from comem_jax.tasks.base import claims_of
 
 _Texts = Sequence[frozenset[Concept]]  # the concepts of each text
 
 
-def ordered(tasks: Sequence[Task], order: str, parser: Parser) -> list[str]:
+def ordered(tasks: Sequence[Task], order: str, parser: Extractor) -> list[str]:
     """The tasks' names, by rising score. Frequencies are taken over the whole stream."""
     texts = []
     for task in tasks:
-        said = filter(None, map(KINDS[task.kind].asserts, some_captions(task.train)))
-        texts.append([frozenset(parse.concepts) for parse in parser.parse(list(said))])
+        said, _, supplied = claims_of(some_examples(task.train), KINDS[task.kind])
+        texts.append([frozenset(parse.concepts) for parse in parser.parse(said, (), supplied)])
     scores = ORDERS[order](texts)
     return [tasks[index].name for index in sorted(range(len(tasks)), key=scores.__getitem__)]
 

@@ -1,0 +1,113 @@
+"""The commands that teach a model or use it. `flags.py` says what each does."""
+
+import json
+from argparse import Namespace
+
+from ml_collections import ConfigDict
+
+from comem_jax.common.display import printable
+from comem_jax.common.errors import UserError
+from comem_jax.common.files import check_replaceable
+from comem_jax.config.loading import load_config
+from comem_jax.data.in_memory import as_image_source
+from comem_jax.data.streams.sources import read_options
+from comem_jax.devices import hosts
+from comem_jax.learner import Learner
+from comem_jax.model import Predictor
+from comem_jax.presets.retrieval import DEFAULTS
+from comem_jax.report.table import scores_text
+from comem_jax.runs.opening import OpenRun
+from comem_jax.runs.run import Run
+from comem_jax.runs.storage.checkpoints import Mark
+from comem_jax.runs.storage.workdir import Workdir
+from comem_jax.serving.index import Index
+
+
+def learn(options: Namespace) -> None:
+    workdir, exists = options.workdir, bool(Workdir(options.workdir).checkpoints.marks())
+    if options.after is not None and not options.start_from:
+        raise UserError("--after needs --start-from, so that the run's later tasks are not lost.")
+    if options.start_from and options.config:
+        raise UserError("--start-from brings its run's config. Change it with --config.KEY=VALUE.")
+    if not options.data.exists():
+        raise UserError(f"--data {options.data} does not exist. Give a task's folder or file.")
+
+    if options.start_from:
+        learner = Learner.load(options.start_from, after=options.after, overrides=options.overrides)
+        if exists and _starts_from(workdir, learner):  # the same command, run again
+            learner = Learner.load(workdir, overrides=options.overrides)
+        else:
+            learner.save(workdir)
+    elif exists and not options.config:
+        learner = Learner.load(workdir, overrides=options.overrides)
+    else:
+        learner = Learner(load_config(options.config or "retrieval", options.overrides), workdir)
+    learner.learn(options.data, name=options.name, watch=options.watch)
+    print(learner)
+
+
+def evaluate(options: Namespace) -> None:
+    scores = _load(options).evaluate(options.data, split=options.split)
+    print(json.dumps(scores) if options.json else scores_text(scores))
+
+
+def answer(options: Namespace) -> None:
+    print(printable(_load(options).answer(options.image, options.question)))
+
+
+def match(options: Namespace) -> None:
+    learner = _load(options)
+    for text in options.text:
+        print(f"{learner.match(options.image, text):.4f}\t{printable(text)}")
+
+
+def embed(options: Namespace) -> None:
+    if options.out.suffix != ".npz":
+        raise UserError(f"--out {options.out} must end in .npz.")
+    if not options.overwrite:
+        hosts.from_lead(check_replaceable)(options.out, Index.is_at)
+    index = _collection(_open(options).predictor, options)
+    hosts.from_lead(index.write)(options.out)
+    print(f"Wrote {len(index.names)} {index.kind} to {options.out}, by model {index.fingerprint}.")
+
+
+def search(options: Namespace) -> None:
+    if options.top < 1:
+        raise UserError(f"--top {options.top} must be at least 1.")
+    model = _open(options).newest_ranker
+    if options.image:
+        query = model.embed_images([as_image_source(options.image)])
+    else:
+        query = model.embed_texts([options.text])
+    index = Index.read(options.index, model) if options.index else _collection(model, options)
+    is_across = bool(options.image) == (index.kind == "texts")  # the discounts are for that alone
+    for score, name in index.nearest(query[0], options.top, model.hubs if is_across else None):
+        print(f"{score:.4f}\t{printable(name)}")
+
+
+def export(options: Namespace) -> None:
+    _load(options).export(options.out)
+    print(f"Exported to {options.out}.")
+
+
+def _load(options: Namespace) -> Learner:
+    return Learner.load(options.workdir, after=options.after, overrides=options.overrides)
+
+
+def _open(options: Namespace) -> Run:
+    return OpenRun.load(options.workdir, options.after, options.overrides).run
+
+
+def _starts_from(workdir: str, origin: Learner) -> bool:
+    tasks = len(origin.results["stages"])
+    if Mark(tasks) not in Workdir(workdir).checkpoints.marks():
+        return False
+    return Learner.load(workdir, after=tasks).fingerprint == origin.fingerprint
+
+
+def _collection(model: Predictor, options: Namespace) -> Index:
+    config = load_config(overrides=options.overrides) if options.overrides else ConfigDict(DEFAULTS)
+    reading = read_options(config.data)
+    if options.images:
+        return Index.of_images(model, options.images, reading)
+    return Index.of_texts(model, options.texts, reading)

@@ -1,0 +1,83 @@
+"""A saved run's config: how it is read back, and which of its settings may change."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from comem_jax.common.errors import UserError
+from comem_jax.config.keys import SHARED, converted, default_of, flattened, is_of_a_method
+from comem_jax.config.loading import add_missing, settings_of, with_absolute_paths, with_overrides
+from comem_jax.data.reading import ReadOptions
+from comem_jax.presets.retrieval import DEFAULTS, all_defaults
+
+# These may differ each time a run is opened. Weights and data are checked by content instead.
+_FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
+_FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
+_FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
+_FREE |= {"keep_features", "report", "deterministic"}
+_FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
+# These describe one dataset, and would misread the next, so an opened run does not bring them.
+_OF_ONE_DATASET = """format image_column caption_column label_column images encoding split_column
+    keep_splits whole_texts one_task""".split()  # noqa: SIM905
+NOT_REMEMBERED = {f"data.{name}": SHARED[f"data.{name}"] for name in _OF_ONE_DATASET}
+# Nor does it bring these, which suit one machine or one start.
+NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
+# These may differ in a run that starts from another's state.
+_TUNABLE = tuple(
+    """seed hub_discount train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
+    trunk.learning_rate trunk.lora_rate trunk.float32 rivals.reference
+    fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
+)
+
+
+def stored_config(stored: Mapping[str, Any]) -> ConfigDict:
+    """A saved run's config. A setting that is newer than the run takes its default.
+
+    Only the shared keys are checked here, so that a model opens without the methods' code.
+    """
+    for key, value in flattened(stored).items():
+        if not is_of_a_method(key):
+            converted(key, value)
+    add_missing(config := ConfigDict(stored), DEFAULTS)
+    return config.lock()
+
+
+def reopened_config(stored: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> ConfigDict:
+    """The config to use a saved run with, after any `overrides` that it can take."""
+    config = stored_config(stored)
+    config.update_from_flattened_dict(NOT_REMEMBERED)
+    config = with_absolute_paths(with_overrides(config, overrides) if overrides else config)
+    if fixed := [key for key in changed_settings(stored, config) if not key.startswith(_TUNABLE)]:
+        raise UserError(
+            f"{', '.join(fixed)} cannot change once a run has begun. Drop that, or start a new run."
+        )
+    return config
+
+
+def stored_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting of a saved run by its dotted key, with defaults for those that it lacks."""
+    return flattened(all_defaults()) | flattened(stored)
+
+
+def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
+    """Describes how `config` differs from a saved run's, in the settings that affect its result."""
+    own, changes = flattened(stored), {}
+    for key, value in settings_of(config).items():
+        before = own[key] if key in own else default_of(key)
+        if value != before and key not in _FREE and _is_in_use(key, stored, config):
+            changes[key] = f"{key} ({before!r} there, {value!r} here)"
+    return changes
+
+
+def _is_in_use(key: str, stored: Mapping[str, Any], config: ConfigDict) -> bool:
+    if key.startswith(("trunk.", "loss.trunk")):
+        return config.tune != "head"
+    if key.startswith(("fusion.", "loss.outputs")):
+        return "fusion" in stored  # a run from before there were task heads has none yet
+    if key.startswith("rivals.reference"):
+        from comem_jax.methods import METHODS
+
+        return METHODS[config.method].uses_reference
+    return not is_of_a_method(key) or key.startswith(f"rivals.{config.method}.")

@@ -1,0 +1,45 @@
+"""The settings of CoMem's objective. `presets/retrieval.py` explains each, and has its default."""
+
+from typing import NamedTuple, Self
+
+from ml_collections import ConfigDict
+
+
+class ReplaySettings(NamedTuple):
+    samples: int
+    span_noise: bool
+    spread: float
+    entropy_gate: bool
+    stop_gradient: bool
+    generator_loss: str
+    relation_kernel: float
+    node_anchors: bool
+    edge_anchors: bool
+    hull_margin: float
+    rank: int
+    relation_rank: int
+    aggregator_hidden: int
+    edge_hidden: int
+    generator_hidden: int
+    aggregator_rate: float
+    generator_rate: float
+
+
+class ObjectiveSettings(NamedTuple):
+    replay: ReplaySettings
+    logit_scale: float
+    feature_weight: float
+    paired: bool  # whether an anchor has a text's feature after its image's
+    task_head_spread: float  # in place of `replay.spread`, for the other kinds than retrieval
+    image_width: int
+
+    @classmethod
+    def of(cls, config: ConfigDict, image_width: int) -> Self:
+        return cls(
+            ReplaySettings(**config.replay),
+            config.train.logit_scale,
+            config.loss.feature_weight,
+            config.memory.paired,
+            config.fusion.spread,
+            image_width,
+        )

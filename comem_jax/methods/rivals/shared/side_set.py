@@ -1,0 +1,36 @@
+"""Batches of examples that are not the current task's: stored ones, or a reference set."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from comem_jax.data.examples import Example
+from comem_jax.features import PairBatch
+from comem_jax.model import Predictor
+from comem_jax.tasks import KINDS
+
+
+class SideSet:
+    """Examples of one kind, encoded and labelled by the student as a task begins."""
+
+    def __init__(self, examples: Sequence[Example], kind: str, student: Predictor) -> None:
+        self.examples, self._tunable = examples, student.encoder.tunable
+        self.features = student.encode(examples, KINDS[kind].needs)
+        self._training = KINDS[kind].training_set(self.features, student.model)
+
+    def choose(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """At most `size` different pairs."""
+        return np.concatenate(self._training.epoch(size, rng))[:size]
+
+    def batch(
+        self, pairs: np.ndarray, size: int, texts_from: np.ndarray | None = None
+    ) -> PairBatch:
+        """As `FeatureSet.batch`, with what `Step.encode` needs to encode the pairs again."""
+        batch = self._training.batch(pairs, size, texts_from)
+        if not self._tunable:
+            return batch
+        images, _ = self.features.members(np.resize(pairs, size))
+        _, texts = self.features.members(
+            np.resize(pairs if texts_from is None else texts_from, size)
+        )
+        return batch._replace(inputs=self._tunable.inputs(images, texts))

@@ -1,0 +1,31 @@
+"""Distils the task heads on replayed features, for CoMem and for the rivals that replay."""
+
+import jax
+import jax.numpy as jnp
+
+from comem_jax.common.records import Array, kind_code
+from comem_jax.model import Model
+from comem_jax.tasks import KINDS
+
+Embeddings = tuple[jax.Array, jax.Array]  # [N, J] of the images and of the texts
+
+
+def output_distillation(
+    teacher: Model, student: Model, old: Embeddings, new: Embeddings, kinds: Array, mask: Array
+) -> jax.Array:
+    """Eq. 14 on the outputs of each task head, over the replayed rows of that head's kind.
+
+    The teacher gives no chance to a label that is newer than itself, so this also keeps new answers
+    from taking over old questions. Replay has only pooled features, so a head that needs others is
+    left out.
+
+    Args:
+        old, new: the rows as the teacher and as the student embed them.
+        kinds: [N] the `kind_code` of each row.
+    """
+    total = jnp.zeros(())
+    for kind, head in student.task_heads.items():
+        if not KINDS[kind].needs:
+            rows = mask & (kinds == kind_code(kind))
+            total += KINDS[kind].divergence(teacher.task_heads[kind](*old), head(*new), rows, head)
+    return total

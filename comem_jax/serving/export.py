@@ -1,0 +1,45 @@
+"""Writes a run's model as a folder that transformers loads."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from comem_jax.backbones import export_model
+from comem_jax.common.errors import UserError
+from comem_jax.common.files import new_folder
+from comem_jax.common.trees import array_names
+from comem_jax.devices import hosts
+from comem_jax.model import Predictor
+from comem_jax.model.calibration import fit_scale_and_bias
+
+logger = logging.getLogger(__name__)
+
+
+@hosts.from_lead
+def export(predictor: Predictor, cosines: Sequence[np.ndarray], folder: str | os.PathLike) -> None:
+    """Writes the trunks and the heads, with a logit scale refitted to the tasks' `cosines`."""
+    model, backbone, tunable = (
+        predictor.model,
+        predictor.encoder.backbone,
+        predictor.encoder.tunable,
+    )
+    if array_names(model.heads).keys() != array_names(backbone.model.heads).keys():
+        raise UserError(
+            "This run's method has added layers to the heads, and transformers has no place for "
+            "them. Serve it from its workdir, with `Learner.load`."
+        )
+    scale, bias = fit_scale_and_bias(cosines) or (backbone.logit_scale, backbone.logit_bias)
+    if tunable and model.trunks:
+        merged = tunable.tuning.merged(model.trunks, tunable.frozen, model.heads)
+        backbone = replace(backbone, model=merged)
+    with new_folder(folder) as staging:
+        export_model(backbone, model.heads, scale, bias, staging)
+    if kinds := " and ".join(model.labels):
+        logger.warning(
+            "transformers has no place for the %s head, so the export gives embeddings only. "
+            "Keep the workdir for `comem answer` and `comem match`.",
+            kinds,
+        )
