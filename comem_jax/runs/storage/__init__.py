@@ -1,0 +1,1 @@
+"""How a run is stored: its workdir, its checkpoints, and their formats."""
