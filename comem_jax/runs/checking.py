@@ -12,18 +12,18 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax import backbones, concepts
+from comem_jax.common.display import printable
+from comem_jax.common.errors import UserError
 from comem_jax.config import loading as configs
-from comem_jax.data.streams import sources
+from comem_jax.data.examples import Example, Task
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
 from comem_jax.data.splits.making import SPLITS
-from comem_jax.common.display import printable
-from comem_jax.tasks.vqa import Vqa
-from comem_jax.tasks.answers import normalised
+from comem_jax.data.streams import sources
 from comem_jax.features.cache import feature_cache
 from comem_jax.runs.intake import InMemory, in_memory
-from comem_jax.data.examples import Example, Task
-from comem_jax.common.errors import UserError
+from comem_jax.tasks.answers import normalised
+from comem_jax.tasks.vqa import Vqa
 
 logger = logging.getLogger(__name__)
 

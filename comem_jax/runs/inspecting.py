@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+from comem_jax.common.errors import UserError
 from comem_jax.config.stored import stored_config
 from comem_jax.memory import MemorySettings
 from comem_jax.report.atlas import Atlas
 from comem_jax.report.runs import blaming_results
 from comem_jax.runs.reporting import write_report
 from comem_jax.runs.storage.workdir import Workdir
-from comem_jax.common.errors import UserError
 
 
 class SavedMemory(NamedTuple):

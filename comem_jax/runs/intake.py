@@ -19,9 +19,9 @@ from comem_jax.data.streams import benchmarks, sources
 from comem_jax.data.streams.arranging import ArrangedStream
 from comem_jax.data.tables.frames import Table, is_table, rewound
 from comem_jax.data.task_reader import read_task
-from comem_jax.tasks.ordering import ordered
 from comem_jax.runs.run import Run
 from comem_jax.runs.scoreboard import Column
+from comem_jax.tasks.ordering import ordered
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from comem_jax.devices import hosts
 from comem_jax.common.files import write_files
-from comem_jax.runs.storage.workdir import Workdir
 from comem_jax.common.snapshots import Snapshot
+from comem_jax.devices import hosts
+from comem_jax.runs.storage.workdir import Workdir
 
 
 @hosts.from_lead

@@ -183,7 +183,9 @@ class Run:
         self.stages, self.logged_lines = list(facts["stages"]), facts["logged_lines"]
         self.unfinished = snapshot.part("stage") if "stage" in snapshot.facts else None
 
-    def finish_stage(self, model: Model, networks: Params, steps: int, record: dict[str, Any]) -> None:
+    def finish_stage(
+        self, model: Model, networks: Params, steps: int, record: dict[str, Any]
+    ) -> None:
         """Moves on to the state that a stage of that many `steps` has left."""
         self.model, self.networks, self._restored = model, networks, None
         self.steps += steps

@@ -70,9 +70,13 @@ class Scoreboard:
         self.watched: list[Column] = []
         self.histograms: dict[str, np.ndarray] = {}
         self.by_image: dict[str, np.ndarray] = {}
-        self._features: dict[str, FeatureSet | None] = {}  # by fingerprint; None once known to be gone
+        self._features: dict[
+            str, FeatureSet | None
+        ] = {}  # by fingerprint; None once known to be gone
         self._examples: dict[str, Sequence[Example]] = {}  # likewise, only if the trunks train
-        self._tuned: dict[str, FeatureSet | None] = {}  # as the model that was scored last sees those
+        self._tuned: dict[
+            str, FeatureSet | None
+        ] = {}  # as the model that was scored last sees those
 
     def column(self, task: Task) -> Column:
         """A task's column. Its split is encoded now, so that a bad file shows before training."""
@@ -121,17 +125,27 @@ class Scoreboard:
         for model in range(models):
             for column in columns:
                 column.scores += [None] * (model + 1 - len(column.scores))
-            due = [c for c in columns if c.scores[model] is None and self._pretrained_features(c) is not None]
+            due = [
+                c
+                for c in columns
+                if c.scores[model] is None and self._pretrained_features(c) is not None
+            ]
             self._tuned.clear()
             if due and (predictor := model_of(model)) is not None:
                 for column in due:
                     if (features := self._features_for(predictor, column)) is not None:
-                        column.scores[model], shares = KINDS[column.kind].assess(predictor, features)
+                        column.scores[model], shares = KINDS[column.kind].assess(
+                            predictor, features
+                        )
                         if model == models - 1:
                             self.by_image[column.fingerprint] = shares
 
     def note_cosines(
-        self, newest: Predictor, first: int, count: int, trained: Callable[[Predictor, int], FeatureSet]
+        self,
+        newest: Predictor,
+        first: int,
+        count: int,
+        trained: Callable[[Predictor, int], FeatureSet],
     ) -> None:
         """Updates `histograms`, right after `measure`.
 

@@ -1,9 +1,5 @@
 """A grid of settings by seeds, from a TOML file, with a workdir for each run."""
 
-from comem_jax.config.stored import changed_settings, stored_settings
-from comem_jax.config.keys import flattened
-from comem_jax.runs import intake, loop
-from comem_jax.runs.opening import OpenRun
 import hashlib
 import itertools
 import json
@@ -15,16 +11,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etils import epath
-from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from comem_jax.config import loading as configs
-from comem_jax.devices import hosts
 from comem_jax.common.display import printable
-from comem_jax.report.runs import VARIANT_FILE, is_finished
-from comem_jax.config.resuming import former_values, listing
-from comem_jax.runs.storage.workdir import Workdir
 from comem_jax.common.errors import UserError
+from comem_jax.config import loading as configs
+from comem_jax.config.keys import flattened
+from comem_jax.config.resuming import former_values, listing
+from comem_jax.config.stored import changed_settings, stored_settings
+from comem_jax.devices import hosts
+from comem_jax.report.runs import VARIANT_FILE, is_finished
+from comem_jax.runs import intake, loop
+from comem_jax.runs.opening import OpenRun
+from comem_jax.runs.storage.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 

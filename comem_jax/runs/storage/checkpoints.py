@@ -16,10 +16,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from comem_jax.common.errors import UserError
+from comem_jax.common.snapshots import Snapshot
 from comem_jax.devices import hosts
 from comem_jax.runs.storage.migrations import FORMAT_VERSION, MIGRATIONS
-from comem_jax.common.snapshots import Snapshot
-from comem_jax.common.errors import UserError
 
 logger = logging.getLogger(__name__)
 

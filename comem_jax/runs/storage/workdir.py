@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import filelock
 from etils import epath
 
-from comem_jax.devices import hosts
+from comem_jax.common.errors import UserError
 from comem_jax.common.files import is_remote, read_json, write_whole
+from comem_jax.common.snapshots import Snapshot
+from comem_jax.devices import hosts
 from comem_jax.report.runs import has_form, read_results
 from comem_jax.runs.storage.buckets import BucketCheckpoints, reaching
 from comem_jax.runs.storage.checkpoints import Checkpoints, Mark
-from comem_jax.common.snapshots import Snapshot
-from comem_jax.common.errors import UserError
 
 logger = logging.getLogger(__name__)
 
