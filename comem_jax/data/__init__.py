@@ -2,12 +2,12 @@
 
 From a path to examples, each step uses only the result of the one before:
 
-1. `discovery` finds the task's files, their format and the splits that their names give.
+1. `files.discovery` finds the task's files, their format and the splits that their names give.
 2. A reader in `formats/` parses each file into records, which are entries as the file has them,
    and turns those into rows. A row is an image's name and its texts. `tables/` does the second
    half for every format that has columns.
 3. `collecting` finds the images that the rows name, and merges the rows into examples.
-4. `accounting` counts the files that nothing used, and `splits` holds images out if none are.
+4. `files.accounting` counts the unused files, and `splits/` holds images out if none are.
 5. `screening` opens each image, and leaves out those that cannot be used.
 
 `in_memory` stands in for steps 1 to 4 where the data is Python objects. `streams/` finds the tasks

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.discovery import Layout, Source, advice_on
 from comem_jax.data.examples import Example, ImageSource, Text, example_of
+from comem_jax.data.files.discovery import Layout, Source, advice_on
 from comem_jax.data.files.folders import other_files
 from comem_jax.data.files.locating import ImageLocator, Place
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.images import ImageFile
 from comem_jax.data.reading import Reading, Row
-from comem_jax.data.splits import HELD_OUT, SPLITS
+from comem_jax.data.splits.making import HELD_OUT, SPLITS
 from comem_jax.data.streamed import Shard, StreamedExamples
 
 KEEP_SPLITS = " If the data is split by text and not by image, set data.keep_splits=true."

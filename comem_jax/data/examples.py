@@ -1,10 +1,8 @@
 """Defines what the readers give: examples, and the tasks that they make up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
-
-from comem_jax.data.reading import Records
 
 Scoring = Literal["vqa", "vqacl", "normalised", "tdiuc"]  # `tasks/answers.py` has each one's rules
 Triplets = tuple[tuple[str, str, str], ...]  # each is (head, relation, tail)
@@ -45,7 +43,7 @@ class Example(NamedTuple):
     triplets: tuple[Triplets | None, ...] = ()  # one for each text; empty if the data gives none
 
     @property
-    def pairs(self) -> Records:
+    def pairs(self) -> Iterator[tuple[str, Any]]:
         """Each text with its target, which is None if the example has no targets."""
         return zip(self.texts, self.targets or (None,) * len(self.texts), strict=True)
 

@@ -13,15 +13,7 @@ from PIL import Image
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.collecting import Grouped, as_examples, own_splits, skip
-from comem_jax.data.examples import (
-    Annotated,
-    Answers,
-    ImageSource,
-    Task,
-    Text,
-    Truth,
-    example_of,
-)
+from comem_jax.data.examples import Annotated, Answers, ImageSource, Task, Text, Truth, example_of
 from comem_jax.data.files.locating import ImageLocator, Place
 from comem_jax.data.images import BadImage, as_viewed
 from comem_jax.data.reading import Reading, ReadOptions

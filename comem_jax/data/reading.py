@@ -60,7 +60,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)  # the choices made on the user's behalf
     skipped: list[str] = field(default_factory=list)  # each row that cannot be used, and why
     dropped: Counter[str] = field(default_factory=Counter)  # what is sound but left out, by cause
-    named: dict[str, list[str]] = field(default_factory=dict)  # the first few names of those
+    names: dict[str, list[str]] = field(default_factory=dict)  # the first few names of those
     kinds: dict[str, str] = field(default_factory=dict)  # where each kind of row was first seen
     format: str = ""
     used: set[str] = field(default_factory=set)  # the files that were read or that rows name
@@ -94,7 +94,7 @@ class Reading:
     def drop(self, cause: str, count: int = 1, name: str = "") -> None:
         """Counts records or files that are left out although nothing is wrong with them."""
         self.dropped[cause] += count
-        if name and len(named := self.named.setdefault(cause, [])) < _NAMED:
+        if name and len(named := self.names.setdefault(cause, [])) < _NAMED:
             named.append(name)
 
     def use(self, *files: Path | str) -> None:
@@ -104,7 +104,7 @@ class Reading:
         """Sums the reading up, with a further note for each cause of leaving something out."""
         notes, ignored = list(self.notes), tuple((+self.dropped).items())
         for cause, count in ignored:
-            named = self.named.get(cause, [])
+            named = self.names.get(cause, [])
             listing = f" ({', '.join(named)}{' and more' * (count > len(named))})" if named else ""
             notes.append(f"{cause}: {count:,}{listing}.")
         return Origin(self.format, tuple(notes), tuple(self.skipped), ignored=ignored)

@@ -17,7 +17,7 @@ from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Example, ImageSource, Task
 from comem_jax.data.images import BadImage, decode_bytes, is_nearly_black, read_image_bytes
 from comem_jax.data.reading import WARNING
-from comem_jax.data.splits import SPLITS
+from comem_jax.data.splits.making import SPLITS
 from comem_jax.data.streamed import select
 from comem_jax.devices import hosts
 from comem_jax.devices.progress import progress_bar
@@ -36,7 +36,7 @@ class _Whole(NamedTuple):
 
 
 def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
-    """Leaves out the bad images of `splits`, and lists them in `origin`. `unseen` goes with test."""
+    """Leaves out the bad images of `splits`, and lists them in `origin`. Test covers `unseen`."""
     skipped, notes = list(task.origin.skipped), list(task.origin.notes)
     kept: dict[int, Sequence[Example]] = {}  # by identity, as val and test may be one
     hashes: dict[int, array] = defaultdict(lambda: array("q"))

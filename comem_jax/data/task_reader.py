@@ -6,19 +6,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.accounting import PASSED_OVER, account_for
 from comem_jax.data.collecting import NoImages, Splits, collect, folder_of, own_splits
-from comem_jax.data.discovery import Entry, Layout, contents, discover, task_name
 from comem_jax.data.examples import Task
+from comem_jax.data.files.accounting import PASSED_OVER, account_for
+from comem_jax.data.files.discovery import Entry, Layout, contents, discover, task_name
 from comem_jax.data.reading import LEGACY, NO_COLUMN, Reading, ReadOptions
-from comem_jax.data.splits import (
-    HELD_OUT,
-    SPLITS,
-    held_out_folder,
-    make_splits,
-    split_of,
-    splits_of_folders,
-)
+from comem_jax.data.splits.making import HELD_OUT, SPLITS, make_splits, split_of
+from comem_jax.data.splits.names import held_out_folder, splits_of_folders
 from comem_jax.data.streamed import select
 from comem_jax.data.tables.split_column import reading_by_split_column
 
@@ -140,7 +134,7 @@ def _hold_out(folder: Path, found: Splits, reading: Reading) -> None:
     for note in other.notes:
         reading.note(note)
     for cause, count in other.dropped.items():
-        named = other.named.get(cause)
+        named = other.names.get(cause)
         reading.drop(cause, count, f"../{folder.name}/{named[0]}" if named else "")
     reading.skipped += other.skipped
     reading.kinds = reading.kinds or other.kinds

@@ -14,7 +14,7 @@ from comem_jax.data.examples import Task
 from comem_jax.data.in_memory import Captioned, rows_task, table_task
 from comem_jax.data.reading import LEGACY, ReadOptions
 from comem_jax.data.screening import admitted, screened, unfit_to_learn
-from comem_jax.data.splits import HELD_OUT, SPLITS
+from comem_jax.data.splits.making import HELD_OUT, SPLITS
 from comem_jax.data.streams import benchmarks, sources
 from comem_jax.data.streams.arranging import ArrangedStream
 from comem_jax.data.tables.frames import Table, is_table, rewound

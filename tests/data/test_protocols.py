@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from comem_jax import UserError
 from comem_jax.data.examples import Answers, Example, Task, Truth
-from comem_jax.data.formats.datasets import vqa as vqa_format
-from comem_jax.data.formats.datasets.vl_checklist import TASK_FILES
+from comem_jax.data.formats import benchmark_files as vqa_format
+from comem_jax.data.formats.benchmark_files import TASK_FILES
 from comem_jax.data.protocols.skills import one_of_ten
 from comem_jax.data.protocols.vqacl import arranged
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.splits.making import SPLITS, split_by_hash
+from comem_jax.data.splits.making import HELD_OUT, SPLITS, split_by_hash
 from comem_jax.data.streams import sources
 from comem_jax.data.task_reader import read_task
 from tests.data import benchmark_writers as write
@@ -424,5 +424,5 @@ def test_a_fingerprint_covers_labels_foils_and_answers(checklist, plain):
 def test_unseen_images_outside_the_test_split_are_screened_too(plain, tmp_path):
     task = read_task(plain)
     lost = Example(tmp_path / "gone.jpg", task.train[0].texts)
-    task = sources.screened(replace(task, unseen=[lost, task.train[0]]), sources.HELD_OUT)
+    task = sources.screened(replace(task, unseen=[lost, task.train[0]]), HELD_OUT)
     assert task.unseen == task.train[:1] and "gone.jpg: missing" in task.origin.skipped[0]

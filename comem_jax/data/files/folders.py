@@ -6,24 +6,23 @@ from pathlib import Path
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.images import is_image
-from comem_jax.data.splits import SPLIT_WORDS
+from comem_jax.data.splits.making import SPLIT_WORDS
 
 DEPTH = 4
-HIDDEN = "Hidden files and folders, which are not read"
-_HIDDEN_STARTS = (".", "__MACOSX", "~$")  # the last two are litter from archives and from Office
+_HIDDEN = (".", "__MACOSX", "~$")  # the last two are litter from archives and from Office
 
 
 def entries(folder: Path) -> Iterator[os.DirEntry]:
     """Lists what a file manager would show in a folder."""
     try:
         with os.scandir(folder) as listing:
-            yield from (entry for entry in listing if not entry.name.startswith(_HIDDEN_STARTS))
+            yield from (entry for entry in listing if not entry.name.startswith(_HIDDEN))
     except OSError as error:
         raise UserError(f"Cannot list {folder} ({error.strerror}). Check its rights.") from error
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(_HIDDEN_STARTS)
+    return name.startswith(_HIDDEN)
 
 
 def walk(root: Path, but: Iterable[Path] = ()) -> Iterator[tuple[Path, list[str]]]:

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from comem_jax.data.files.folders import subfolders
 from comem_jax.data.images import SUFFIXES, ImageFile, is_image
 from comem_jax.data.reading import WARNING, Reading, refusal
-from comem_jax.data.splits import SPLIT_WORDS, split_of
+from comem_jax.data.splits.making import SPLIT_WORDS, split_of
 
 _SAMPLE = 32  # names tried in each place
 _MOST_PLACES = 4  # for one list of names

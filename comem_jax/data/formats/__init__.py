@@ -10,7 +10,7 @@ from comem_jax.data.formats.sidecar import read_sidecars, texts_of
 from comem_jax.data.formats.webdataset import is_shard, read_shard
 from comem_jax.data.formats.workbook import read_workbook
 from comem_jax.data.reading import Format
-from comem_jax.data.splits import without_split
+from comem_jax.data.splits.making import without_split
 
 _METADATA = {".jsonl": read_json_lines, ".csv": read_delimited, ".parquet": read_parquet}
 

@@ -12,7 +12,7 @@ from comem_jax.data.files.text_files import keys_in, peek, read_json
 from comem_jax.data.formats.json_records import each_record
 from comem_jax.data.images import is_image
 from comem_jax.data.reading import BadRecord, Reading, Row, refusal
-from comem_jax.data.splits import SPLIT_WORDS, split_of, without_split
+from comem_jax.data.splits.making import SPLIT_WORDS, split_of, without_split
 from comem_jax.data.tables.cells import image_in, paired, question_in, texts_in
 
 TASK_FILES = {

@@ -13,7 +13,7 @@ from comem_jax.data.files.folders import entries, other_files
 from comem_jax.data.files.text_files import filled_lines, peek, read_json, read_lines
 from comem_jax.data.formats.json_records import each_record, read_json_file
 from comem_jax.data.reading import Reading, Row, one_caption, refusal
-from comem_jax.data.splits import SPLIT_WORDS, split_of
+from comem_jax.data.splits.making import SPLIT_WORDS, split_of
 from comem_jax.data.tables.cells import split_named, texts_in
 from comem_jax.data.tables.split_column import split_in
 

@@ -11,15 +11,7 @@ from typing import Any, NamedTuple
 
 from comem_jax.data.files.text_files import MAX_LINE, inner_suffix, parse_json, peek, read_lines
 from comem_jax.data.images import SUFFIX_PATTERN
-from comem_jax.data.reading import (
-    BadRecord,
-    NoColumns,
-    Reading,
-    ReadOptions,
-    Records,
-    Row,
-    refusal,
-)
+from comem_jax.data.reading import BadRecord, NoColumns, Reading, ReadOptions, Records, Row, refusal
 from comem_jax.data.tables.cells import TEXT_KEYS
 from comem_jax.data.tables.columns import Columns, find_columns
 from comem_jax.data.tables.records import record_rows

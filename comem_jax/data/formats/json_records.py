@@ -13,7 +13,7 @@ from comem_jax.common.errors import UserError
 from comem_jax.data.files.text_files import filled_lines, parse_json, peek, read_json
 from comem_jax.data.images import SUFFIX_PATTERN, is_image
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, Records, Row, refusal
-from comem_jax.data.splits import SPLIT_WORDS
+from comem_jax.data.splits.making import SPLIT_WORDS
 from comem_jax.data.tables.cells import looks_like_image, split_named
 from comem_jax.data.tables.records import INFERRED, has_columns, record_rows
 from comem_jax.data.tables.reshaping import SAMPLE, find_shape

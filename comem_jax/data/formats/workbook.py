@@ -13,7 +13,7 @@ from comem_jax.common.errors import UserError
 from comem_jax.data.files.text_files import check_unpacked_size
 from comem_jax.data.formats.delimited import table_rows
 from comem_jax.data.reading import NoColumns, NotCaptions, Reading, Row, refusal
-from comem_jax.data.splits import SPLIT_WORDS
+from comem_jax.data.splits.making import SPLIT_WORDS
 
 _LAST_ROW = 1_048_576  # as in Excel. Empty rows take no room, so the size does not limit them.
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from comem_jax.data.discovery import Source
 from comem_jax.data.examples import Example, Task, example_of, with_foil
+from comem_jax.data.files.discovery import Source
 from comem_jax.data.files.text_files import read_json
 from comem_jax.data.formats.benchmark_files import TASK_FILES
 from comem_jax.data.protocols.assembly import Download, complete_ones, split_alike
 from comem_jax.data.reading import PICKLES, refusal
-from comem_jax.data.splits import SPLITS
+from comem_jax.data.splits.making import SPLITS
 
 _FORMAT = "vl_checklist"
 _CONVERT = (

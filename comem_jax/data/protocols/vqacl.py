@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.discovery import Source
 from comem_jax.data.examples import Example, Origin, Task
+from comem_jax.data.files.discovery import Source
 from comem_jax.data.formats.benchmark_files import skill_of_partition
 from comem_jax.data.protocols import object_groups, skills
 from comem_jax.data.protocols.assembly import Download, complete, count_texts, merged, split_alike
-from comem_jax.data.splits import SPLITS
+from comem_jax.data.splits.making import SPLITS
 
 Cells = Mapping[str, Mapping[int, Task]]  # by skill, in order, and by object group
 

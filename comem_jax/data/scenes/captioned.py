@@ -13,7 +13,7 @@ import numpy as np
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Example, Task
 from comem_jax.data.scenes import painting
-from comem_jax.data.splits import SPLITS
+from comem_jax.data.splits.making import SPLITS
 
 INVERSE_RELATION = {
     "to the left of": "to the right of",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from comem_jax.data.examples import Annotated, Answers, Example, Task, example_of
 from comem_jax.data.scenes.captioned import DOMAINS, SceneImage, View, fixed_rng, scene_images
-from comem_jax.data.splits import SPLITS
+from comem_jax.data.splits.making import SPLITS
 
 SKILLS = ("recognition", "location", "judge", "count", "color", "material")
 

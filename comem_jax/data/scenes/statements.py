@@ -12,7 +12,7 @@ from comem_jax.data.scenes.captioned import (
     View,
     scene_images,
 )
-from comem_jax.data.splits import SPLITS
+from comem_jax.data.splits.making import SPLITS
 
 _DOMAIN = "studio"
 

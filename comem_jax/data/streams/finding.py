@@ -5,7 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.discovery import (
+from comem_jax.data.files.accounting import HIDDEN
+from comem_jax.data.files.discovery import (
     ANNOTATIONS,
     Entry,
     Source,
@@ -20,7 +21,6 @@ from comem_jax.data.discovery import (
     tasks_among,
 )
 from comem_jax.data.files.folders import (
-    HIDDEN,
     entries,
     has_images,
     is_hidden,
@@ -34,15 +34,8 @@ from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.formats.webdataset import is_shard
 from comem_jax.data.images import is_image
 from comem_jax.data.reading import Reading, ReadOptions
-from comem_jax.data.splits import (
-    HELD_OUT,
-    SHARD_OF,
-    SPLIT_WORDS,
-    bare_name,
-    split_of,
-    splits_among,
-    without_split,
-)
+from comem_jax.data.splits.making import HELD_OUT, SPLIT_WORDS, split_of, without_split
+from comem_jax.data.splits.names import SHARD_OF, bare_name, splits_among
 
 # As programs number shards. People number tasks with fewer digits.
 _SHARD = re.compile(rf"{SHARD_OF}|(?<!\d)0\d{{4,}}")

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.discovery import Entry, contents, recognise
 from comem_jax.data.examples import Example, Task
+from comem_jax.data.files.discovery import Entry, contents, recognise
 from comem_jax.data.files.folders import entries
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.reading import LEGACY, ReadOptions
 from comem_jax.data.scenes import streams as builtin
 from comem_jax.data.screening import admitted, screened
-from comem_jax.data.splits import HELD_OUT, SPLITS, split_of
+from comem_jax.data.splits.making import HELD_OUT, SPLITS, split_of
 from comem_jax.data.streams import benchmarks
 from comem_jax.data.streams.finding import find_task, find_tasks, outside_tasks
 from comem_jax.data.task_reader import read_task

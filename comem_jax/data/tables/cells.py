@@ -5,18 +5,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from comem_jax.data.examples import (
-    Annotated,
-    Answers,
-    ImageSource,
-    Scoring,
-    Triplets,
-    with_foil,
-)
+from comem_jax.data.examples import Annotated, Answers, ImageSource, Scoring, Triplets, with_foil
 from comem_jax.data.files.text_files import parse_json
 from comem_jax.data.images import SUFFIX_PATTERN
 from comem_jax.data.reading import BadRecord, Reading
-from comem_jax.data.splits import SPLIT_WORDS
+from comem_jax.data.splits.making import SPLIT_WORDS
 from comem_jax.data.tables import chats
 
 TEXT_KEYS = ("raw", "caption", "text")  # of a text that comes with facts about it

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.splits import SPLIT_WORDS
+from comem_jax.data.splits.making import SPLIT_WORDS
 
 _BATCH = 256  # rows
 

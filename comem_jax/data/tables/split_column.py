@@ -6,7 +6,7 @@ from typing import Any
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.reading import NO_COLUMN, Reading, Records
-from comem_jax.data.splits import SPLIT_WORDS
+from comem_jax.data.splits.making import SPLIT_WORDS
 from comem_jax.data.tables.cells import is_filled, split_named
 from comem_jax.data.tables.columns import plain_name
 

@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from pathlib import Path
 
-from comem_jax.data.discovery import BOOKKEEPING, advice_on
-from comem_jax.data.files.folders import DEPTH, HIDDEN, is_hidden, walk
+from comem_jax.data.files.discovery import BOOKKEEPING, advice_on
+from comem_jax.data.files.folders import DEPTH, is_hidden, walk
 from comem_jax.data.formats import FORMATS, TABLES
 from comem_jax.data.images import is_image
 from comem_jax.data.reading import Reading
 
+HIDDEN = "Hidden files and folders, which are not read"
 PASSED_OVER = "Files not read, as others hold the task's splits or its kind of data"
 
 

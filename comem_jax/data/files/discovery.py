@@ -14,15 +14,8 @@ from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TAB
 from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.formats.webdataset import is_gzipped_shard
 from comem_jax.data.reading import PICKLES, Format, NotCaptions, Reading, ReadOptions
-from comem_jax.data.splits import (
-    HELD_OUT,
-    SHARD_OF,
-    SPLIT_WORDS,
-    WORD,
-    bare_name,
-    split_of,
-    splits_among,
-)
+from comem_jax.data.splits.making import HELD_OUT, SPLIT_WORDS, WORD, split_of
+from comem_jax.data.splits.names import SHARD_OF, bare_name, splits_among
 from comem_jax.data.tables.records import INFERRED
 
 # A folder with such a name, and no images, holds a task's captions and has the images beside it.

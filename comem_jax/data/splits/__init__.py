@@ -1,0 +1,1 @@
+"""Finds a task's train, val and test splits, or makes them."""
