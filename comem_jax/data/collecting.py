@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from comem_jax.data.splits.making import HELD_OUT, SPLITS
 from comem_jax.data.streamed import Shard, StreamedExamples
 
 KEEP_SPLITS = " If the data is split by text and not by image, set data.keep_splits=true."
+_ONE_KIND = ". A task is of one kind: give all of its rows the same columns, or make two tasks."
+IN_MEMORY = Path("The table")  # in a message, where a file's path would be
 VAL_AS_TEST = "It has no test split, so val serves as both."
 
 Splits = dict[str, Sequence[Example]]  # the key "" has the examples that are in no split
@@ -46,22 +48,12 @@ def collect(layout: Layout, reading: Reading) -> Splits:
 
 
 def _grouped(source: Source, reading: Reading) -> Grouped:
-    """Reads one file's rows, and groups their texts. Incomplete rows are skipped."""
+    """Reads one file's rows, and groups their texts."""
     grouped: Grouped = defaultdict(dict)
     reading.use(source.path)
     last_name, normal = "", ""  # a row mostly names the same image as the one before it
-    for row in FORMATS[source.format].read(source.path, reading):
-        image, texts, place, split, _, kind = row
-        if image is None or not texts:
-            skip(row, source.path, reading)
-            continue
-        if kind not in reading.kinds:
-            reading.kinds[kind] = f"{source.path}, {place} is {kind} data"
-            if len(reading.kinds) > 1:
-                raise UserError(
-                    f"{', but '.join(reading.kinds.values())}. A task is of one kind: give all of "
-                    "its rows the same columns, or make two tasks."
-                )
+    rows = FORMATS[source.format].read(source.path, reading)
+    for image, texts, _, split, _, _ in usable(rows, source.path, reading):
         if isinstance(image, str) and "://" not in image:
             if image != last_name:
                 last_name, normal = image, posixpath.normpath(image.replace("\\", "/"))
@@ -70,13 +62,23 @@ def _grouped(source: Source, reading: Reading) -> Grouped:
     return grouped
 
 
-def skip(row: Row, path: Path, reading: Reading) -> None:
-    """Reports a row that lacks its image or its texts, so that its file is not counted again."""
-    reading.skipped.append(f"{path}, {row.place}: no {row.lacks if row.image else 'image'}")
-    if isinstance(row.image, str):
-        reading.uncaptioned[row.image.replace("\\", "/").rpartition("/")[2]] += 1
-    elif isinstance(row.image, ImageFile):
-        reading.use(_path_of(row.image))
+def usable(rows: Iterable[Row], path: Path, reading: Reading) -> Iterator[Row]:
+    """Skips the rows that lack their image or their texts, and refuses a second kind of row."""
+    for row in rows:
+        if row.image is None or not row.texts:
+            reading.skipped.append(f"{path}, {row.place}: no {row.lacks if row.image else 'image'}")
+            if isinstance(row.image, str):  # its file is not to be counted as unused too
+                reading.uncaptioned[row.image.replace("\\", "/").rpartition("/")[2]] += 1
+            elif isinstance(row.image, ImageFile):
+                reading.use(_path_of(row.image))
+            continue
+        if row.kind not in reading.kinds:
+            file = "" if path == IN_MEMORY else f"{path}, "
+            reading.kinds[row.kind] = f"{file}{row.place} is {row.kind} data"
+            if len(reading.kinds) > 1:
+                both = ", but ".join(reading.kinds.values())
+                raise UserError(both + _ONE_KIND if file else f"{path}: {both}. Make two tasks.")
+        yield row
 
 
 def _read_again(source: Source, split: str, first: Reading) -> list[Example]:

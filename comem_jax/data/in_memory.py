@@ -12,21 +12,20 @@ import numpy as np
 from PIL import Image
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.collecting import Grouped, as_examples, own_splits, skip
+from comem_jax.data.collecting import IN_MEMORY, Grouped, as_examples, own_splits, usable
 from comem_jax.data.examples import Annotated, Answers, ImageSource, Task, Text, Truth, example_of
 from comem_jax.data.files.locating import ImageLocator, Place
 from comem_jax.data.images import BadImage, as_viewed
 from comem_jax.data.reading import Reading, ReadOptions
 from comem_jax.data.tables.cells import is_target, scoring_for
-from comem_jax.data.tables.frames import Held, Table, records_by_split
+from comem_jax.data.tables.frames import Held, Table, is_table, records_by_split
 from comem_jax.data.tables.records import record_rows
 from comem_jax.data.tables.split_column import reading_by_split_column
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
 _Texts = str | Sequence[str]
 Captioned = Iterable[tuple[ImageLike, _Texts] | tuple[ImageLike, str, float | _Texts]]
-
-_TABLE = Path("The table")  # in a message, where a file's path would be
+InMemory = Captioned | Table
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,18 @@ def as_image_source(image: ImageLike) -> ImageSource:
         name = getattr(image, "filename", "") or "An image"
         raise BadImage(name, "truncated or damaged") from error
     return EncodedImage(buffer.getvalue())
+
+
+def in_memory(data: Any, options: ReadOptions, name: str, whole: bool) -> Task:
+    """Makes a task of a table or rows. If `whole`, data with no held-out rows is each split."""
+    if not is_table(data):
+        try:
+            rows = iter(data)
+        except TypeError as error:
+            kind = type(data).__name__
+            raise UserError(f"Data is a path, a table or a list of rows, not {kind}.") from error
+        data = list(rows)
+    return (table_task if is_table(data) else rows_task)(data, options, name, whole)
 
 
 def rows_task(rows: Captioned, options: ReadOptions, name: str, whole: bool) -> Task:
@@ -114,19 +125,13 @@ def table_task(
 
 
 def _grouped(table: Table, reading: Reading) -> Grouped:
-    """Reads a table's rows, and groups their texts. Incomplete rows are skipped."""
+    """Reads a table's rows, and groups their texts."""
     grouped: Grouped = defaultdict(dict)
     held: dict[bytes, ImageSource] = {}  # so that rows with equal images are merged
     for split, records in records_by_split(table):
         placed = ((f"{split} row {n}".lstrip(), record) for n, record in enumerate(records))
-        for row in record_rows(placed, _TABLE, reading):
-            image, place = row.image, f"{_TABLE}, {row.place}"
-            if image is None or not row.texts:
-                skip(row, _TABLE, reading)
-                continue
-            reading.kinds.setdefault(row.kind, f"{row.place} is {row.kind} data")
-            if len(kinds := reading.kinds.values()) > 1:
-                raise UserError(f"{_TABLE}: {', but '.join(kinds)}. Make two tasks.")
+        for row in usable(record_rows(placed, IN_MEMORY, reading), IN_MEMORY, reading):
+            image, place = row.image, f"{IN_MEMORY}, {row.place}"
             if isinstance(image, Held):
                 try:
                     content = as_image_source(image.value).read_bytes()
@@ -145,7 +150,7 @@ def _files(names: Sequence[str], split: str, reading: Reading) -> dict[str, Imag
     paths = [n if "://" in n else os.path.normpath(os.path.expanduser(n)) for n in names]  # noqa: PTH111
     located = {}
     if reading.options.images:
-        located = ImageLocator(folder, reading).locate(folder / _TABLE, split, paths)
+        located = ImageLocator(folder, reading).locate(folder / IN_MEMORY, split, paths)
     files = (located.get(path) or Place(folder).image(path) for path in paths)
     return dict(zip(names, files, strict=True))
 

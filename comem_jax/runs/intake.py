@@ -1,4 +1,4 @@
-"""From what a user points at to tasks that are read, screened and ready for a run."""
+"""Reads and screens the data that a user points at, into tasks that are ready for a run."""
 
 import logging
 import os
@@ -11,13 +11,12 @@ from comem_jax import concepts
 from comem_jax.backbones import text_coverage
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Task
-from comem_jax.data.in_memory import Captioned, rows_task, table_task
+from comem_jax.data.in_memory import InMemory, in_memory
 from comem_jax.data.reading import LEGACY, ReadOptions
 from comem_jax.data.screening import admitted, screened, unfit_to_learn
 from comem_jax.data.splits.making import HELD_OUT, SPLITS
 from comem_jax.data.streams import benchmarks, sources
 from comem_jax.data.streams.arranging import ArrangedStream
-from comem_jax.data.tables.frames import Table, is_table, rewound
 from comem_jax.data.task_reader import read_task
 from comem_jax.runs.run import Run
 from comem_jax.runs.scoreboard import Column
@@ -26,10 +25,10 @@ from comem_jax.tasks.ordering import ordered
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike
-InMemory = Captioned | Table
 
 
 def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: InMemory) -> Task:
+    """Reads `data` as the run's next task. Any `test` rows replace its held-out splits."""
     options = sources.read_options(run.config.data)
     tests = in_memory(test, options, "the test rows", whole=True)
     held_out = tests.test
@@ -56,7 +55,7 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
 
 
 def rest_of_stream(run: Run) -> list[Task]:
-    """The config's tasks that are still to learn. Those before them must be the run's own."""
+    """Reads the config's tasks that are still to learn. Those before must be the run's own."""
     learned = run.learned
     begun = [column for column in _begun(run) if sources.is_legacy(column.source)]
     stream = ArrangedStream(run.config.data, {c.name: c.source for c in (*learned, *begun)})
@@ -81,7 +80,7 @@ def rest_of_stream(run: Run) -> list[Task]:
 
 
 def sets_to_watch(run: Run, extra: Sequence[PathLike]) -> list[Task]:
-    """`extra`, and those of the config that are not yet watched: the others may have gone."""
+    """Reads `extra`, and the config's sets that are not yet watched. The others may have gone."""
     options, known = sources.read_options(run.config.data), run.board.watched
     # A set that was added when there was nothing to train is in no checkpoint yet.
     added = [column["path"] for column in run.workdir.last_results().get("watched", [])]
@@ -116,21 +115,14 @@ def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Task:
     return replace(task, train=[], val=[], test=examples, unseen=())
 
 
-def in_memory(data: InMemory, options: ReadOptions, name: str, whole: bool) -> Task:
-    """A table or rows as a task. If `whole`, data that holds nothing out is all of each split."""
-    if is_table(data := rewound(data)):
-        return table_task(data, options, name, whole)
-    return rows_task(data, options, name, whole)
-
-
 def _begun(run: Run) -> list[Column]:
-    """The columns of the tasks in the unfinished stage, if there is one."""
+    """Returns the columns of the tasks in the unfinished stage, if there is one."""
     rest = run.board.tasks[len(run.learned) :] if run.unfinished else []
     return rest if run.method.all_at_once else rest[:1]
 
 
 def _as_last_read(run: Run, path: Path, options: ReadOptions) -> ReadOptions:
-    """`options`, made legacy where that is how the run read this task, to resume or repeat it."""
+    """Makes `options` legacy if the run read this task that way, to resume or repeat it."""
     path, legacy = path.expanduser().resolve(), replace(options, split_column=LEGACY)
 
     def is_it(column: Column) -> bool:
@@ -146,7 +138,7 @@ def _as_last_read(run: Run, path: Path, options: ReadOptions) -> ReadOptions:
 
 
 def _less_trained_images(run: Run, path: Path, task: Task, split: str) -> Task:
-    """One file of a benchmark may have no splits of its own, while the run has learned from it."""
+    """Leaves out trained images, as one file of a benchmark may have no splits of its own."""
     streams = {c.source["path"]: c.source for c in run.learned if "protocol" in c.source}
     around = (s for root, s in streams.items() if path.is_relative_to(Path(root).resolve()))
     if not (trained := set().union(*map(benchmarks.training_images, around))):
@@ -158,7 +150,7 @@ def _less_trained_images(run: Run, path: Path, task: Task, split: str) -> Task:
 
 
 def _in_order(run: Run, stream: ArrangedStream) -> list[str]:
-    """A run keeps the order that it began with, since the texts that decided it may have gone."""
+    """Orders the tasks. A run keeps its first order, as the texts behind it may have gone."""
     config = run.config
     if config.data.order == "default":
         return stream.names
@@ -170,10 +162,11 @@ def _in_order(run: Run, stream: ArrangedStream) -> list[str]:
 
 
 def _trainable(run: Run, task: Task) -> Task:
+    """Refuses a task that the run cannot learn, and warns if its texts are too long."""
     backbone = run.backbone
     if reason := unfit_to_learn(task, run.config.evaluate.split):
         raise UserError(reason)
-    captions = sources.some_texts(task.train, 256)
-    if warning := text_coverage(backbone.tokenizer, backbone.shape.context, captions).warning:
+    texts = sources.some_texts(task.train, 256)
+    if warning := text_coverage(backbone.tokenizer, backbone.shape.context, texts).warning:
         logger.warning("%r: %s", task.name, warning)
     return task

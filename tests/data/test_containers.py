@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from comem_jax import UserError
-from comem_jax.data.formats import tar_files
+from comem_jax.data.formats import webdataset as shard_format
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.task_reader import read_task
 from tests.data.test_formats import content
@@ -122,7 +122,7 @@ def test_a_shard_that_unpacks_to_gigabytes_is_refused_by_its_header(tmp_path, ki
 
 
 def test_the_text_of_a_gzipped_shard_is_limited_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(tar_files, "MAX_TEXT", 1)
+    monkeypatch.setattr(shard_format, "MAX_TEXT", 1)
     with pytest.raises(UserError, match="limit of 1 bytes of text"):
         read(shard(tmp_path / "0.tgz", "0.jpg 0.txt 1.jpg 1.txt"))
 

@@ -10,13 +10,16 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from pathlib import Path
 
-from comem_jax.data.files.discovery import BOOKKEEPING, advice_on
+from comem_jax.data.files.discovery import BOOKKEEPING, Entry, advice_on, group_of
 from comem_jax.data.files.folders import DEPTH, is_hidden, walk
-from comem_jax.data.formats import FORMATS, TABLES
+from comem_jax.data.files.years import in_years
+from comem_jax.data.formats import TABLES
+from comem_jax.data.formats.webdataset import is_shard
 from comem_jax.data.images import is_image
 from comem_jax.data.reading import Reading
 
 HIDDEN = "Hidden files and folders, which are not read"
+_IN_NO_TASK = "Files in no task, which are not read (data.tasks or data.kind may add them)"
 PASSED_OVER = "Files not read, as others hold the task's splits or its kind of data"
 
 
@@ -45,14 +48,38 @@ def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()
             reading.drop(cause, name=f"{below}/{name}" if below.parts else name)
 
 
+def outside_tasks(root: Path, tasks: Collection[Entry]) -> tuple[str, ...]:
+    """Makes notes on the files that are in none of `tasks`, which each account for their own.
+
+    Tasks that are not folders share the images under `root`, so those are not counted.
+    """
+    if Entry(root) in tasks:
+        return ()
+    paths, groups = {task.path for task in tasks}, {task.group for task in tasks} - {""}
+    paths |= {task.path.parent / name for task in tasks for name in task.beside}
+    folders = {path for path in paths if path != root and path.is_dir()}
+    reading = Reading()
+    for folder, names in walk(root, but=folders):
+        for name in sorted(names):
+            if paths != folders and is_image(name):
+                continue
+            file = folder / name
+            is_dated = any(in_years(file.relative_to(root), t.years) for t in tasks if t.years)
+            is_grouped = folder == root and group_of(file) in groups
+            if not (file in paths or is_dated or is_grouped):
+                cause = HIDDEN if is_hidden(name) else _IN_NO_TASK
+                reading.drop(cause, name=str(file.relative_to(root)))
+    return reading.origin().notes
+
+
 def _cause(file: Path) -> str:
     if BOOKKEEPING.fullmatch(file.name):
         return "Files of a tool's statistics or settings, which are not read"
     if file.suffix.lower() in (".txt", ".caption"):
         return "Text files not read, as they are not the caption of an image that was read"
-    if any(FORMATS[name].claims(file) for name in TABLES):
+    if any(table.claims(file) for table in TABLES.values()):
         return "Tables not read, as they lack images and captions, or other files have them"
-    if FORMATS["webdataset"].claims(file) or advice_on([file]):
+    if is_shard(file) or advice_on([file]):
         return "Archives and other data not read, as the task's captions are in other files"
     return "Files not read, as they are in no known format of images or captions"
 

@@ -12,7 +12,7 @@ from comem_jax.data.files.folders import has_images, other_files, subfolders
 from comem_jax.data.files.years import in_years
 from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
 from comem_jax.data.formats.sidecar import texts_of
-from comem_jax.data.formats.webdataset import is_gzipped_shard
+from comem_jax.data.formats.webdataset import GZIPPED_SHARD
 from comem_jax.data.reading import PICKLES, Format, NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits.making import HELD_OUT, SPLIT_WORDS, WORD, split_of
 from comem_jax.data.splits.names import SHARD_OF, bare_name, splits_among
@@ -51,6 +51,7 @@ class Source(NamedTuple):
     split: str = ""
     # A workbook, a gzipped table or one without plain columns is often what others were made from.
     second_choice: bool = False
+    kind: str = ""  # what a table's first rows are, or "" if it has no texts for images
 
 
 class Layout(NamedTuple):
@@ -80,7 +81,11 @@ def discover(entry: Entry, listing: Sequence[Path], reading: Reading) -> Layout:
     # A table without the right columns is read last of all, for the sake of its reader's message.
     found = recognise(path, candidates, reading.options) or tables(candidates, named)[:1]
     if not found:
-        raise _nothing_to_read(path, candidates, named)
+        files = [file for file in candidates if file.is_file()]
+        seen = ", ".join(file.name for file in files[:5]) or "no file other than images"
+        advice = advice_on(files) or " Add a train.csv with the columns image and caption."
+        wanted = f"{named} data" if named else "captions in a known format"
+        raise UserError(f"{path} has no {wanted}. It has: {seen}.{advice}")
     if len(tasks := tasks_among(found)) > 1:
         raise UserError(
             f"{path} holds {len(tasks)} tasks ({', '.join(tasks[:10])}), not one. Give it as "
@@ -139,8 +144,8 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
         plain = set()
         if found := _first_to_claim(LAYOUTS, candidates, named):
             return found
-    kinds = dict(_glanced(source, options) for source in every)
-    sure = {s for s in kinds if s.path in plain or (kinds[s] and not s.second_choice)}
+    every = [_glanced(table, options) for table in every]
+    sure = [s for s in every if s.path in plain or (s.kind and not s.second_choice)]
     found = [] if sure else _first_to_claim(CONTAINERS, candidates, named)
     if found and may_be_a_download(found):
         return _first_to_claim(["sidecar"], candidates, named) or found
@@ -149,16 +154,17 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
         return split_of(table.path.relative_to(folder)) or "train"
 
     given = set(map(use, sure))
-    spare = [] if options.is_legacy else [s for s in kinds if kinds[s] and use(s) not in given]
-    usable = [source for source in kinds if source in sure or source in spare]
-    if not options.kind and any(kinds[source] == "retrieval" for source in usable):
-        usable = [s for s in usable if kinds[s] == "retrieval" or s.path in plain]
+    spare = [] if options.is_legacy else [s for s in every if s.kind and use(s) not in given]
+    chosen = {*sure, *spare}
+    usable = [table for table in every if table in chosen]
+    if not options.kind and any(table.kind == "retrieval" for table in usable):
+        usable = [table for table in usable if table.kind == "retrieval" or table.path in plain]
     return found or usable
 
 
 def may_be_a_download(sources: list[Source]) -> bool:
     """Whether they are all gzipped tar files, as is the archive that other files came from."""
-    return all(is_gzipped_shard(source.path) for source in sources)
+    return all(GZIPPED_SHARD.search(source.path.name) for source in sources)
 
 
 def group_of(table: Path) -> str:
@@ -193,15 +199,17 @@ def _first_to_claim(names: Iterable[str], candidates: list[Path], named: str) ->
     return []
 
 
-def _glanced(source: Source, options: ReadOptions) -> tuple[Source, str]:
-    """Marks a table if it is a second choice, and finds its kind, or "" if it has no texts."""
+def _glanced(source: Source, options: ReadOptions) -> Source:
+    """Reads a table's first rows, to find its kind and whether it is a second choice."""
     reading = Reading(options)
     try:
         rows = islice(FORMATS[source.format].read(source.path, reading), _GLANCE)
         kind = next((row.kind for row in rows if row.texts), "retrieval")
     except UserError as error:  # any other fault is for the real reading to report
         kind = "" if isinstance(error, NotCaptions) else "retrieval"
-    return source._replace(second_choice=_is_packed(source) or INFERRED in reading.shared), kind
+    return source._replace(
+        second_choice=_is_packed(source) or INFERRED in reading.shared, kind=kind
+    )
 
 
 def _is_legacy_format(path: Path) -> bool:
@@ -217,13 +225,11 @@ def _is_packed(table: Source) -> bool:
 def of_one_kind(sources: list[Source], folder: Path, options: ReadOptions) -> list[Source]:
     """Keeps the tables of one kind. Between `captions.csv` and `asked.csv`, data.kind chooses."""
     are_loose = all(s.format in TABLES and not is_plain(s.path, folder) for s in sources)
-    if len(sources) == 1 or not are_loose:
+    splits = {split_of(source.path.relative_to(folder)) for source in sources}
+    if not are_loose or len(splits) == len(sources):  # splits of mixed kinds are refused later
         return sources
-    kinds = {source: _glanced(source, options)[1] for source in sources}
-    if len({split_of(source.path.relative_to(folder)) for source in sources}) == len(sources):
-        return sources  # each is a split, so that a mix of kinds is a mistake to report
-    preferred = options.kind if options.kind in kinds.values() else "retrieval"
-    return [source for source in sources if kinds[source] == preferred] or sources
+    preferred = options.kind if any(s.kind == options.kind for s in sources) else "retrieval"
+    return [source for source in sources if source.kind == preferred] or sources
 
 
 def _with_splits(sources: list[Source], folder: Path, reading: Reading) -> list[Source]:
@@ -280,11 +286,3 @@ def _format_of_file(path: Path, named: str) -> str:
         return "csv"  # whose reader says what the file lacks
     advice = advice_on([path]) or f" Name one with data.format: {', '.join(FORMATS)}."
     raise UserError(f"{path} is in no format that can be read.{advice}")
-
-
-def _nothing_to_read(folder: Path, candidates: list[Path], named: str) -> UserError:
-    files = [path for path in candidates if path.is_file()]
-    seen = ", ".join(file.name for file in files[:5]) or "no file other than images"
-    advice = advice_on(files) or " Add a train.csv with the columns image and caption."
-    kind = f"{named} data" if named else "captions in a known format"
-    return UserError(f"{folder} has no {kind}. It has: {seen}.{advice}")

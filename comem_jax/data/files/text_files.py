@@ -14,6 +14,7 @@ from typing import Any
 import chardet
 import numpy as np
 
+from comem_jax.data.files.folders import stamp
 from comem_jax.data.reading import WARNING, BadRecord, Reading, refusal
 
 logger = logging.getLogger(__name__)
@@ -157,6 +158,12 @@ def _warn(path: Path, text: str, reading: Reading | str) -> None:
     reading.note(WARNING + warning if is_early else "More files are not Unicode.")
 
 
+def read_span(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
 def is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
@@ -170,8 +177,7 @@ def open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
     """Opens a file's content. A gzipped one is measured first, so no reader holds too much."""
     if not is_gzipped(path):
         return path.open("rb")
-    found = path.stat()
-    _measure(path, found.st_size, found.st_mtime_ns)
+    _measure(path, stamp(path))
     return gzip.open(path)
 
 
@@ -183,7 +189,7 @@ def check_unpacked_size(path: Path, size: int) -> None:
 
 
 @lru_cache(maxsize=256)
-def _measure(path: Path, *_version: int) -> None:
+def _measure(path: Path, _stamp: object) -> None:
     """Counts the unpacked bytes, because the size that a gzip file declares wraps at 4 GB."""
     try:
         with gzip.open(path) as file:

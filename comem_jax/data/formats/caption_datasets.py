@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from comem_jax.data.files.folders import entries, other_files
-from comem_jax.data.files.text_files import filled_lines, peek, read_json, read_lines
+from comem_jax.data.files.text_files import filled_lines, peek, read_json, read_lines, read_span
 from comem_jax.data.formats.json_records import each_record, read_json_file
 from comem_jax.data.reading import Reading, Row, one_caption, refusal
 from comem_jax.data.splits.making import SPLIT_WORDS, split_of
@@ -177,10 +177,8 @@ class _Base64Image:
     def read_bytes(self) -> bytes:
         if not self.span:
             raise FileNotFoundError(self.name)
-        with self.table.open("rb") as file:
-            file.seek(self.span[0])
-            # This takes both alphabets, as both are in use, and the padding may be missing.
-            return base64.urlsafe_b64decode(file.read(self.span[1]).strip() + b"==")
+        # This takes both alphabets, as both are in use, and the padding may be missing.
+        return base64.urlsafe_b64decode(read_span(self.table, *self.span).strip() + b"==")
 
     def __str__(self) -> str:
         return f"{self.table}, {self.name}"

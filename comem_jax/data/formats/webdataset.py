@@ -1,27 +1,74 @@
 """Reads WebDataset's tar shards, in which the members with one base name are one sample."""
 
+import gzip
 import re
+import tarfile
+import threading
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from comem_jax.data.examples import Text
-from comem_jax.data.files.text_files import MAX_LINE, parse_json
-from comem_jax.data.formats.tar_files import TEXTS, Member, members
-from comem_jax.data.images import SUFFIXES, is_image
+from comem_jax.data.files.folders import stamp
+from comem_jax.data.files.text_files import MAX_LINE, parse_json, read_span
+from comem_jax.data.images import MAX_BYTES, SUFFIXES, is_image
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, ReadOptions, Row, refusal
 from comem_jax.data.tables.columns import described_captions
 from comem_jax.data.tables.split_column import COLUMN_WORDS, split_in
 
-_GZIPPED = re.compile(r"\.(tar\.gz|tgz)$", re.IGNORECASE)
+GZIPPED_SHARD = re.compile(r"\.(tar\.gz|tgz)$", re.IGNORECASE)
 _PLAIN_TEXTS = (".txt", ".caption")
 _GLANCE = 64  # samples of a shard, after which their JSON is only read if it has named a split
 
-_Captions = tuple[Member | None, tuple[Text, ...]]  # the member that has them, and the captions
-_Fields = dict[str, Member]  # by what follows the sample's key, such as ".jpg"
+_TEXTS = (".txt", ".caption", ".json")
+# Images hardly compress, so a real shard is far inside these.
+MAX_GROWTH = 20  # times its size on disk
+ANY_SHARD_MAY_HAVE = 64_000_000  # bytes, unpacked
+MAX_TEXT = 256_000_000  # bytes in one gzipped shard, since they are held in memory
+
+_DAMAGE = (tarfile.TarError, OSError, EOFError, zlib.error, ValueError, OverflowError, MemoryError)
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    """A file in a shard. `content` is a gzipped shard's text, kept to save going back for it."""
+
+    name: str
+    shard: Path
+    offset: int
+    size: int
+    is_packed: bool = False
+    content: bytes | None = field(default=None, compare=False)
+
+    def read_bytes(self) -> bytes:
+        if self.size > MAX_BYTES:
+            raise ValueError(f"larger than the limit of {MAX_BYTES:,} bytes")
+        if self.content is not None:
+            return self.content
+        if not self.is_packed:
+            return read_span(self.shard, self.offset, self.size)
+        with _lock:
+            try:
+                file = _kept_open(self.shard, stamp(self.shard))
+                file.seek(self.offset)
+                return file.read(self.size)
+            except (EOFError, zlib.error) as error:
+                _kept_open.cache_clear()
+                raise ValueError("its shard is damaged") from error
+
+    def __str__(self) -> str:
+        return f"{self.shard}, {self.name}"
+
+
+_Captions = tuple[_Member | None, tuple[Text, ...]]  # the member that has them, and the captions
+_Fields = dict[str, _Member]  # by what follows the sample's key, such as ".jpg"
 
 
 def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
@@ -31,7 +78,7 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
     reading.use(*marks)
     rows, options = list[tuple[int, Row]](), reading.options
     has_splits = reading.has_split_column
-    for key, sample in (s for group in _groups(members(path, reading)) for s in _samples(*group)):
+    for key, sample in (s for group in _groups(_members(path, reading)) for s in _samples(*group)):
         fields = {member.name[len(key) :].lower(): member for member in sample}
         image = _image(fields, options)
         try:
@@ -49,16 +96,12 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
     return (row for _, row in sorted(rows, key=lambda placed: placed[0]))
 
 
-def is_gzipped_shard(path: Path) -> bool:
-    return bool(_GZIPPED.search(path.name))
-
-
-def _groups(found: Iterable[Member]) -> list[tuple[str, list[Member]]]:
+def _groups(found: Iterable[_Member]) -> list[tuple[str, list[_Member]]]:
     """Groups members by their name up to its first dot, wherever in the shard they are.
 
     A name that comes again with an image and a text of its own is another sample.
     """
-    groups, latest = [], dict[str, list[Member]]()
+    groups, latest = [], dict[str, list[_Member]]()
     for key, neighbours in groupby(found, key=lambda m: re.sub(r"\.[^/]*$", "", m.name)):
         run = list(neighbours)
         if key in latest and not (_captioned(run) and _captioned(latest[key])):
@@ -69,19 +112,19 @@ def _groups(found: Iterable[Member]) -> list[tuple[str, list[Member]]]:
     return groups
 
 
-def _captioned(group: list[Member], texts: tuple[str, ...] = TEXTS) -> set[str]:
+def _captioned(group: list[_Member], texts: tuple[str, ...] = _TEXTS) -> set[str]:
     """Returns the names, less the suffix, of the images that have a text of the same name."""
     written = {_stem(m.name) for m in group if m.name.lower().endswith(texts)}
     images = (m.name for m in group if is_image(m.name))
     return {_stem(name) for name in images if name in written or _stem(name) in written}
 
 
-def _samples(key: str, group: list[Member]) -> Iterable[tuple[str, list[Member]]]:
+def _samples(key: str, group: list[_Member]) -> Iterable[tuple[str, list[_Member]]]:
     """Splits a group into several samples, where the dots are a part of the images' names."""
     if len(group) < 4:
         return [(key, group)]
-    has_text = any(_stem(m.name) == key and m.name.lower().endswith(TEXTS) for m in group)
-    if len(stems := _captioned(group, _PLAIN_TEXTS if has_text else TEXTS)) < 2:
+    has_text = any(_stem(m.name) == key and m.name.lower().endswith(_TEXTS) for m in group)
+    if len(stems := _captioned(group, _PLAIN_TEXTS if has_text else _TEXTS)) < 2:
         return [(key, group)]
     samples = defaultdict(list)
     for member in group:
@@ -92,13 +135,13 @@ def _samples(key: str, group: list[Member]) -> Iterable[tuple[str, list[Member]]
     return samples.items()
 
 
-def _image(fields: _Fields, options: ReadOptions) -> Member | None:
+def _image(fields: _Fields, options: ReadOptions) -> _Member | None:
     """Chooses the named image, or one with a text of its own, or ".jpg" before ".depth.png"."""
     if named := fields.get(f".{options.image_column.lower()}"):
         return named
     kinds = sorted((kind for kind in fields if kind.endswith(SUFFIXES)), key=len)
-    if len(kinds) > 1 and not fields.keys() & TEXTS:
-        kinds.sort(key=lambda kind: not any(_stem(kind) + text in fields for text in TEXTS))
+    if len(kinds) > 1 and not fields.keys() & _TEXTS:
+        kinds.sort(key=lambda kind: not any(_stem(kind) + text in fields for text in _TEXTS))
     return fields[kinds[0]] if kinds else None
 
 
@@ -137,7 +180,7 @@ def _facts(fields: _Fields, options: ReadOptions) -> dict[str, Any]:
     return {}
 
 
-def _text(member: Member, encoding: str) -> str:
+def _text(member: _Member, encoding: str) -> str:
     if member.size > MAX_LINE:
         raise BadRecord(f"its text is longer than the limit of {MAX_LINE:,} bytes. Shorten it.")
     try:
@@ -151,6 +194,71 @@ def _stem(name: str) -> str:
 
 
 def is_shard(path: Path) -> bool:
-    if is_gzipped_shard(path):  # unless it has been unpacked, and kept
-        return not path.with_name(_GZIPPED.sub(".tar", path.name)).exists()
+    if GZIPPED_SHARD.search(path.name):  # unless it has been unpacked, and kept
+        return not path.with_name(GZIPPED_SHARD.sub(".tar", path.name)).exists()
     return path.suffix.lower() == ".tar"
+
+
+def _members(path: Path, reading: Reading) -> Iterator[_Member]:
+    """Yields the regular files in order, and counts the other members, except folders."""
+    try:
+        is_packed, held = read_span(path, 0, 2) == b"\x1f\x8b", 0
+        opened: Any = _Bounded(path) if is_packed else path.open("rb")
+        with opened as file, tarfile.open(fileobj=file, mode="r:") as shard:
+            while member := shard.next():
+                shard.members.clear()  # type: ignore[attr-defined]
+                name, size, content = member.name, member.size, None
+                if not member.isreg() or member.issparse() or name.rpartition("/")[2][:1] == ".":
+                    if not member.isdir():
+                        reading.drop("Hidden files and links in shards, not read", name=name)
+                    continue
+                if is_packed and name.lower().endswith(_TEXTS) and size <= MAX_LINE:
+                    if (held := held + size) > MAX_TEXT:
+                        raise _too_large(path, f"{MAX_TEXT:,} bytes of text")
+                    content = file.read(size)
+                yield _Member(name, path, member.offset_data, size, is_packed, content)
+            # tarfile takes a header that is cut or damaged for the end of the archive.
+            file.seek(shard.offset)
+            if file.read(512) != bytes(512):
+                raise tarfile.ReadError("it stops short")
+            # Reading on checks gzip's sum, and finds a second archive joined to the first.
+            while rest := file.read(1 << 20):
+                if rest.strip(b"\0"):
+                    cause = "goes on past its end, as tar files that were joined do."
+                    raise refusal(path, "", f"{cause} Keep each in a file of its own.")
+    except _DAMAGE as error:
+        raise refusal(path, "", f"is not a whole tar file ({error}). Fetch it again.") from error
+
+
+class _Bounded(gzip.GzipFile):
+    """Refuses to go past the limit before it unpacks anything, so a header is enough to stop it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "rb")
+        self._path = path
+        self._limit = max(ANY_SHARD_MAY_HAVE, MAX_GROWTH * path.stat().st_size)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._check(offset)
+        return super().seek(offset, whence)
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= 2 * MAX_LINE:  # tarfile reads a long name whole
+            raise _too_large(self._path, f"{2 * MAX_LINE:,} bytes in one header")
+        self._check(self.tell())
+        return super().read(size)
+
+    def _check(self, position: int) -> None:
+        if position > self._limit:
+            raise _too_large(self._path, f"{self._limit:,} bytes for a file of its size")
+
+
+@lru_cache(maxsize=1)
+def _kept_open(shard: Path, _stamp: object) -> gzip.GzipFile:
+    """Keeps one gzipped shard open, since reading on is fast and going back starts it again."""
+    return gzip.GzipFile(shard)
+
+
+def _too_large(path: Path, limit: str) -> Exception:
+    cause = f"unpacks to more than the limit of {limit}. If you trust it, unpack it with gunzip."
+    return refusal(path, "", cause)

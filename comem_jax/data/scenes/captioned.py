@@ -121,10 +121,8 @@ class SceneImage:
 
 @lru_cache(maxsize=2048)  # a run reads each scene many times, and its tasks may share them
 def _painted(domain: str, scene: Scene) -> bytes:
-    figures = [
-        painting.Figure(item.size, item.colour, item.material, item.shape, centre)
-        for item, centre in zip((scene.first, scene.second), scene.centres, strict=True)
-    ]
+    items = zip((scene.first, scene.second), scene.centres, strict=True)
+    figures = [painting.Figure(i.size, i.colour, i.material, i.shape, at) for i, at in items]
     encoded = io.BytesIO()
     DOMAINS[domain].style(figures).save(encoded, "PNG", compress_level=1)
     return encoded.getvalue()
@@ -138,13 +136,11 @@ class _Meaning(NamedTuple):
     stacked: bool
 
 
-def scene_task(domain: str, *, train: int, val: int, test: int) -> Task:
+def scene_task(domain: str, **sizes: int) -> Task:
     """Makes a retrieval task of one domain's scenes, with the given number in each split."""
-    splits = (
-        tuple(Example(image, image.scene.captions) for image in scene_images(domain, split, count))
-        for split, count in zip(SPLITS, (train, val, test), strict=True)
-    )
-    return Task(domain, next(splits), next(splits), next(splits))
+    images = (scene_images(domain, split, sizes[split]) for split in SPLITS)
+    train, val, test = (tuple(Example(i, i.scene.captions) for i in some) for some in images)
+    return Task(domain, train, val, test)
 
 
 def scene_images(

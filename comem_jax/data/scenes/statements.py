@@ -4,14 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from comem_jax.data.examples import Annotated, Example, Task, example_of, with_foil
-from comem_jax.data.scenes.captioned import (
-    DOMAINS,
-    Scene,
-    SceneImage,
-    SceneObject,
-    View,
-    scene_images,
-)
+from comem_jax.data.scenes import captioned
+from comem_jax.data.scenes.captioned import Scene, SceneImage, SceneObject, View
 from comem_jax.data.splits.making import SPLITS
 
 _DOMAIN = "studio"
@@ -45,7 +39,7 @@ def matching_task(family: str, **sizes: int) -> Task:
 
 
 def is_unseen(item: SceneObject) -> bool:
-    domain = DOMAINS[_DOMAIN]
+    domain = captioned.DOMAINS[_DOMAIN]
     return (domain.colours.index(item.colour) - domain.shapes.index(item.shape)) % 3 == 0
 
 
@@ -53,7 +47,7 @@ def _balanced(
     family: str, split: str, count: int, wanted: Callable[[Scene], bool]
 ) -> list[Example]:
     """Pairs scenes that fill one gap with different words. Each takes the other's as its foil."""
-    images = scene_images(_DOMAIN, split, count, wanted)
+    images = captioned.scene_images(_DOMAIN, split, count, wanted)
     waiting: dict[str, list[tuple[SceneImage, str]]] = defaultdict(list)
     statements: dict[SceneImage, list[Annotated]] = {image: [] for image in images}
     for image in images:

@@ -42,9 +42,7 @@ def source(data: Any, name: str) -> dict[str, Any]:
 
 def task(source: Mapping[str, Any]) -> Task:
     name = source["scenes"]
-    if "stream" not in source:
-        return replace(scene_task(name, **source["sizes"]), source=source)
-    tasks = _stream(source)
+    tasks = _stream(source) if "stream" in source else {name: scene_task(name, **source["sizes"])}
     if name not in tasks:
         raise UserError(f"The scenes have no task named {name!r}. Choose from: {', '.join(tasks)}.")
     return replace(tasks[name], source=source)

@@ -1,46 +1,24 @@
 """Finds the tasks of a stream: the subfolders of a folder, its files, or a dataset's years."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.files.accounting import HIDDEN
-from comem_jax.data.files.discovery import (
-    ANNOTATIONS,
-    Entry,
-    Source,
-    advice_on,
-    group_of,
-    is_plain,
-    may_be_a_download,
-    of_one_kind,
-    recognise,
-    tables,
-    task_name,
-    tasks_among,
-)
-from comem_jax.data.files.folders import (
-    entries,
-    has_images,
-    is_hidden,
-    other_files,
-    subfolders,
-    walk,
-)
-from comem_jax.data.files.years import in_years, steps_by_year
+from comem_jax.data.files import discovery
+from comem_jax.data.files.discovery import ANNOTATIONS, Entry, Source, group_of, recognise
+from comem_jax.data.files.folders import entries, has_images, other_files, subfolders
+from comem_jax.data.files.years import steps_by_year
 from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
 from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.formats.webdataset import is_shard
 from comem_jax.data.images import is_image
-from comem_jax.data.reading import Reading, ReadOptions
+from comem_jax.data.reading import ReadOptions
 from comem_jax.data.splits.making import HELD_OUT, SPLIT_WORDS, split_of, without_split
 from comem_jax.data.splits.names import SHARD_OF, bare_name, splits_among
 
 # As programs number shards. People number tasks with fewer digits.
 _SHARD = re.compile(rf"{SHARD_OF}|(?<!\d)0\d{{4,}}")
 _ALSO_TOPICS = ("dev", "eval", "evaluation")  # as folders, these are splits only beside `train`
-_IN_NO_TASK = "Files in no task, which are not read (data.tasks or data.kind may add them)"
 
 Entries = dict[str, Entry]  # by the task's name
 
@@ -54,7 +32,7 @@ def find_tasks(
     """
     if not root.exists():
         raise UserError(f"{root} does not exist. Give a folder with a subfolder for each task.")
-    whole = {task_name(root): Entry(root)}
+    whole = {discovery.task_name(root): Entry(root)}
     if not root.is_dir() or options.one_task:
         return whole
     if not any(entries(root)):
@@ -77,38 +55,15 @@ def find_task(root: Path, name: str, found: Entries) -> Entry | None:
     return Entry(files[0]) if len(files) == 1 else None
 
 
-def outside_tasks(root: Path, tasks: Collection[Entry]) -> tuple[str, ...]:
-    """Makes notes on the files that are in none of `tasks`, which each account for their own.
-
-    Tasks that are not folders share the images under `root`, so those are not counted.
-    """
-    if Entry(root) in tasks:
-        return ()
-    paths, groups = {task.path for task in tasks}, {task.group for task in tasks} - {""}
-    paths |= {task.path.parent / name for task in tasks for name in task.beside}
-    folders = {path for path in paths if path != root and path.is_dir()}
-    reading = Reading()
-    for folder, names in walk(root, but=folders):
-        for name in sorted(names):
-            if paths != folders and is_image(name):
-                continue
-            file = folder / name
-            is_dated = any(in_years(file.relative_to(root), t.years) for t in tasks if t.years)
-            is_grouped = folder == root and group_of(file) in groups
-            if not (file in paths or is_dated or is_grouped):
-                cause = HIDDEN if is_hidden(name) else _IN_NO_TASK
-                reading.drop(cause, name=str(file.relative_to(root)))
-    return reading.origin().notes
-
-
 def _several(root: Path, below: list[Path], options: ReadOptions, grouped: bool) -> Entries:
     """Makes a task of each subfolder or table, or none if the root is itself one task."""
     inside = {f: [p for p in below if p.is_relative_to(f)] for f in subfolders(root, depth=1)}
     tops = [root, *(p for p in below if p.parent == root and p.is_file())]
     found = {root: recognise(root, tops, options)}
     found |= {folder: recognise(folder, inside[folder], options) for folder in inside}
-    if not all(map(may_be_a_download, found.values())):
-        found = {f: [] if may_be_a_download(sources) else sources for f, sources in found.items()}
+    downloads = [folder for folder in found if discovery.may_be_a_download(found[folder])]
+    if len(downloads) < len(found):
+        found |= {folder: [] for folder in downloads}
     if _is_sure(found[root]):
         found = {f: sources if _is_sure(sources) else [] for f, sources in found.items()}
     elif any(map(_is_sure, found.values())):
@@ -156,7 +111,8 @@ def _paired(folders: list[Path], is_alone: bool) -> Entries:
 
 def _may_have_data(folder: Path, below: list[Path]) -> bool:
     """Whether a folder is more than logs. Unreadable data is a task, so that a run stops there."""
-    return has_images(folder) or any([tables(below), advice_on(below), *map(is_shard, below)])
+    has_files = discovery.tables(below) or discovery.advice_on(below) or any(map(is_shard, below))
+    return bool(has_files) or has_images(folder)
 
 
 def _is_sure(sources: list[Source]) -> bool:
@@ -167,7 +123,7 @@ def _groups(sources: list[Source], root: Path, options: ReadOptions, grouped: bo
     """Makes a task of each name, given `maps_train` and `shoes_train`, or `maps_test` too."""
     if not sources or any(s.format not in TABLES or not group_of(s.path) for s in sources):
         return {}
-    sources = of_one_kind(sources, root, options)
+    sources = discovery.of_one_kind(sources, root, options)
     named = list(zip((group_of(s.path) for s in sources), _splits_of(sources), strict=True))
     trained = {name for name, split in named if split == "train"}
     bare = {name for name, split in named if not split}
@@ -186,12 +142,12 @@ def _splits_of(sources: list[Source], legacy: bool = False) -> list[str]:
 
 def _belong_together(sources: list[Source], root: Path, legacy: bool) -> bool:
     """Whether the files at the top are one task's, rather than a task each."""
-    if not sources or len(tasks_among(sources)) > 1:
+    if not sources or len(discovery.tasks_among(sources)) > 1:
         return False
     if any(s.format not in TABLES or s.format == "imagefolder" for s in sources):
         return True
     names, splits = [bare_name(source.path.name) for source in sources], _splits_of(sources, legacy)
-    plain = any(is_plain(source.path, root) for source in sources)
+    plain = any(discovery.is_plain(source.path, root) for source in sources)
     if plain or len({*splits} - {""}) > 1 or all(splits):
         return True
     are_shards = all(map(_SHARD.search, names)) and len({_SHARD.sub("", n) for n in names}) == 1

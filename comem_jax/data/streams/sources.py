@@ -12,15 +12,17 @@ import numpy as np
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Example, Task
+from comem_jax.data.files.accounting import outside_tasks
 from comem_jax.data.files.discovery import Entry, contents, recognise
 from comem_jax.data.files.folders import entries
 from comem_jax.data.images import read_image_bytes
+from comem_jax.data.protocols.assembly import Download
 from comem_jax.data.reading import LEGACY, ReadOptions
 from comem_jax.data.scenes import streams as builtin
 from comem_jax.data.screening import admitted, screened
 from comem_jax.data.splits.making import HELD_OUT, SPLITS, split_of
 from comem_jax.data.streams import benchmarks
-from comem_jax.data.streams.finding import find_task, find_tasks, outside_tasks
+from comem_jax.data.streams.finding import find_task, find_tasks
 from comem_jax.data.task_reader import read_task
 from comem_jax.devices import hosts
 
@@ -39,21 +41,24 @@ class Stream:
         self.names = listed(data.tasks)  # in order
         self.notes: tuple[str, ...] = ()  # on the files under the root that belong to no task
         self.entries: dict[str, Entry | None] = {}
-        self._benchmark: benchmarks.Benchmark | None = None
+        self._parsed: dict[str, Task] = {}  # a benchmark's tasks
         if not data.root:
             self.names = self.names or builtin.names(data)
             return
         root = Path(data.root).expanduser().absolute()
         self.listing = contents(root) if root.is_dir() else []
-        if not self._options.one_task:
-            self._benchmark = benchmarks.find_benchmark(root, self.listing, self._options, data)
-        if self._benchmark:
-            self._choose_among(list(self._benchmark.tasks), root)
+        download = Download(self._options, root=root, contents=self.listing)
+        if not self._options.one_task and (tasks := benchmarks.find_benchmark(download, data)):
+            self._choose_among(tasks, root)
+            if first := tasks.get(self.names[0]):  # the notes on the whole stream are said once
+                notes = download.origin().notes + first.origin.notes
+                tasks[first.name] = replace(first, origin=first.origin._replace(notes=notes))
         else:
             self._find_in(root)
 
-    def _choose_among(self, found: list[str], root: Path) -> None:
-        """Names the tasks that were `found` in a benchmark."""
+    def _choose_among(self, tasks: dict[str, Task], root: Path) -> None:
+        """Names the tasks of a benchmark."""
+        self._parsed, found = tasks, list(tasks)
         finished = [n for n, source in self._learned.items() if source.get("path") == str(root)]
         known = found if set(finished) <= set(found) else list(dict.fromkeys(finished + found))
         self.names = self.names or known
@@ -87,9 +92,8 @@ class Stream:
         """Reads a task as its files describe it. No image is opened."""
         if not self._data.root:
             return builtin.task(builtin.source(self._data, name))
-        if self._benchmark and (task := self._benchmark.tasks.get(name)):
-            shared = self._benchmark.notes if name == self.names[0] else ()  # said once
-            return replace(task, origin=task.origin._replace(notes=shared + task.origin.notes))
+        if name in self._parsed:
+            return self._parsed[name]
         if not (entry := self.entries.get(name)):
             raise UserError(f"The files of {name} are gone. Restore them, or edit data.tasks.")
         options = self._options
@@ -194,10 +198,9 @@ def some_texts(examples: Sequence[Example], images: int = 2048) -> list[str]:
 
 
 def _read_again(source: Mapping[str, Any], with_training: bool) -> Task:
+    part = {key: source[key] for key in ("years", "group", "beside", "whole") if key in source}
     path, options = Path(source["path"]), ReadOptions.stored_in(source)
-    part = {"years": source["years"], "group": source.get("group", ""), "whole": source["whole"]}
-    beside = source.get("beside", ())
-    return read_task(path, options, beside=beside, held_out_only=not with_training, **part)
+    return read_task(path, options, held_out_only=not with_training, **part)
 
 
 def _require(root: Path, missing: list[str], found: Iterable[str]) -> None:

@@ -1,8 +1,8 @@
-"""Reads the value of one cell as texts, images, triplets or a target."""
+"""Reads the value of one cell as texts, images, triplets, a target or a chat, as LLaVA has it."""
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from comem_jax.data.examples import Annotated, Answers, ImageSource, Scoring, Triplets, with_foil
@@ -10,7 +10,6 @@ from comem_jax.data.files.text_files import parse_json
 from comem_jax.data.images import SUFFIX_PATTERN
 from comem_jax.data.reading import BadRecord, Reading
 from comem_jax.data.splits.making import SPLIT_WORDS
-from comem_jax.data.tables import chats
 
 TEXT_KEYS = ("raw", "caption", "text")  # of a text that comes with facts about it
 _IMAGE_KEYS = ("path", "file_name", "filename", "url", "src")
@@ -18,6 +17,10 @@ _IMAGE_END = re.compile(rf"({SUFFIX_PATTERN})([?#&]\S*)?$", re.IGNORECASE)
 BETWEEN_IMAGES = re.compile(r"[,;|\n]")
 _TRUTHS = dict.fromkeys(("1", "1.0", "true", "yes"), True)
 _TRUTHS |= dict.fromkeys(("0", "0.0", "false", "no"), False)
+
+_ASKS = ("human", "user")
+_REPLIES = ("gpt", "assistant", "model")
+_PLACEHOLDER = re.compile(r"\s*<image>\s*")
 
 
 def texts_in(value: Any, what: str = "a caption") -> list[str]:
@@ -30,7 +33,7 @@ def texts_in(value: Any, what: str = "a caption") -> list[str]:
             if key := next((key for key in TEXT_KEYS if key in item), None):
                 texts += texts_in(item[key], what)
                 continue
-            item = chats.reply_in(item) if chats.is_turn(item) else item
+            item = _reply_in(item) if _is_turn(item) else item
         if item is None or item != item:  # pandas writes NaN for a missing value
             continue
         if type(item) not in (str, int, float):
@@ -161,3 +164,46 @@ def _whole(text: str) -> str:
 
 def brief(value: Any) -> str:
     return text if len(text := repr(value)) <= 60 else f"{text[:57]}..."
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and _speaker(value) in (*_ASKS, *_REPLIES, "system")
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_turn, value))
+
+
+def _reply_in(turn: dict[str, Any]) -> str:
+    """Returns what the model says in this turn, or "" if another speaks."""
+    return _said(turn) if _speaker(turn) in _REPLIES else ""
+
+
+def exchanges(chat: list[Any]) -> Iterator[tuple[str, str]]:
+    """Yields each question with the reply that follows it, which is empty if none does."""
+    following: list[Any] = [*chat[1:], {}]
+    for turn, after in zip(chat, following, strict=True):
+        if _speaker(turn) in _ASKS:
+            yield _said(turn), _reply_in(after)
+
+
+def images_of_chat(chat: list[Any]) -> list[Any]:
+    """Lists the images that are among the parts of a chat's turns."""
+    parts = (part for turn in chat for part in _parts(turn))
+    found = (part.get(key) for part in parts for key in ("image", "image_url", "path", "url"))
+    return [image for image in found if image]
+
+
+def _speaker(turn: dict[str, Any]) -> str:
+    return str(turn.get("from") or turn.get("role")).lower()
+
+
+def _parts(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    content = turn.get("value", turn.get("content", turn.get("text")))
+    parts = content if isinstance(content, list) else [content]
+    return [part if isinstance(part, dict) else {"text": part} for part in parts]
+
+
+def _said(turn: dict[str, Any]) -> str:
+    texts = (str(part["text"]) for part in _parts(turn) if part.get("text") is not None)
+    return _PLACEHOLDER.sub(" ", " ".join(texts)).strip()

@@ -1,7 +1,7 @@
 """Reads records from other libraries' tables, without importing those libraries."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ from comem_jax.common.errors import UserError
 from comem_jax.data.splits.making import SPLIT_WORDS
 
 _BATCH = 256  # rows
+_TEXT = (str, bytes)
 
 
 class Frame(Protocol):
@@ -36,18 +37,6 @@ class Held:
 
     def __repr__(self) -> str:
         return "bytes" if isinstance(self.value, bytes) else self.name
-
-
-def rewound(data: Any) -> Any:
-    """Returns `data` in a form that can be read twice: to see what it is, and to use it."""
-    if _is_frame(data) or isinstance(data, Mapping):
-        return data
-    try:
-        rows = iter(data)
-    except TypeError as error:
-        kind = type(data).__name__
-        raise UserError(f"Data is a path, a table or a list of rows, not {kind}.") from error
-    return list(rows)
 
 
 def is_table(data: Any) -> bool:
@@ -76,8 +65,8 @@ def _is_frame(data: Any) -> bool:
 
 def _records(table: Any) -> Iterable[Any]:
     if isinstance(table, Mapping):
-        lengths = {len(c) if _is_column(c) else -1 for c in table.values()}
-        if len(lengths) > 1 or -1 in lengths:
+        sized = [c for c in table.values() if isinstance(c, Sized) and not isinstance(c, _TEXT)]
+        if len(sized) < len(table) or len(set(map(len, sized))) > 1:
             raise UserError("A dict must have a list for each column, all of one length.")
         return (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))
     if hasattr(type(table), "itertuples"):  # pandas, whose index may be the images' names
@@ -104,10 +93,6 @@ def _dataset_records(dataset: Any) -> Iterator[Any]:
     for record in records:
         numbered = (key for key in classes if isinstance(record.get(key), int | np.integer))
         yield {**record, **{key: classes[key].get(record[key]) for key in numbered}}
-
-
-def _is_column(value: Any) -> bool:
-    return hasattr(value, "__len__") and not isinstance(value, str | bytes)
 
 
 def _plain(value: Any) -> Any:

@@ -105,18 +105,15 @@ def _later_way(ways: Sequence[Columns], kind: str, no_new_key: bool, reading: Re
     return (alike or ways)[0]
 
 
-def _rows(
-    columns: Columns, record: Record, path: Path, place: str, reading: Reading
-) -> Iterator[Row]:
+def _rows(columns: Columns, record: Record, path: Path, place: str, reading: Reading) -> list[Row]:
     if (texts := _texts(columns, record, reading)) is None:
-        return
+        return []
     split = cells.split_named(record[name]) if (name := columns.optional.get("split")) else ""
     lacks = "" if texts else " or ".join(columns.roles)
     images = cells.images_in(cell := record[columns.image])
     if len(images) > 1 and type(cell) is str and _is_one_file(cell.strip(), path, reading):
         images = [cells.image_in(cell)]
-    for image in images:
-        yield Row(image, texts, place, split, lacks, columns.kind)
+    return [Row(image, texts, place, split, lacks, columns.kind) for image in images]
 
 
 def _is_one_file(name: str, table: Path, reading: Reading) -> bool:
@@ -155,23 +152,19 @@ def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[Text, ..
         true, false = ([text.lower() for text in filled(role)] for role in roles)
         return cells.paired(true, false, reading)
     if "label" in roles:
-        if (label := _label(record[roles["label"][0]])) is None:
+        if not cells.is_filled(label := record[roles["label"][0]]):
             return ()
-        return tuple(Annotated(text.lower(), Truth(label)) for text in filled("statement"))
+        if (true := cells.truth_in(label)) is None:
+            raise BadRecord(
+                f"the label {cells.brief(label)} is neither true nor false. Write 1 or 0, true or "
+                "false, or yes or no. If these are answers to questions, set data.kind=vqa."
+            )
+        return tuple(Annotated(text.lower(), Truth(true)) for text in filled("statement"))
     answers = [answer for name in roles["answer"] for answer in _answers(name, record[name])]
     names = map(columns.optional.get, ("question_type", "answer_type"))
     question_type, answer_type = (record[name] if name else None for name in names)
     scoring = cells.scoring_for(answers)
     return cells.question_in(filled("question"), answers, question_type, answer_type, scoring)
-
-
-def _label(value: Any) -> bool | None:
-    if (label := cells.truth_in(value)) is None and cells.is_filled(value):
-        raise BadRecord(
-            f"the label {cells.brief(value)} is neither true nor false. Write 1 or 0, true or "
-            "false, or yes or no. If these are answers to questions, set data.kind=vqa."
-        )
-    return label
 
 
 def _answers(column: str, value: Any) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from comem_jax.data.reading import NoColumns, Reading, ReadOptions, Records
-from comem_jax.data.tables import cells, chats
+from comem_jax.data.tables import cells
 from comem_jax.data.tables.columns import IMAGE_NAMES, Columns, find_columns, named, plain_name
 from comem_jax.data.tables.split_column import names_a_split
 
@@ -68,7 +68,7 @@ def reshaped(records: Records, shape: Shape, reading: Reading) -> Records:
     for note in shape.notes:
         reading.note(note)
     key = next(iter(named(list(shape.paths), _PRODUCT_KEYS)), None)
-    texts, first = shape.columns.texts, dict[str, Any]()
+    texts, first, product_id = shape.columns.texts, dict[str, Any](), ""
     known = {*shape.paths, *(path[0] for path in shape.paths.values())}
     for place, record in records:
         if not isinstance(record, Mapping):
@@ -80,8 +80,8 @@ def reshaped(records: Records, shape: Shape, reading: Reading) -> Records:
             for plain in _spread(unfolded, shape.paths):
                 # A shop gives a product's text once, and then a row for each picture or variant.
                 if key and any(cells.is_filled(plain[name]) for name in texts):
-                    first = plain
-                elif key and cells.is_filled(plain[key]) and _same(plain[key], first.get(key)):
+                    first, product_id = plain, str(plain[key]).strip()
+                elif key and cells.is_filled(plain[key]) and str(plain[key]).strip() == product_id:
                     if not cells.is_filled(plain[shape.columns.image]):
                         reading.drop("Rows that add no image or text to their product")
                         continue
@@ -90,30 +90,26 @@ def reshaped(records: Records, shape: Shape, reading: Reading) -> Records:
                 yield place, plain | late
 
 
-def _same(key: Any, other: Any) -> bool:
-    return str(key).strip() == str(other).strip()
-
-
 def _chat_to_unfold(record: Mapping[str, Any], options: ReadOptions) -> str | None:
-    found = (name for name, value in record.items() if chats.is_chat(value))
+    found = (name for name, value in record.items() if cells.is_chat(value))
     return None if options.caption_column else next(found, None)
 
 
 def _without_chat(record: Mapping[str, Any], options: ReadOptions) -> list[Mapping[str, Any]]:
     """Makes a record of each exchange in a chat, unless the settings name the chat's column."""
-    for chat in filter(chats.is_chat, record.values()):
-        if (images := chats.images_in(chat)) and not named(list(record), IMAGE_NAMES):
+    for chat in filter(cells.is_chat, record.values()):
+        if (images := cells.images_of_chat(chat)) and not named(list(record), IMAGE_NAMES):
             record = {**record, "image": images}
     if not (name := _chat_to_unfold(record, options)):
         return [record]
     rest = {key: value for key, value in record.items() if key != name}
-    pairs = list(chats.exchanges(record[name])) or [("", "")]
+    pairs = list(cells.exchanges(record[name])) or [("", "")]
     return [{**rest, "question": question, "answer": answer} for question, answer in pairs]
 
 
 def _leaves(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
     """Yields each value that is not a record, after the keys that lead to it. Lists add no key."""
-    if path and (chats.is_chat(value) or cells.looks_like_image(value)):
+    if path and (cells.is_chat(value) or cells.looks_like_image(value)):
         yield path, value
     elif isinstance(value, Mapping):
         for key, inner in value.items():
