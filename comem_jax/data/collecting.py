@@ -89,12 +89,11 @@ def _read_again(source: Source, split: str, first: Reading) -> list[Example]:
 def _located(layout: Layout, reading: Reading) -> Grouped:
     """Groups the texts of all the files, with each image's name replaced by its file."""
     located: Grouped = defaultdict(dict)
-    locator = ImageLocator(layout.home, reading, layout.format.folder_is_a_hint)
-    lost, any_found = None, False
+    lost, any_found, is_hint = None, False, layout.format.folder_is_a_hint
     for source in layout.sources:
         for split, images in _grouped(source, reading).items():
             names = [image for image in images if isinstance(image, str)]
-            files = locator.locate(source.path, split, names)
+            files = ImageLocator(source.path, split, layout.home, reading, is_hint).locate(names)
             any_found |= bool(files) or len(names) < len(images)
             if names and not files:
                 lost = lost or (source.path, names[0])

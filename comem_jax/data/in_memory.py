@@ -1,12 +1,12 @@
-"""Makes tasks of Python objects: rows of an image and its texts, or tables."""
+"""Makes tasks of rows, or of other libraries' tables, without importing those libraries."""
 
 import io
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
@@ -17,14 +17,26 @@ from comem_jax.data.examples import Annotated, Answers, ImageSource, Task, Text,
 from comem_jax.data.files.locating import ImageLocator, Place
 from comem_jax.data.images import BadImage, as_viewed
 from comem_jax.data.reading import Reading, ReadOptions
+from comem_jax.data.splits.making import SPLIT_WORDS
 from comem_jax.data.tables.cells import is_target, scoring_for
-from comem_jax.data.tables.frames import Held, Table, is_table, records_by_split
 from comem_jax.data.tables.records import record_rows
 from comem_jax.data.tables.split_column import reading_by_split_column
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
 _Texts = str | Sequence[str]
 Captioned = Iterable[tuple[ImageLike, _Texts] | tuple[ImageLike, str, float | _Texts]]
+_BATCH = 256  # rows
+_TEXT = (str, bytes)
+
+
+class Frame(Protocol):
+    """A DataFrame, an Arrow table or a Hugging Face dataset."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+Table = Frame | Iterable[Mapping[str, Any]] | Mapping[str, Any]
 InMemory = Captioned | Table
 
 
@@ -52,9 +64,8 @@ def as_image_source(image: ImageLike) -> ImageSource:
             raise UserError(f"Pixels must be uint8 [H, W, 3], not {given}.")
         image = Image.fromarray(image)
     if not isinstance(image, Image.Image):
-        raise UserError(
-            f"An image is a path, bytes, a Pillow image or an array, not {type(image).__name__}."
-        )
+        given = type(image).__name__
+        raise UserError(f"An image is a path, bytes, a Pillow image or an array, not {given}.")
     buffer = io.BytesIO()
     try:
         as_viewed(image).save(buffer, "PNG", compress_level=1)
@@ -66,14 +77,14 @@ def as_image_source(image: ImageLike) -> ImageSource:
 
 def in_memory(data: Any, options: ReadOptions, name: str, whole: bool) -> Task:
     """Makes a task of a table or rows. If `whole`, data with no held-out rows is each split."""
-    if not is_table(data):
+    if not _is_table(data):
         try:
             rows = iter(data)
         except TypeError as error:
             kind = type(data).__name__
             raise UserError(f"Data is a path, a table or a list of rows, not {kind}.") from error
         data = list(rows)
-    return (table_task if is_table(data) else rows_task)(data, options, name, whole)
+    return (table_task if _is_table(data) else rows_task)(data, options, name, whole)
 
 
 def rows_task(rows: Captioned, options: ReadOptions, name: str, whole: bool) -> Task:
@@ -128,11 +139,11 @@ def _grouped(table: Table, reading: Reading) -> Grouped:
     """Reads a table's rows, and groups their texts."""
     grouped: Grouped = defaultdict(dict)
     held: dict[bytes, ImageSource] = {}  # so that rows with equal images are merged
-    for split, records in records_by_split(table):
+    for split, records in _records_by_split(table):
         placed = ((f"{split} row {n}".lstrip(), record) for n, record in enumerate(records))
         for row in usable(record_rows(placed, IN_MEMORY, reading), IN_MEMORY, reading):
             image, place = row.image, f"{IN_MEMORY}, {row.place}"
-            if isinstance(image, Held):
+            if isinstance(image, _Held):
                 try:
                     content = as_image_source(image.value).read_bytes()
                 except BadImage:
@@ -148,9 +159,8 @@ def _files(names: Sequence[str], split: str, reading: Reading) -> dict[str, Imag
     folder = Path(reading.options.images).expanduser().absolute()
     # Path.expanduser would refuse a name such as "~1.jpg".
     paths = [n if "://" in n else os.path.normpath(os.path.expanduser(n)) for n in names]  # noqa: PTH111
-    located = {}
-    if reading.options.images:
-        located = ImageLocator(folder, reading).locate(folder / IN_MEMORY, split, paths)
+    locator = ImageLocator(folder / IN_MEMORY, split, folder, reading)
+    located = locator.locate(paths) if reading.options.images else {}
     files = (located.get(path) or Place(folder).image(path) for path in paths)
     return dict(zip(names, files, strict=True))
 
@@ -185,3 +195,92 @@ def _filled(value: Any, need: str) -> list[str]:
     if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise UserError(f"{need}, but has {value!r}.")
     return [text.strip() for text in texts]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Held:
+    """An image in a cell. It stands in for a source, so that only the used ones are encoded."""
+
+    value: Any
+    name: str = "an image"
+
+    def read_bytes(self) -> bytes:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "bytes" if isinstance(self.value, bytes) else self.name
+
+
+def _is_table(data: Any) -> bool:
+    """Whether it is a frame, a list of dicts, a dict of columns, or a dict of tables by split."""
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], Mapping)
+    return isinstance(data, Mapping) or _is_frame(data)
+
+
+def _records_by_split(table: Any) -> Iterator[tuple[str, Iterator[Any]]]:
+    """Yields records of plain values, under no split unless the table is a dict of splits."""
+    # A list of dicts under a key may be a column too, so the key decides.
+    parts = table.items() if isinstance(table, Mapping) else ()
+    if not any(_is_frame(p) or (_is_table(p) and str(n).lower() in SPLIT_WORDS) for n, p in parts):
+        yield "", map(_plain, _records(table))
+        return
+    for name, part in parts:
+        if (word := str(name).lower()) not in SPLIT_WORDS:
+            raise UserError(f"{name!r} is not a split. Call the tables train, val and test.")
+        yield SPLIT_WORDS[word], map(_plain, _records(part))
+
+
+def _is_frame(data: Any) -> bool:
+    return any(hasattr(type(data), name) for name in ("columns", "column_names"))
+
+
+def _records(table: Any) -> Iterable[Any]:
+    if isinstance(table, Mapping):
+        sized = [c for c in table.values() if isinstance(c, Sized) and not isinstance(c, _TEXT)]
+        if len(sized) < len(table) or len(set(map(len, sized))) > 1:
+            raise UserError("A dict must have a list for each column, all of one length.")
+        return (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))
+    if hasattr(type(table), "itertuples"):  # pandas, whose index may be the images' names
+        table = table.reset_index() if set(table.index.names) - {None, *table.columns} else table
+        rows = table.itertuples(index=False, name=None)
+        return (dict(zip(table.columns, row, strict=True)) for row in rows)
+    if hasattr(table, "iter_rows"):  # Polars
+        return table.iter_rows(named=True)
+    if hasattr(table, "to_pylist"):  # Arrow
+        starts = range(0, len(table), _BATCH)
+        return (row for start in starts for row in table.slice(start, _BATCH).to_pylist())
+    return _dataset_records(table) if hasattr(table, "with_format") else table
+
+
+def _dataset_records(dataset: Any) -> Iterator[Any]:
+    """Yields the records of a Hugging Face dataset, with its classes by name and not by number."""
+    records = dataset
+    if getattr(dataset, "format", {}).get("type", "custom") != "custom":
+        # As Arrow, it gives each image as its file, and decodes none.
+        batches = dataset.with_format("arrow").iter(_BATCH)
+        records = (record for batch in batches for record in _records(batch))
+    features = (dataset.features or {}).items()
+    classes = {key: dict(enumerate(f.names)) for key, f in features if hasattr(f, "int2str")}
+    for record in records:
+        numbered = (key for key in classes if isinstance(record.get(key), int | np.integer))
+        yield {**record, **{key: classes[key].get(record[key]) for key in numbered}}
+
+
+def _plain(value: Any) -> Any:
+    """Converts a value to what JSON would have, except that an image becomes `_Held`."""
+    if isinstance(value, Mapping):
+        if isinstance(value.get("bytes"), bytes) and value.keys() <= {"bytes", "path"}:
+            return _Held(value["bytes"])
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, bytes | bytearray | memoryview):
+        return _Held(bytes(value))
+    if isinstance(value, Image.Image) or (isinstance(value, np.ndarray) and value.ndim > 1):
+        return _Held(value)
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return None if type(value).__name__ in ("NAType", "NaTType") else value

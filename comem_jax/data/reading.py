@@ -1,8 +1,8 @@
 """Defines what a reader is given, what it yields and what it raises."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -46,6 +46,10 @@ class ReadOptions:
     def has_other_kind(self) -> bool:
         """Whether `kind` is one that the readers do not know, whose targets are read as is."""
         return self.kind not in ("", "retrieval", "matching", "vqa")
+
+    @property
+    def legacy(self) -> "ReadOptions":
+        return replace(self, split_column=LEGACY)
 
     @property
     def is_legacy(self) -> bool:
@@ -114,7 +118,7 @@ class Row(NamedTuple):
     """An image and its texts, as one record gives them. A row that lacks either is skipped."""
 
     image: str | ImageSource | None  # a path as the file spells it, or an image that it holds
-    texts: tuple[Text, ...]
+    texts: Sequence[Text]
     place: str  # where the record is in its file, such as "line 3"
     split: str = ""  # "train", "val" or "test", if the record says
     lacks: str = "caption"  # what to call the missing value, if it has no texts
@@ -151,8 +155,3 @@ def refusal(path: Path, place: str, cause: object) -> UserError:
     """Makes the error for a fault at a place in a file."""
     kind = NotCaptions if isinstance(cause, NoColumns) else UserError
     return kind(f"{path}, {place}: {cause}" if place else f"{path}: {cause}")
-
-
-def one_caption(text: str) -> tuple[str, ...]:
-    """Returns `text` as a row's texts, which are none if it is blank."""
-    return (text,) if (text := text.strip()) else ()

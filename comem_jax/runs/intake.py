@@ -12,7 +12,7 @@ from comem_jax.backbones import text_coverage
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Task
 from comem_jax.data.in_memory import InMemory, in_memory
-from comem_jax.data.reading import LEGACY, ReadOptions
+from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import admitted, screened, unfit_to_learn
 from comem_jax.data.splits.making import HELD_OUT, SPLITS
 from comem_jax.data.streams import benchmarks, sources
@@ -123,7 +123,7 @@ def _begun(run: Run) -> list[Column]:
 
 def _as_last_read(run: Run, path: Path, options: ReadOptions) -> ReadOptions:
     """Makes `options` legacy if the run read this task that way, to resume or repeat it."""
-    path, legacy = path.expanduser().resolve(), replace(options, split_column=LEGACY)
+    path, legacy = path.expanduser().resolve(), options.legacy
 
     def is_it(column: Column) -> bool:
         return sources.is_legacy(column.source) and Path(column.source["path"]).resolve() == path

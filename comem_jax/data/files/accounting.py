@@ -6,13 +6,12 @@ is listed afresh and compared with what the readers used, which holds for every 
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
-from comem_jax.data.files.discovery import BOOKKEEPING, Entry, advice_on, group_of
+from comem_jax.data.files.discovery import BOOKKEEPING, Entry, advice_on, group_of, in_years
 from comem_jax.data.files.folders import DEPTH, is_hidden, walk
-from comem_jax.data.files.years import in_years
 from comem_jax.data.formats import TABLES
 from comem_jax.data.formats.webdataset import is_shard
 from comem_jax.data.images import is_image
@@ -25,12 +24,16 @@ PASSED_OVER = "Files not read, as others hold the task's splits or its kind of d
 
 def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()) -> None:
     """Drops each file below `root` that is not in `reading.used`, with the cause."""
-    used = _by_real_folder(reading.used)
+    # Links and `..` give one folder several paths, so names are grouped by their real folder.
+    used, real = defaultdict[str, set[str]](set), cache(os.path.realpath)
+    for spelled, _, name in (file.rpartition("/") for file in reading.used):
+        if "\0" not in spelled:  # a damaged table may name anything
+            used[real(spelled)].add(name)
     for folder, names in walk(root):
         below = folder.relative_to(root)
-        for name in sorted(set(names) - used[os.path.realpath(folder)]):
+        for name in sorted(set(names) - used[real(str(folder))]):
             if is_hidden(name):
-                if used.get(os.path.realpath(folder / name)):
+                if used.get(real(f"{folder}/{name}")):
                     continue
                 cause = HIDDEN
             elif passed_over and (folder in passed_over or folder / name in passed_over):
@@ -82,13 +85,3 @@ def _cause(file: Path) -> str:
     if is_shard(file) or advice_on([file]):
         return "Archives and other data not read, as the task's captions are in other files"
     return "Files not read, as they are in no known format of images or captions"
-
-
-def _by_real_folder(files: Iterable[str]) -> dict[str, set[str]]:
-    """Groups file names by their real folder, to which links and `..` give several paths."""
-    real, realpath = defaultdict[str, set[str]](set), cache(os.path.realpath)
-    for file in files:
-        folder, _, name = file.rpartition("/")
-        if "\0" not in folder:  # a damaged table may name anything
-            real[realpath(folder)].add(name)
-    return real

@@ -4,12 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice, product
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.files.folders import has_images, other_files, subfolders
-from comem_jax.data.files.years import in_years
 from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
 from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.formats.webdataset import GZIPPED_SHARD
@@ -32,6 +31,14 @@ _ADVICE = {
     "as CLOVE-json.zip; or, if you trust the file, load it yourself and save it as JSON Lines.",
     (".arrow",): "Convert {} with Dataset.to_parquet.",
 }
+
+# RedCaps and TiC are streams in themselves, with a task for each year.
+_YEAR = r"(?P<year>20\d\d)"
+_TAR = r"\.(tar|tar\.gz|tgz)"
+_REDCAPS = re.compile(rf"annotations/\w+_{_YEAR}\.json")
+_TIC_REDCAPS = re.compile(rf"(\w+/)?(train|test)_batch_{_YEAR}(\.csv|_+\d+{_TAR})")
+_TIC_SHARDS = re.compile(rf"(train|test|eval/retrieval)/{_YEAR}(\d\d)?/(\d+/)?[^/]+{_TAR}")
+_FIRST_TIC_STEP = range(2014, 2017)  # the benchmark merges these, as each is small
 
 
 class Entry(NamedTuple):
@@ -207,9 +214,8 @@ def _glanced(source: Source, options: ReadOptions) -> Source:
         kind = next((row.kind for row in rows if row.texts), "retrieval")
     except UserError as error:  # any other fault is for the real reading to report
         kind = "" if isinstance(error, NotCaptions) else "retrieval"
-    return source._replace(
-        second_choice=_is_packed(source) or INFERRED in reading.shared, kind=kind
-    )
+    is_second = _is_packed(source) or INFERRED in reading.shared
+    return source._replace(second_choice=is_second, kind=kind)
 
 
 def _is_legacy_format(path: Path) -> bool:
@@ -286,3 +292,24 @@ def _format_of_file(path: Path, named: str) -> str:
         return "csv"  # whose reader says what the file lacks
     advice = advice_on([path]) or f" Name one with data.format: {', '.join(FORMATS)}."
     raise UserError(f"{path} is in no format that can be read.{advice}")
+
+
+def steps_by_year(files: Iterable[PurePath]) -> list[str]:
+    """Names the tasks, such as "2014-2016" and "2017". There are none if the data has no years."""
+    matches = [match for file in files if (match := _dated(file))]
+    years = sorted({int(match["year"]) for match in matches})
+    early = [year for year in years if year in _FIRST_TIC_STEP]
+    if len(early) > 1 and all(match.re is _TIC_SHARDS for match in matches):
+        return [f"{early[0]}-{early[-1]}", *(str(year) for year in years if year not in early)]
+    return list(map(str, years))
+
+
+def in_years(file: PurePath, years: str) -> bool:
+    """Whether a relative path is of the year, or in the range of years, that `years` names."""
+    first, _, last = years.partition("-")
+    return bool((match := _dated(file)) and first <= match["year"] <= (last or first))
+
+
+def _dated(file: PurePath) -> re.Match | None:
+    patterns = (_REDCAPS, _TIC_REDCAPS, _TIC_SHARDS)
+    return next(filter(None, (pattern.fullmatch(file.as_posix()) for pattern in patterns)), None)

@@ -5,7 +5,9 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -18,7 +20,6 @@ from comem_jax.data.splits.making import SPLIT_WORDS, split_of
 _SAMPLE = 32  # names tried in each place
 _MOST_PLACES = 4  # for one list of names
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
-
 _ADDRESS_DEPTH = 8  # parts of an address that may be folders on disk
 
 
@@ -44,27 +45,30 @@ class Place(NamedTuple):
         return os.path.isfile(os.path.join(self.folder, file))  # noqa: PTH113, PTH118
 
 
+@dataclass
 class ImageLocator:
     """Looks in `data.images`, then beside the manifest, then in the task's folder and below it.
 
     It never looks in the folders beside the task's, where other images may have the same names.
     """
 
-    def __init__(self, home: Path, reading: Reading, folder_is_a_hint: bool = False) -> None:
-        self.home, self.reading, self._folder_is_a_hint = home, reading, folder_is_a_hint
-        self._given = [Path(folder) for folder in [reading.options.images] if folder]
-        self._below = cache(subfolders)
+    manifest: Path
+    split: str
+    home: Path
+    reading: Reading
+    folder_is_a_hint: bool = False
 
-    def locate(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
+    def locate(self, names: Sequence[str]) -> dict[str, ImageFile]:
         """Finds the file for each of `names`, which use "/". It is empty if none is anywhere."""
-        files = self._files(manifest, split, [name for name in names if not _is_address(name)])
+        files = self._files([name for name in names if not _is_address(name)])
         for paths in _tails(list(filter(_is_address, names))):
-            if found := self._files(manifest, split, list(paths.values())):
+            if found := self._files(list(paths.values())):
                 self.reading.note("Addresses are matched to files by name. None is downloaded.")
                 files |= {address: found[path] for address, path in paths.items()}
                 break
         if files and len(files) < len(names):
-            files = {name: files.get(name) or Place(manifest.parent).image(name) for name in names}
+            beside = Place(self.manifest.parent)
+            files = {name: files.get(name) or beside.image(name) for name in names}
         first: dict[tuple[Path, str], str] = {}
         for name in (name for name in names if "?" in name and files):
             if (other := first.setdefault((files[name].folder, files[name].file), name)) != name:
@@ -76,8 +80,8 @@ class ImageLocator:
                 break
         return files
 
-    def _files(self, manifest: Path, split: str, names: Sequence[str]) -> dict[str, ImageFile]:
-        if not (names and (place := self._place(manifest, split, _sample(names)))):
+    def _files(self, names: Sequence[str]) -> dict[str, ImageFile]:
+        if not (names and (place := self._place(_sample(names)))):
             return {}
         files = {name: place.image(name) for name in names}
         found, rest = list(filter(place.holds, _sample(names))), names
@@ -86,57 +90,53 @@ class ImageLocator:
             if all(map(place.holds, _sample(rest))):
                 break
             rest = [name for name in rest if not place.holds(name)]
-            if not (place := self._place(manifest, split, _sample(rest), without=found)):
+            if not (place := self._place(_sample(rest), without=found)):
                 break
             files |= {name: place.image(name) for name in rest if place.holds(name)}
         return files
 
-    def _place(
-        self, manifest: Path, split: str, sample: Sequence[str], without: Sequence[str] = ()
-    ) -> Place | None:
-        for places in self._alternatives(manifest.parent, split, sample[0]):
+    def _place(self, sample: Sequence[str], without: Sequence[str] = ()) -> Place | None:
+        for places in self._alternatives(sample[0]):
             hits = {place: sum(map(place.holds, sample)) for place in places}
             if found := {p: n for p, n in hits.items() if n and not any(map(p.holds, without))}:
-                place = self._best(found, manifest, split, sample)
-                if place.folder != manifest.parent:
+                place = self._best(found, sample)
+                if place.folder != self.manifest.parent:
                     self.reading.note(f"Images are in {place.folder}.")
                 return place
         return None
 
-    def _alternatives(self, beside: Path, split: str, name: str) -> Iterator[list[Place]]:
+    def _alternatives(self, name: str) -> Iterator[list[Place]]:
         """Yields groups of places to try, the likeliest first."""
         *folders, _ = name.split("/")
         # The names may be from another machine, or from the folder that their author worked in.
         prefixes = ["/".join(folders[:end]) + "/" for end in range(1, len(folders) + 1)]
-        if self._folder_is_a_hint or _ABSOLUTE.match(name):
-            safe = prefixes
-        else:
-            safe = [prefix for prefix in prefixes if self.home.name in prefix.split("/")]
+        is_foreign = self.folder_is_a_hint or _ABSOLUTE.match(name)
+        safe = [prefix for prefix in prefixes if is_foreign or self.home.name in prefix.split("/")]
         suffixes = ("",) if is_image(name) else ("", *SUFFIXES[:4])
+        below = self.reading.shared.setdefault("subfolders", cache(subfolders))
 
-        def within(*groups: list[Path]) -> Iterator[list[Place]]:
-            for roots in groups:
-                for prefix in ("", *safe):
-                    yield [Place(root, prefix, suffix) for root in roots for suffix in suffixes]
+        def within(top: Path) -> Iterator[list[Place]]:
+            for roots, prefix in product(([top], below(top)), ("", *safe)):
+                yield [Place(root, prefix, suffix) for root in roots for suffix in suffixes]
 
-        if self._given:
-            yield from within(self._given, self._below(self._given[0]))
+        beside = self.manifest.parent
+        if given := self.reading.options.images:
+            yield from within(Path(given))
         if not name.startswith("/"):  # or it would be found from any folder at all
-            yield [Place(beside / word) for word in SPLIT_WORDS if SPLIT_WORDS[word] == split]
+            yield [Place(beside / word) for word in SPLIT_WORDS if SPLIT_WORDS[word] == self.split]
         yield [Place(beside)]
-        yield from within([self.home], self._below(self.home))
+        yield from within(self.home)
         yield from ([Place(self.home, prefix)] for prefix in prefixes[:-1])
 
-    def _best(
-        self, hits: dict[Place, int], manifest: Path, split: str, sample: Sequence[str]
-    ) -> Place:
+    def _best(self, hits: dict[Place, int], sample: Sequence[str]) -> Place:
         """Chooses the split's own folder, then the fullest, then one named like the manifest."""
+        tops = [Path(top) for top in (self.reading.options.images, self.home) if top]
 
         def merit(place: Place) -> tuple[bool, int, int, bool]:
-            top = next(t for t in (*self._given, self.home) if place.folder.is_relative_to(t))
+            top = next(t for t in tops if place.folder.is_relative_to(t))
             folder = place.folder.relative_to(top)  # the folders above the data say nothing of it
-            own = bool(split) and split_of(folder) == split
-            shared = _words(manifest.stem) & _words(place.folder.name)
+            own = bool(self.split) and split_of(folder) == self.split
+            shared = _words(self.manifest.stem) & _words(place.folder.name)
             return own, hits[place], len(shared), "thumbnails" not in folder.parts
 
         first, *others = (place for place in hits if merit(place) == max(map(merit, hits)))
@@ -144,8 +144,8 @@ class ImageLocator:
         # One inside the other is the same archive, unpacked twice.
         inside = first.folder.resolve()
         if rivals := [p for p in others if not p.folder.resolve().is_relative_to(inside)]:
-            both = f"{first.folder} and {rivals[0].folder}"
-            raise refusal(manifest, "", f"both {both} have its images. Choose with data.images.")
+            both = f"both {first.folder} and {rivals[0].folder}"
+            raise refusal(self.manifest, "", f"{both} have its images. Choose with data.images.")
         return first
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from comem_jax.data.files.folders import entries, other_files
 from comem_jax.data.files.text_files import filled_lines, peek, read_json, read_lines, read_span
 from comem_jax.data.formats.json_records import each_record, read_json_file
-from comem_jax.data.reading import Reading, Row, one_caption, refusal
+from comem_jax.data.reading import Reading, Row, refusal
 from comem_jax.data.splits.making import SPLIT_WORDS, split_of
 from comem_jax.data.tables.cells import split_named, texts_in
 from comem_jax.data.tables.split_column import split_in
@@ -43,7 +43,7 @@ def read_coco(path: Path, reading: Reading) -> Iterator[Row]:
 
     def row(annotation: Any, place: str) -> Row:
         name, split = files.get(str(annotation["image_id"]), (None, ""))
-        return Row(name and str(name), tuple(texts_in(annotation["caption"])), place, split)
+        return Row(name and str(name), texts_in(annotation["caption"]), place, split)
 
     return each_record(document, "annotations", path, row)
 
@@ -53,8 +53,9 @@ def read_karpathy(path: Path, reading: Reading) -> Iterator[Row]:
 
     def row(image: Any, place: str) -> Row:
         name = "/".join(filter(None, (image.get("filepath"), image["filename"])))
-        captions = tuple(texts_in(image["sentences"]))
-        return Row(name or None, captions, place, split_named(image.get("split")))
+        return Row(
+            name or None, texts_in(image["sentences"]), place, split_named(image.get("split"))
+        )
 
     return each_record(read_json(path, reading), "images", path, row)
 
@@ -62,7 +63,7 @@ def read_karpathy(path: Path, reading: Reading) -> Iterator[Row]:
 def read_redcaps(path: Path, reading: Reading) -> Iterator[Row]:
     def row(post: Any, place: str) -> Row:
         name = f"images/{post['subreddit']}/{post['image_id']}.jpg"
-        return Row(name, tuple(texts_in(post["caption"])), place)
+        return Row(name, texts_in(post["caption"]), place)
 
     return each_record(read_json(path, reading), "annotations", path, row)
 
@@ -103,7 +104,7 @@ def read_flickr(path: Path, reading: Reading) -> Iterator[Row]:
         if layout is _KAGGLE and re.fullmatch(r'"([^"]|"")*+"', caption):  # pandas saved it again
             caption = caption[1:-1].replace('""', '"')
         split = splits.get(name) or splits.get(name.removesuffix(".jpg"), "")
-        yield Row(name, one_caption(caption), place, split)
+        yield Row(name, texts_in(caption), place, split)
 
 
 def is_flickr(path: Path) -> bool:
@@ -130,7 +131,7 @@ def read_rsicd(path: Path, reading: Reading) -> Iterator[Row]:
         raise refusal(path, "", f"{cause} There must be one or five for each.")
     for index, caption in enumerate(captions):
         name = names[index * len(names) // len(captions)]
-        yield Row(name, one_caption(caption), f"line {index + 1}")
+        yield Row(name, texts_in(caption), f"line {index + 1}")
 
 
 def is_rsicd(path: Path) -> bool:
@@ -148,7 +149,7 @@ def read_iapr(folder: Path, reading: Reading) -> Iterator[Row]:
         reading.use(file)
         text = "".join(read_lines(file, reading))
         image = _field(text, "IMAGE") or f"images/{file.parent.name}/{file.stem}.jpg"
-        yield Row(image, one_caption(_field(text, "DESCRIPTION").rstrip("; ")), file.name)
+        yield Row(image, texts_in(_field(text, "DESCRIPTION").rstrip("; ")), file.name)
 
 
 def _field(text: str, tag: str) -> str:
@@ -196,7 +197,7 @@ def read_ecommerce(path: Path, reading: Reading) -> Iterator[Row]:
     spans = dict(_spans(table))
     for place, line in filled_lines(path, reading):
         name, _, text = line.partition("\t")
-        yield Row(_Base64Image(name, table, spans.get(name)), one_caption(text), place)
+        yield Row(_Base64Image(name, table, spans.get(name)), texts_in(text), place)
 
 
 def is_ecommerce(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -22,16 +22,24 @@ _IMAGE_KEY = re.compile(rf'({SUFFIX_PATTERN})"\s*:', re.IGNORECASE)
 
 
 def read_json_lines(path: Path, reading: Reading) -> Iterator[Row]:
-    if peek(path).startswith(("[", "{\n", "{\r")) and not _has_a_value_a_line(path, reading):
-        return _document_rows(path, reading)
+    if peek(path).startswith(("[", "{\n", "{\r")):
+        return read_json_file(path, reading)
     return record_rows(_lines(path, reading), path, reading)
 
 
 def read_json_file(path: Path, reading: Reading) -> Iterator[Row]:
     """Reads a `.json` file, which may be JSON Lines, as people and libraries mix up the two."""
-    if _has_a_value_a_line(path, reading):
-        return record_rows(_lines(path, reading), path, reading)
-    return _document_rows(path, reading)
+    tables: Iterable[tuple[str, Records]] = []
+    with suppress(UserError):
+        if len(list(islice(_lines(path, reading), 2))) == 2:
+            tables = [("", _lines(path, reading))]
+    if not tables:
+        is_keyed = _IMAGE_KEY.search(peek(path)) and not reading.options.is_legacy
+        document = read_json(path, reading, _with_repeats if is_keyed else None)
+        tables = _tables(document, path, reading)
+    for split, records in tables:
+        for row in record_rows(records, path, reading):
+            yield row._replace(split=row.split or split) if split else row
 
 
 def _numbered(records: list[Any]) -> Records:
@@ -68,21 +76,6 @@ def _lines(path: Path, reading: Reading) -> Records:
             raise refusal(path, place, cause) from error
         except ValueError as error:
             raise refusal(path, place, error) from error
-
-
-def _has_a_value_a_line(path: Path, reading: Reading) -> bool:
-    try:
-        return len(list(islice(_lines(path, reading), 2))) == 2
-    except UserError:
-        return False
-
-
-def _document_rows(path: Path, reading: Reading) -> Iterator[Row]:
-    is_keyed = _IMAGE_KEY.search(peek(path)) and not reading.options.is_legacy
-    document = read_json(path, reading, _with_repeats if is_keyed else None)
-    for split, records in _tables(document, path, reading):
-        for row in record_rows(records, path, reading):
-            yield row._replace(split=row.split or split) if split else row
 
 
 class _Repeated(list[Any]):

@@ -6,7 +6,8 @@ from pathlib import Path
 from comem_jax.data.files.folders import entries
 from comem_jax.data.files.text_files import read_lines
 from comem_jax.data.images import HEIF, ImageFile, is_image
-from comem_jax.data.reading import Reading, Row, one_caption, refusal
+from comem_jax.data.reading import Reading, Row, refusal
+from comem_jax.data.tables.cells import texts_in
 
 _TEXTS = (".txt", ".caption")
 # Not `labels`, whose files are as a rule boxes or classes.
@@ -36,9 +37,9 @@ def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
             reading.use(f"{folder}/{image}")
             continue
         lines = [line.strip() for line in read_lines(home / text, reading)] if text else []
-        captions = tuple(filter(None, lines))
+        captions = list(filter(None, lines))
         if options.whole_texts:
-            captions = one_caption(" ".join(captions))
+            captions = texts_in(" ".join(captions))
         elif "\n\n" in "\n".join(lines).strip():
             reading.note(
                 "Some text files have paragraphs, and each line is read as a caption. "

@@ -6,7 +6,7 @@ import tarfile
 import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -24,12 +24,11 @@ from comem_jax.data.tables.split_column import COLUMN_WORDS, split_in
 
 GZIPPED_SHARD = re.compile(r"\.(tar\.gz|tgz)$", re.IGNORECASE)
 _PLAIN_TEXTS = (".txt", ".caption")
+_TEXTS = (*_PLAIN_TEXTS, ".json")
 _GLANCE = 64  # samples of a shard, after which their JSON is only read if it has named a split
-
-_TEXTS = (".txt", ".caption", ".json")
 # Images hardly compress, so a real shard is far inside these.
-MAX_GROWTH = 20  # times its size on disk
-ANY_SHARD_MAY_HAVE = 64_000_000  # bytes, unpacked
+_MAX_GROWTH = 20  # times its size on disk
+_ANY_SHARD_MAY_HAVE = 64_000_000  # bytes, unpacked
 MAX_TEXT = 256_000_000  # bytes in one gzipped shard, since they are held in memory
 
 _DAMAGE = (tarfile.TarError, OSError, EOFError, zlib.error, ValueError, OverflowError, MemoryError)
@@ -67,7 +66,7 @@ class _Member:
         return f"{self.shard}, {self.name}"
 
 
-_Captions = tuple[_Member | None, tuple[Text, ...]]  # the member that has them, and the captions
+_Captions = tuple[_Member | None, Sequence[Text]]  # the member that has them, and the captions
 _Fields = dict[str, _Member]  # by what follows the sample's key, such as ".jpg"
 
 
@@ -151,7 +150,7 @@ def _captions(fields: _Fields, by_line: bool, options: ReadOptions) -> _Captions
     def plain(kind: str) -> _Captions:
         text = _text(fields[kind], options.encoding)
         lines = text.split("\n") if by_line else [text]
-        return fields[kind], tuple(filter(None, map(str.strip, lines)))
+        return fields[kind], list(filter(None, map(str.strip, lines)))
 
     named = f".{options.caption_column.lower() or 'txt'}"
     if named in fields and not named.endswith(".json"):
@@ -173,10 +172,9 @@ def _captions(fields: _Fields, by_line: bool, options: ReadOptions) -> _Captions
 
 def _facts(fields: _Fields, options: ReadOptions) -> dict[str, Any]:
     """Returns the record in a sample's JSON, which it need not have if it has a text."""
-    with suppress(ValueError):
-        if ".json" in fields:
-            record = parse_json(_text(fields[".json"], options.encoding))
-            return record if isinstance(record, dict) else {}
+    with suppress(KeyError, ValueError):
+        record = parse_json(_text(fields[".json"], options.encoding))
+        return record if isinstance(record, dict) else {}
     return {}
 
 
@@ -236,7 +234,7 @@ class _Bounded(gzip.GzipFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path, "rb")
         self._path = path
-        self._limit = max(ANY_SHARD_MAY_HAVE, MAX_GROWTH * path.stat().st_size)
+        self._limit = max(_ANY_SHARD_MAY_HAVE, _MAX_GROWTH * path.stat().st_size)
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self._check(offset)

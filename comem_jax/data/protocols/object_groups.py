@@ -61,12 +61,9 @@ def finder(download: Download) -> Finder:
             "There is no ImgId_cate_map.json or instances_*.json, so a question's object category "
             "is the first of COCO's that it or its answers name."
         )
-        return lambda _, question, answers: _group(_named(question, answers))
-    return lambda image, *_: _group(categories.get(_image_id(image.name)))
-
-
-def _group(category: int | None) -> int | None:
-    return None if category is None else _GROUP_OF.get(category, 0)
+        return _named_group
+    groups = {image: _GROUP_OF.get(category, 0) for image, category in categories.items()}
+    return lambda image, *_: groups.get(_image_id(image.name))
 
 
 def _image_id(name: str) -> str:
@@ -92,8 +89,8 @@ def _largest(path: Path, encoding: str) -> dict[str, int]:
     return {_image_id(image): category for _, image, category in sorted(objects)}
 
 
-def _named(question: str, answers: Answers) -> int | None:
+def _named_group(_: ImageSource, question: str, answers: Answers) -> int | None:
     # As an answer, "orange" is nearly always the colour.
     given = (answer for answer in answers.given if answer.lower() != "orange")
     match = _NAME.search(", ".join([question, *given]).lower())
-    return _CATEGORY_OF[match[1]] if match else None
+    return _GROUP_OF.get(_CATEGORY_OF[match[1]], 0) if match else None

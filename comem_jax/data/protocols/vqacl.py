@@ -10,8 +10,9 @@ from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Example, Origin, Task
 from comem_jax.data.files.discovery import Source
 from comem_jax.data.formats.benchmark_files import skill_of_partition
-from comem_jax.data.protocols import object_groups, skills
+from comem_jax.data.protocols import skills
 from comem_jax.data.protocols.assembly import Download, complete, count_texts, merged, split_alike
+from comem_jax.data.protocols.object_groups import GROUPS, Finder, finder
 from comem_jax.data.splits.making import SPLITS
 
 Cells = Mapping[str, Mapping[int, Task]]  # by skill, in order, and by object group
@@ -37,12 +38,10 @@ def arranged(
         # By name, so that no other skill takes its place once its files are deleted.
         novel = None if skill == _FIRST_SKILL else groups.pop(unseen_group, None)
         # Seeded by the skill, so that its order does not depend on what else the data has.
-        order = random.Random(f"{_SEED} {skill}").sample(list(object_groups.GROUPS), 5)
-        planned = (
-            [replace(groups[g], name=f"{skill}-G{g}") for g in order if g in groups]
-            if by_group
-            else [_joined(skill, [groups[g] for g in sorted(groups)])]
-        )
+        order = random.Random(f"{_SEED} {skill}").sample(list(GROUPS), 5)
+        planned = [replace(groups[g], name=f"{skill}-G{g}") for g in order if g in groups]
+        if not by_group:
+            planned = [_joined(skill, [groups[g] for g in sorted(groups)])]
         tasks = [task for task in planned if complete(task, every)]
         left_out += [task for task in planned if not complete(task, every)]
         if novel and tasks:
@@ -83,7 +82,7 @@ def read(download: Download, sources: list[Source], settings: Mapping[str, Any])
     by_group, unseen_group = settings["by_group"], settings["unseen_group"]
     if settings["skills"] not in skills.SETS:
         raise UserError(f"data.vqacl.skills is {settings['skills']!r}. Choose ten or four.")
-    if unseen_group and unseen_group not in object_groups.GROUPS:
+    if unseen_group and unseen_group not in GROUPS:
         raise UserError(f"data.vqacl.unseen_group is {unseen_group}. Give 1 to 5, or 0 for none.")
 
     files = defaultdict(list)
@@ -96,16 +95,15 @@ def read(download: Download, sources: list[Source], settings: Mapping[str, Any])
     if skipped := [row for pool in pools for row in pool.origin.skipped]:
         download.note(f"Incomplete records dropped: {len(skipped):,}. The first is {skipped[0]}.")
 
-    group_of = object_groups.finder(download) if by_group or unseen_group else lambda *_: 1
-    cells = _cells(pools, settings["skills"], group_of, download.note)
+    group_of = finder(download) if by_group or unseen_group else lambda *_: 1
+    cells = _cells(pools, settings["skills"], group_of, download)
     if absent := [skill for skill in skills.SETS[settings["skills"]] if skill not in cells]:
         download.note(f"Skills that have no question: {', '.join(absent)}.")
     return arranged(cells, by_group, unseen_group, download.note)
 
 
-def _cells(
-    pools: list[Task], skill_set: str, group_of: object_groups.Finder, note: Callable[[str], None]
-) -> Cells:
+def _cells(pools: list[Task], skill_set: str, group_of: Finder, download: Download) -> Cells:
+    """Deals the questions out by their skill and their object group."""
     found: dict[tuple[str, int, str], list[Example]] = defaultdict(list)
     dropped: Counter[int | None] = Counter()
     for pool, split in ((pool, split) for pool in pools for split in SPLITS):
@@ -120,14 +118,14 @@ def _cells(
                 else:
                     dropped[group] += 1
     if dropped:
-        note(
+        download.note(
             f"Questions dropped for having no object category: {dropped[None]:,}; "
             f"for a category in none of the five groups: {dropped[0]:,}."
         )
 
     cells: dict[str, dict[int, Task]] = defaultdict(dict)
     for skill in skills.SETS[skill_set]:
-        for group in object_groups.GROUPS:
+        for group in GROUPS:
             train, val, test = (merged(found[skill, group, split]) for split in SPLITS)
             if train or val or test:
                 origin = Origin(pools[0].origin.format)

@@ -51,7 +51,7 @@ def studio(figures: Sequence[Figure]) -> Image.Image:
     """Paints thick, bevelled objects that cast shadows on a soft grey backdrop."""
     canvas = _studio_backdrop().copy()
     for figure in figures:
-        body = _silhouette(figure)
+        body = _mask_of(_outline(figure))
         canvas.paste(_DARK, mask=_scaled(_blur(_shift(body, 4, 6), 4), 0.5))
         canvas.paste(_surface(figure), mask=body)
         for light, offset in ((_LIGHT, 2), (_DARK, -3)):
@@ -64,10 +64,10 @@ def sketch(figures: Sequence[Figure]) -> Image.Image:
     """Paints grainy crayon inside unsteady pencil lines, on ruled paper."""
     canvas = _ruled_paper().copy()
     for figure in figures:
-        crayon = ImageChops.multiply(_silhouette(figure), _crayon_grain())
+        crayon = ImageChops.multiply(_mask_of(_outline(figure)), _crayon_grain())
         canvas.paste(_surface(figure, ink=_LIGHT), mask=crayon)
         for stroke in range(2):
-            pencil = _contour(_unsteady(_outline(figure), stroke), width=1.4)
+            pencil = _mask_of(_unsteady(_outline(figure), stroke), width=1.4)
             canvas.paste((55, 52, 58), mask=_scaled(pencil, 0.8))
     return canvas
 
@@ -77,11 +77,11 @@ def neon(figures: Sequence[Figure]) -> Image.Image:
     canvas = _night_wall().copy()
     for figure in figures:
         colour, outline = COLOURS[figure.colour], _outline(figure)
-        tube = _contour(outline, width=4)
+        tube = _mask_of(outline, width=4)
         canvas.paste(colour, mask=_scaled(_blur(tube, 8), 3.0))
-        canvas.paste(_surface(figure, ink=_DARK), mask=_scaled(_silhouette(figure), 0.9))
+        canvas.paste(_surface(figure, ink=_DARK), mask=_scaled(_mask_of(_outline(figure)), 0.9))
         canvas.paste(colour, mask=tube)
-        canvas.paste(_LIGHT, mask=_scaled(_contour(outline, width=1.4), 0.85))
+        canvas.paste(_LIGHT, mask=_scaled(_mask_of(outline, width=1.4), 0.85))
     return canvas
 
 
@@ -89,7 +89,7 @@ def mosaic(figures: Sequence[Figure]) -> Image.Image:
     """Paints small square tiles set in a green stone floor."""
     tiles = _stone_floor().copy()
     for figure in figures:
-        body = _silhouette(figure).reduce(_TILE).point(lambda cover: 255 * (cover > 110))
+        body = _mask_of(_outline(figure)).reduce(_TILE).point(lambda cover: 255 * (cover > 110))
         # A border keeps the shape readable where its pattern reaches the edge.
         tiles.paste((40, 66, 60), mask=body.filter(ImageFilter.MaxFilter(3)))
         tiles.paste(_surface(figure).resize(tiles.size, Image.Resampling.NEAREST), mask=body)
@@ -155,23 +155,15 @@ def _unsteady(outline: np.ndarray, stroke: int) -> np.ndarray:
     return points + 1.3 * (np.sin(points.imag / 7 + phase) + 1j * np.sin(points.real / 8 + phase))
 
 
-def _silhouette(figure: Figure) -> Image.Image:
+def _mask_of(outline: np.ndarray, width: float = 0) -> Image.Image:
+    """Draws an outline as a line of that `width`, or filled in if it has none."""
     mask = Image.new("L", (SIDE * _OVERSAMPLING,) * 2)
-    ImageDraw.Draw(mask).polygon(_oversampled(_outline(figure)), fill=255)
+    points = [(point.real, point.imag) for point in (outline * _OVERSAMPLING).tolist()]
+    if width:  # going two points past the start rounds the first corner like the others
+        ImageDraw.Draw(mask).line(points + points[:2], 255, round(width * _OVERSAMPLING), "curve")
+    else:
+        ImageDraw.Draw(mask).polygon(points, fill=255)
     return mask.reduce(_OVERSAMPLING)
-
-
-def _contour(outline: np.ndarray, width: float) -> Image.Image:
-    mask = Image.new("L", (SIDE * _OVERSAMPLING,) * 2)
-    points = _oversampled(outline)
-    # Going two points past the start rounds the first corner like the others.
-    loop = points + points[:2]
-    ImageDraw.Draw(mask).line(loop, fill=255, width=round(width * _OVERSAMPLING), joint="curve")
-    return mask.reduce(_OVERSAMPLING)
-
-
-def _oversampled(outline: np.ndarray) -> list[tuple[float, float]]:
-    return [(point.real, point.imag) for point in (outline * _OVERSAMPLING).tolist()]
 
 
 # Materials.

@@ -86,13 +86,10 @@ def _has_other_tasks(download: Download, sources: list[Source]) -> bool:
     for top in sorted(filter(Path.is_dir, tops)):
         if any(path.is_relative_to(top) for path in own):
             continue
-        inside = [p for p in download.contents if p.is_relative_to(top) and not _is_large_json(p)]
+        inside = [path for path in download.contents if path.is_relative_to(top)]
+        inside = [p for p in inside if p.suffix != ".json" or p.stat().st_size <= _LARGE]
         if found := recognise(top, inside, download.options):
             if found[0].format not in ("coco", *BENCHMARKS):  # COCO's come with VQA's images
                 return True
             download.note(f"Not read: the {found[0].format} files in {top.name}.")
     return False
-
-
-def _is_large_json(path: Path) -> bool:
-    return path.suffix == ".json" and path.stat().st_size > _LARGE

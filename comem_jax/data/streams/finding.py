@@ -7,7 +7,6 @@ from comem_jax.common.errors import UserError
 from comem_jax.data.files import discovery
 from comem_jax.data.files.discovery import ANNOTATIONS, Entry, Source, group_of, recognise
 from comem_jax.data.files.folders import entries, has_images, other_files, subfolders
-from comem_jax.data.files.years import steps_by_year
 from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
 from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.formats.webdataset import is_shard
@@ -23,9 +22,7 @@ _ALSO_TOPICS = ("dev", "eval", "evaluation")  # as folders, these are splits onl
 Entries = dict[str, Entry]  # by the task's name
 
 
-def find_tasks(
-    root: Path, options: ReadOptions, below: list[Path], grouped: bool = False
-) -> Entries:
+def find_tasks(root: Path, options: ReadOptions, below: list[Path], grouped: bool) -> Entries:
     """Finds the tasks under `root`, whose `contents` are `below`. It may itself be the only one.
 
     If `grouped`, it once had a table for each task and split, however few of them are left.
@@ -38,7 +35,7 @@ def find_tasks(
     if not any(entries(root)):
         return {}
     dated = (p for p in below if p.suffix != ".json" or FORMATS["redcaps"].claims(p))
-    if steps := steps_by_year(path.relative_to(root) for path in dated):
+    if steps := discovery.steps_by_year(path.relative_to(root) for path in dated):
         return {step: Entry(root, step) for step in steps}
     return _several(root, below, options, grouped) or ({} if grouped else whole)
 
@@ -58,16 +55,8 @@ def find_task(root: Path, name: str, found: Entries) -> Entry | None:
 def _several(root: Path, below: list[Path], options: ReadOptions, grouped: bool) -> Entries:
     """Makes a task of each subfolder or table, or none if the root is itself one task."""
     inside = {f: [p for p in below if p.is_relative_to(f)] for f in subfolders(root, depth=1)}
-    tops = [root, *(p for p in below if p.parent == root and p.is_file())]
-    found = {root: recognise(root, tops, options)}
-    found |= {folder: recognise(folder, inside[folder], options) for folder in inside}
-    downloads = [folder for folder in found if discovery.may_be_a_download(found[folder])]
-    if len(downloads) < len(found):
-        found |= {folder: [] for folder in downloads}
-    if _is_sure(found[root]):
-        found = {f: sources if _is_sure(sources) else [] for f, sources in found.items()}
-    elif any(map(_is_sure, found.values())):
-        found[root] = []
+    listings = {root: [root, *(p for p in below if p.parent == root and p.is_file())], **inside}
+    found = _preferred(root, {f: recognise(f, paths, options) for f, paths in listings.items()})
     own = found[root]
     # Beside a table of captions, text files among the images are more likely labels.
     with_data = [f for f in inside if found[f] and not (own and found[f][0].format in CONTAINERS)]
@@ -94,6 +83,16 @@ def _several(root: Path, below: list[Path], options: ReadOptions, grouped: bool)
     return {} if is_one else paired
 
 
+def _preferred(root: Path, found: dict[Path, list[Source]]) -> dict[Path, list[Source]]:
+    """Drops the sources that others were likely made from: downloads and second choices."""
+    if not all(map(discovery.may_be_a_download, found.values())):
+        found = {f: [] if discovery.may_be_a_download(found[f]) else found[f] for f in found}
+    sure = {folder for folder in found if not all(s.second_choice for s in found[folder])}
+    if root in sure:
+        return {folder: found[folder] if folder in sure else [] for folder in found}
+    return found | {root: []} if sure else found
+
+
 def _paired(folders: list[Path], is_alone: bool) -> Entries:
     """Makes a task of each folder. `maps_test` joins `maps`, or a sole task that `is_alone`."""
     named = splits_among([Path(folder.name) for folder in folders], are_files=False)
@@ -113,10 +112,6 @@ def _may_have_data(folder: Path, below: list[Path]) -> bool:
     """Whether a folder is more than logs. Unreadable data is a task, so that a run stops there."""
     has_files = discovery.tables(below) or discovery.advice_on(below) or any(map(is_shard, below))
     return bool(has_files) or has_images(folder)
-
-
-def _is_sure(sources: list[Source]) -> bool:
-    return not all(source.second_choice for source in sources)
 
 
 def _groups(sources: list[Source], root: Path, options: ReadOptions, grouped: bool) -> Entries:

@@ -17,7 +17,7 @@ from comem_jax.data.files.discovery import Entry, contents, recognise
 from comem_jax.data.files.folders import entries
 from comem_jax.data.images import read_image_bytes
 from comem_jax.data.protocols.assembly import Download
-from comem_jax.data.reading import LEGACY, ReadOptions
+from comem_jax.data.reading import ReadOptions
 from comem_jax.data.scenes import streams as builtin
 from comem_jax.data.screening import admitted, screened
 from comem_jax.data.splits.making import HELD_OUT, SPLITS, split_of
@@ -71,7 +71,7 @@ class Stream:
         groups = {n for n, s in self._learned.items() if "group" in s and paths[n] == root}
         found, gone = find_tasks(root, self._options, self.listing, bool(groups)), gone | groups
         if any(map(is_legacy, self._learned.values())):  # the run keeps the tasks it began with
-            before = find_tasks(root, replace(self._options, split_column=LEGACY), self.listing)
+            before = find_tasks(root, self._options.legacy, self.listing, grouped=False)
             found = found if before.items() <= found.items() else before
         for name, source in self._learned.items():  # it keeps the test folders that it had
             beside = tuple(source.get("beside", ()))
@@ -96,9 +96,7 @@ class Stream:
             return self._parsed[name]
         if not (entry := self.entries.get(name)):
             raise UserError(f"The files of {name} are gone. Restore them, or edit data.tasks.")
-        options = self._options
-        if is_legacy(self._learned.get(name, {})):
-            options = replace(options, split_column=LEGACY)
+        options = self._options.legacy if is_legacy(self._learned.get(name, {})) else self._options
         task = read_task(options=options, held_out_only=held_out_only, **entry._asdict())
         if len(self.names) > 1 and split_of(name) in HELD_OUT:
             note = (

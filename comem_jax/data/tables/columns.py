@@ -85,20 +85,16 @@ def find_columns(names: tuple[str, ...], options: ReadOptions) -> tuple[Columns,
     return tuple(sorted(ways, key=lambda columns: columns.kind != options.kind))
 
 
-def described_captions(record: Mapping[str, Any], options: ReadOptions) -> tuple[Text, ...]:
+def described_captions(record: Mapping[str, Any], options: ReadOptions) -> Sequence[Text]:
     """Reads the captions in a record that lies beside its image, and so need not name it."""
-    names = tuple(record)
-    captions, _ = _choose(names, "caption", options)
-    return captions_in(record, captions, next(iter(named(names, ["triplets"])), None))
+    captions, _ = _choose(names := tuple(record), "caption", options)
+    return captions_in(record, captions, next(iter(named(names, ["triplets"])), ""))
 
 
-def captions_in(
-    record: Mapping[str, Any], columns: Sequence[str], triplets: str | None
-) -> tuple[Text, ...]:
+def captions_in(record: Mapping[str, Any], columns: Sequence[str], triplets: str) -> Sequence[Text]:
     captions = [text for column in columns for text in texts_in(record[column])]
-    if triplets and (supplied := triplets_in(record[triplets])):
-        return tuple(Annotated(text, triplets=supplied) for text in captions)
-    return tuple(captions)
+    supplied = triplets_in(record[triplets]) if triplets else ()
+    return [Annotated(text, triplets=supplied) for text in captions] if supplied else captions
 
 
 def named(names: Sequence[str], patterns: Sequence[str]) -> list[str]:

@@ -131,11 +131,11 @@ def _is_one_file(name: str, table: Path, reading: Reading) -> bool:
     return os.path.isfile(name if name.startswith("/") else f"{table.parent}/{name}")  # noqa: PTH113
 
 
-def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[Text, ...] | None:
+def _texts(columns: Columns, record: Record, reading: Reading) -> Sequence[Text] | None:
     """Reads a record's texts. They are empty if a value is missing, and None if it is dropped."""
     roles = columns.roles
     if "caption" in roles:
-        return captions_in(record, roles["caption"], columns.optional.get("triplets"))
+        return captions_in(record, roles["caption"], columns.optional.get("triplets", ""))
 
     def filled(role: str) -> list[str]:
         return [text for name in roles[role] for text in cells.texts_in(record[name], f"a {role}")]
@@ -146,7 +146,7 @@ def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[Text, ..
         if not cells.is_target(target):
             cause = f"a target must be text, a number, or true or false, not {cells.brief(target)}."
             raise BadRecord(cause)
-        return tuple(Annotated(text, target) for text in filled("text"))
+        return [Annotated(text, target) for text in filled("text")]
     # Statements are in lower case, so that case cannot give the label away.
     if "negative" in roles:
         true, false = ([text.lower() for text in filled(role)] for role in roles)
@@ -154,12 +154,12 @@ def _texts(columns: Columns, record: Record, reading: Reading) -> tuple[Text, ..
     if "label" in roles:
         if not cells.is_filled(label := record[roles["label"][0]]):
             return ()
-        if (true := cells.truth_in(label)) is None:
+        if (is_true := cells.truth_in(label)) is None:
             raise BadRecord(
                 f"the label {cells.brief(label)} is neither true nor false. Write 1 or 0, true or "
                 "false, or yes or no. If these are answers to questions, set data.kind=vqa."
             )
-        return tuple(Annotated(text.lower(), Truth(true)) for text in filled("statement"))
+        return [Annotated(text.lower(), Truth(is_true)) for text in filled("statement")]
     answers = [answer for name in roles["answer"] for answer in _answers(name, record[name])]
     names = map(columns.optional.get, ("question_type", "answer_type"))
     question_type, answer_type = (record[name] if name else None for name in names)
