@@ -81,7 +81,7 @@ def run_command(command: Callable[[], None], overrides: Mapping[str, str]) -> in
 
 
 def _is_not_from_orbax(record: logging.LogRecord) -> bool:
-    """Filters out what asyncio logs of a checkpoint's failed arrays, as Orbax raises one of them."""
+    """Drops what asyncio logs of a checkpoint's failed arrays, as Orbax raises one of them."""
     frames = traceback.walk_tb(record.exc_info[2] if record.exc_info else None)
     return not any(frame.f_globals.get("__name__", "").startswith("orbax.") for frame, _ in frames)
 

@@ -149,7 +149,7 @@ class Run:
             write_report(self.workdir, self.config, self.snapshot())
 
     def snapshot(self) -> Snapshot:
-        """The state as a checkpoint holds it. Pretrained weights are named by a hash, not copied."""
+        """The state as a checkpoint holds it. A hash stands for the pretrained weights."""
         weights = saved.stored_weights(self.model, self.networks, len(self.stages), self.steps)
         facts = {
             "config": self.config.to_dict(),

@@ -222,7 +222,7 @@ class Scoreboard:
             self._examples[column.fingerprint] = examples
 
     def _features_for(self, predictor: Predictor, column: Column) -> FeatureSet | None:
-        """A column's features by the predictor's trunks. Tuned ones need the files to be as they were."""
+        """A column's features by the predictor's trunks. Tuned ones need the files, unchanged."""
         features, key = self._pretrained_features(column), column.fingerprint
         if features is None or predictor.model.trunks is None:
             return features
