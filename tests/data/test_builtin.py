@@ -6,14 +6,13 @@ from collections import Counter, defaultdict
 import pytest
 
 from comem_jax import UserError, load_config
-from comem_jax.concepts import RuleParser
-from comem_jax.concepts.parsers.vocabulary import Vocabulary
+from comem_jax.concepts import ConceptSettings, Extractor
 from comem_jax.data.examples import Example, Task
 from comem_jax.data.scenes.questions import SKILLS, question_task
 from comem_jax.data.scenes.statements import FAMILIES, matching_task
 from comem_jax.data.streams import sources
 from comem_jax.data.streams.arranging import ArrangedStream
-from comem_jax.runs.ordering import ordered
+from comem_jax.tasks.ordering import ordered
 from tests.data.benchmark_writers import pairs, texts
 from tests.support import quick_config
 
@@ -117,6 +116,6 @@ def test_the_adversarial_orders():
         "by chance": ["a dog near a car", "a cat near a boat"],
     }
     tasks = [Task(name, [Example(None, tuple(said))], [], []) for name, said in captions.items()]
-    parser = RuleParser(Vocabulary())
+    parser = Extractor(ConceptSettings(**load_config().concepts), None, min_images=2)
     assert ordered(tasks, "long_tail_first", parser)[0] == "always together"
     assert ordered(tasks[::-1], "low_to_high_npmi", parser)[-1] == "always together"

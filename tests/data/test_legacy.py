@@ -46,7 +46,7 @@ def run_of(folder, data="", is_finished=True):
         stages=[{"data": data}] * is_finished,
         unfinished=not is_finished,
         board=SimpleNamespace(tasks=[column]),
-        trainer=SimpleNamespace(method=SimpleNamespace(all_at_once=False)),
+        method=SimpleNamespace(all_at_once=False),
     )
 
 
