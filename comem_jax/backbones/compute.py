@@ -11,22 +11,14 @@ from comem_jax.common.errors import UserError
 
 @dataclass(frozen=True)
 class Compute:
-    """The defaults are the plain float32 path, which every other is tested against.
+    """How the trunks run. The defaults are the float32 path that every other is tested against."""
 
-    Attributes:
-        dtype: of activations and matrix products. Norms' statistics, softmaxes, the weights'
-            gradients and the features at the cut are float32 either way.
-        fused_attention: use cuDNN's kernel, which needs bfloat16 and an Ampere GPU or later.
-        unroll: compile each block on its own instead of scanning, which takes longer to compile.
-        remat: keep only each block's input, and run the block again for the backward pass.
-        batch_layout: how a batch's rows are spread over several devices.
-    """
-
+    # Of activations and products. Norms' statistics, softmaxes, gradients and features are float32.
     dtype: Literal["float32", "bfloat16"] = "float32"
-    fused_attention: bool = False
-    unroll: bool = False
-    remat: bool = False
-    batch_layout: NamedSharding | None = None
+    fused_attention: bool = False  # cuDNN's kernel, which needs bfloat16 and Ampere or later
+    unroll: bool = False  # compile each block on its own, which takes longer than a scan
+    remat: bool = False  # keep only each block's input, and run it again in the backward pass
+    batch_layout: NamedSharding | None = None  # how a batch's rows are spread over the devices
 
     def __post_init__(self) -> None:
         if self.dtype not in ("float32", "bfloat16"):

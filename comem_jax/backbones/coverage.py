@@ -5,28 +5,23 @@ from typing import Any, NamedTuple
 
 from comem_jax.backbones.checkpoints.library import quiet_transformers
 
-_LITTLE = 0.2
+_TOLERATED = 0.2
 
 
 class Coverage(NamedTuple):
-    """Shares of the captions.
+    """The shares of the captions that a tokenizer cannot take in whole."""
 
-    Attributes:
-        truncated: those longer than the model's context.
-        unreadable: those largely of unknown tokens, or spelled out in bytes.
-    """
-
-    truncated: float
-    unreadable: float
+    truncated: float  # longer than the backbone's context
+    unreadable: float  # largely of unknown tokens, or spelled out in bytes
 
     @property
     def warning(self) -> str:
-        if self.unreadable > _LITTLE:
+        if self.unreadable > _TOLERATED:
             return (
                 f"The backbone's tokenizer cannot read {self.unreadable:.0%} of the captions, so "
                 "little can be learned from them. Use a multilingual backbone, or translate them."
             )
-        if self.truncated > _LITTLE:
+        if self.truncated > _TOLERATED:
             return f"{self.truncated:.0%} of the captions are too long, and lose their ends."
         return ""
 

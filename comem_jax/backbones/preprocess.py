@@ -14,15 +14,10 @@ from comem_jax.backbones.model import Family
 
 @dataclass(frozen=True)
 class ImageRules:
-    """Resize on the host, as uint8; normalise on the device.
+    """How to prepare an image: it is resized on the host as uint8, and normalised on the device."""
 
-    Attributes:
-        size: the side of the square that the model takes.
-        resize: the shorter side (aspect kept) or (width, height) (squashed), before the crop.
-    """
-
-    size: int
-    resize: int | tuple[int, int]
+    size: int  # the side of the square that the backbone takes
+    resize: int | tuple[int, int]  # before the crop: the shorter side, or (width, height)
     resample: int
     mean: tuple[float, ...]
     std: tuple[float, ...]

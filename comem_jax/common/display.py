@@ -1,5 +1,7 @@
 """Makes users' text safe to show in a terminal."""
 
+REPEATED = "repeated captions"  # names a retrieval score that is there only if many are
+
 
 def printable(text: str) -> str:
     """Users' text cannot break a row or send codes to the terminal."""

@@ -13,6 +13,8 @@ from safetensors import SafetensorError
 
 from comem_jax.common.errors import UserError
 
+_ADVICE = "Free some space, or fix the path."
+
 
 def is_remote(path: str | os.PathLike) -> bool:
     """Whether `path` is in a bucket. An address of any other kind is refused."""
@@ -20,6 +22,11 @@ def is_remote(path: str | os.PathLike) -> bool:
     if is_address and scheme not in ("gs", "s3", "az"):
         raise UserError(f"Cannot keep files at {path}. Give a folder, or gs://, s3:// or az://.")
     return bool(is_address)
+
+
+def absolute_path(path: str | os.PathLike) -> epath.Path:
+    """Resolves a local path, and leaves one in a bucket as it is."""
+    return epath.Path(path) if is_remote(path) else epath.Path(path).expanduser().resolve()
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
@@ -43,9 +50,8 @@ def check_replaceable(path: str | os.PathLike, is_ours: Callable[[Any], bool]) -
 def write_whole(path: epath.Path, content: str | bytes) -> None:
     """Replaces the file in one move, so that a reader never sees half of it."""
     partial = path.parent / f"{path.name}.partial"
-    partial.write_bytes(
-        content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    )
+    encoded = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    partial.write_bytes(encoded)
     partial.replace(path)
 
 
@@ -57,9 +63,7 @@ def write_files(folder: str | os.PathLike, files: Mapping[str, str | bytes]) -> 
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, content)
         except OSError as error:
-            raise UserError(
-                f"Cannot write {path} ({error.strerror}). Free some space, or fix the path."
-            ) from error
+            raise UserError(f"Cannot write {path} ({error.strerror}). {_ADVICE}") from error
 
 
 @contextmanager
@@ -71,9 +75,8 @@ def new_folder(path: str | os.PathLike) -> Iterator[Path]:
         raise UserError(f"{target} exists and is not an empty folder. Choose a new one.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            dir=None if remote else target.parent, prefix="."
-        ) as scratch:
+        parent = None if remote else target.parent
+        with tempfile.TemporaryDirectory(dir=parent, prefix=".") as scratch:
             (staging := Path(scratch) / "new").mkdir()
             yield staging
             if remote:
@@ -83,6 +86,4 @@ def new_folder(path: str | os.PathLike) -> Iterator[Path]:
             else:
                 staging.replace(target)
     except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"Cannot write {target} ({error}). Free some space, or fix the path."
-        ) from error
+        raise UserError(f"Cannot write {target} ({error}). {_ADVICE}") from error

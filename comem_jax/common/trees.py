@@ -15,7 +15,12 @@ Tree = TypeVar("Tree")
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     """Copies of the leaves, on the host, under names such as `student.text.kernel`."""
-    return {name: on_host(leaf) for name, leaf in _named(tree).items()}
+    arrays: dict[str, np.ndarray] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if (name := _name(path)) in arrays:
+            raise ValueError(f"Two arrays would be stored as {name}. Rename one.")
+        arrays[name] = on_host(leaf)
+    return arrays
 
 
 def on_host(array: Any) -> np.ndarray:
@@ -38,15 +43,6 @@ def filled_like(tree: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
         return arrays[name]
 
     return jax.tree.map_with_path(fetch, tree)
-
-
-def _named(tree: Any) -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if (name := _name(path)) in leaves:
-            raise ValueError(f"Two arrays would be stored as {name}. Rename one.")
-        leaves[name] = leaf
-    return leaves
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

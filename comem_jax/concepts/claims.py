@@ -74,10 +74,6 @@ def read_claims(
         for head, relation, tail in parse.triplets
         if head in index and tail in index
     }
-    return Claims(
-        len(per_image),
-        tuple(frequent),
-        tuple(relations),
-        np.array(mentions, dtype=int).reshape(-1, 2),
-        np.array(sorted(triplets), dtype=int).reshape(-1, 4),
-    )
+    mention_rows = np.array(mentions, dtype=int).reshape(-1, 2)
+    triplet_rows = np.array(sorted(triplets), dtype=int).reshape(-1, 4)
+    return Claims(len(per_image), tuple(frequent), tuple(relations), mention_rows, triplet_rows)

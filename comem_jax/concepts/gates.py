@@ -38,10 +38,6 @@ def warn_of_idle_gates(statistics: Mapping[str, float], task: str) -> None:
     """Warns of each pass rate in `statistics` that is near 0 or 100%."""
     for name, rate in statistics.items():
         if name.startswith("gate/") and not 0.02 < rate < 0.99:
-            logger.warning(
-                "%s is %.0f%% on %r: that gate passes almost %s. See the gate.* settings.",
-                name,
-                100 * rate,
-                task,
-                "everything" if rate > 0.5 else "nothing",
-            )
+            what = "everything" if rate > 0.5 else "nothing"
+            message = "%s is %.0f%% on %r: that gate passes almost %s. See the gate.* settings."
+            logger.warning(message, name, 100 * rate, task, what)

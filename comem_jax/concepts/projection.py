@@ -11,8 +11,6 @@ from flax import nnx
 from comem_jax.common.records import Array
 from comem_jax.devices.compiling import Jitted, in_float32
 
-_FIT_BATCH = 64
-
 
 class LowRankProjection(nnx.Module):
     """W = I + A B^T, shared by all concepts. It starts as what the backbone already knows."""
@@ -52,35 +50,8 @@ def alignment(regions: Array, queries: Array, temperature: float) -> tuple[jax.A
     return temperature * jax.nn.logsumexp(logits, axis=1), jax.nn.softmax(logits, axis=1)
 
 
-def fit_projection(
-    projection: Any,
-    regions: np.ndarray,
-    prompts: np.ndarray,
-    mentioned: np.ndarray,
-    *,
-    temperature: float,
-    steps: int,
-    learning_rate: float,
-    rng: np.random.Generator,
-) -> Any:
-    """Trains `projection` to rank the images whose captions mention a concept above the others.
-
-    Args:
-        regions: [N, P, J] unit embeddings.
-        prompts: [C, J] unit embeddings.
-        mentioned: [N, C].
-    """
-    state = optax.adam(learning_rate).init(projection)
-    for _ in range(steps):
-        rows = rng.choice(len(regions), _FIT_BATCH, replace=len(regions) < _FIT_BATCH)
-        projection, state = _fit_step(
-            projection, state, regions[rows], prompts, mentioned[rows], temperature, learning_rate
-        )
-    return projection
-
-
 @Jitted
-def _fit_step(
+def fit_step(
     projection: Any,
     state: optax.OptState,
     regions: Array,

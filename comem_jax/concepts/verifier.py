@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from scipy import special
 
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
@@ -15,15 +16,11 @@ from comem_jax.common.trees import filled_like, named_arrays
 from comem_jax.concepts.calibration import calibrate, mean_auroc
 from comem_jax.concepts.evidence import Sample, Verdict
 from comem_jax.concepts.gates import GateSettings, entropy_threshold, triplet_confidence
-from comem_jax.concepts.projection import (
-    DenseProjection,
-    LowRankProjection,
-    alignment,
-    fit_projection,
-)
+from comem_jax.concepts.projection import DenseProjection, LowRankProjection, alignment, fit_step
 from comem_jax.devices.compiling import Jitted
 from comem_jax.losses import candidate_entropy
 
+_FIT_BATCH = 64
 _CHUNK = 16  # images on the device at once
 _COLUMN_BLOCK = 64  # columns are padded to a multiple of this, so that tasks share compiled code
 
@@ -72,21 +69,21 @@ class Verifier:
         settings, seen = self.settings, ~sample.held_out
         if self.frozen or not sample.claims.concepts:
             return
-        prompts = _prompts(heads, sample)
+        prompts = _prompt_embeddings(heads, sample)
         if settings.projection == "dense":
             self.projection = DenseProjection(*prompts.shape)
-        if seen.any():
-            self.projection = fit_projection(
-                self.projection,
-                image_embeddings(heads, sample.regions[seen]),
-                prompts,
-                _pad(sample.claims.mentioned[seen].T, _COLUMN_BLOCK).T,
-                temperature=settings.temperature,
-                steps=settings.fit_steps,
-                learning_rate=settings.fit_rate,
-                rng=seeds.rng("verifier"),
+        if not seen.any():
+            return
+        regions = image_embeddings(heads, sample.regions[seen])
+        mentioned = _pad(sample.claims.mentioned[seen].T, _COLUMN_BLOCK).T
+        state, rng = optax.adam(settings.fit_rate).init(self.projection), seeds.rng("verifier")
+        for _ in range(settings.fit_steps):
+            rows = rng.choice(len(regions), _FIT_BATCH, replace=len(regions) < _FIT_BATCH)
+            batch = regions[rows], prompts, mentioned[rows]
+            self.projection, state = fit_step(
+                self.projection, state, *batch, settings.temperature, settings.fit_rate
             )
-            self.frozen = settings.projection == "low_rank"
+        self.frozen = settings.projection == "low_rank"
 
     def verify(self, sample: Sample, heads: Heads) -> Verdict:
         """Judges every claim with the model `heads`, calibrating on the held-out images."""
@@ -134,11 +131,9 @@ class Verifier:
 
     def look(self, sample: Sample, heads: Heads) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Raw scores [N, columns], grounded features [mentions, Di] and entropies [N]."""
-        claims, prompts = sample.claims, _prompts(heads, sample)
-        queries, is_concept = (
-            self.projection(prompts),
-            np.arange(len(prompts)) < len(claims.concepts),
-        )
+        claims, prompts = sample.claims, _prompt_embeddings(heads, sample)
+        queries = self.projection(prompts)
+        is_concept = np.arange(len(prompts)) < len(claims.concepts)
         scores, entropies = [], []
         grounded = np.empty((len(claims.mentions), sample.regions.shape[-1]), np.float32)
         chunk_of, row_of = np.divmod(claims.mentions[:, 0], _CHUNK)
@@ -149,11 +144,8 @@ class Verifier:
             grounded[here] = np.asarray(ground)[row_of[here], claims.mentions[here, 1]]
             scores.append(score)
             entropies.append(_entropy(heads, features, self.scale * prompts, is_concept))
-        return (
-            np.concatenate(scores)[: claims.images, : len(claims.types)],
-            grounded,
-            np.concatenate(entropies)[: claims.images],
-        )
+        unpadded = np.concatenate(scores)[: claims.images, : len(claims.types)]
+        return unpadded, grounded, np.concatenate(entropies)[: claims.images]
 
 
 @Jitted
@@ -169,7 +161,7 @@ def _entropy(heads: Heads, features: jax.Array, prompts: jax.Array, mask: jax.Ar
     return candidate_entropy(heads.embed_images(features) @ prompts.T, mask)
 
 
-def _prompts(heads: Heads, sample: Sample) -> np.ndarray:
+def _prompt_embeddings(heads: Heads, sample: Sample) -> np.ndarray:
     return _pad(text_embeddings(heads, sample.prompt_features), _COLUMN_BLOCK)
 
 

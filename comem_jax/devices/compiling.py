@@ -36,6 +36,14 @@ def compiler_options() -> dict[str, bool]:
     return _options | {"xla_gpu_shard_autotuning": False}
 
 
+def run_prepared(prepared: dict, prepare: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs the function that `prepare` gives for such shapes, and keeps it in `prepared`."""
+    leaves, tree = jax.tree.flatten(arguments)
+    if (key := (tree, *(getattr(leaf, "shape", leaf) for leaf in leaves))) not in prepared:
+        prepared[key] = prepare(*arguments)
+    return prepared[key](*arguments)
+
+
 class Jitted:
     """A compiled `function`, to be called from the host. `options` are those of `jax.jit`."""
 

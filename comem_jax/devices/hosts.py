@@ -6,10 +6,9 @@ Every host runs the same program, and so makes these calls in the same order. Th
 
 import os
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -17,6 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from comem_jax.common.errors import UserError
+from comem_jax.devices.compiling import run_prepared
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def join() -> None:
         raise UserError(
             f"Cannot join the other hosts ({error}). Check or unset COMEM_COORDINATOR={address}."
         ) from error
-    _meet()  # now, since one host may then take minutes longer than another to load the model
+    _wait_for_all()  # now, as one host may take minutes longer than another to load the model
 
 
 def count() -> int:
@@ -111,25 +111,16 @@ def started_together(jitted: Any) -> Callable[..., Any]:
     """
     if count() == 1:
         return jitted
-    compiled = set()
 
-    def call(*arguments: Any) -> Any:
-        if (key := signature(arguments)) not in compiled:
-            jitted.trace(*arguments).lower().compile()
-            compiled.add(key)
-            _meet()
-        return jitted(*arguments)
+    def prepare(*arguments: Any) -> Any:
+        jitted.trace(*arguments).lower().compile()
+        _wait_for_all()
+        return jitted
 
-    return call
+    return partial(run_prepared, {}, prepare)
 
 
-def signature(arguments: Any) -> Hashable:
-    """Differs between any two sets of arguments that a jitted function is compiled anew for."""
-    leaves, tree = jax.tree.flatten(arguments)
-    return tree, tuple(getattr(leaf, "shape", leaf) for leaf in leaves)
-
-
-def _meet() -> None:
+def _wait_for_all() -> None:
     from_each(lambda: None)
 
 
@@ -152,21 +143,15 @@ def _given_cluster(address: str) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def _alone() -> Iterator[None]:
+def _attempted(function: Callable[[], T]) -> tuple[T | None, Exception | None]:
+    """Runs `function` as if there were no other host, and returns its result or its error."""
     token = _is_alone.set(True)
     try:
-        yield
-    finally:
-        _is_alone.reset(token)
-
-
-def _attempted(function: Callable[[], T]) -> tuple[T | None, Exception | None]:
-    try:
-        with _alone():
-            return function(), None
+        return function(), None
     except Exception as error:  # the others are waiting, and must hear of it
         return None, error
+    finally:
+        _is_alone.reset(token)
 
 
 def _unwrapped(outcome: tuple[Any, Exception | None]) -> Any:

@@ -1,5 +1,6 @@
 """The paper's losses, as pure functions of arrays. Each ignores padding."""
 
+# ruff: noqa: F401
 from comem_jax.losses.classification import cross_entropy
 from comem_jax.losses.composition import product_of_experts, relation_contrast
 from comem_jax.losses.contrastive import info_nce
@@ -18,22 +19,3 @@ from comem_jax.losses.generation import (
     support_hull,
 )
 from comem_jax.losses.masking import masked_mean, masked_softmax
-
-__all__ = [
-    "candidate_entropy",
-    "coverage_radius",
-    "cross_entropy",
-    "feature_distillation",
-    "hull_distance",
-    "info_nce",
-    "logit_distillation",
-    "masked_mean",
-    "masked_softmax",
-    "product_of_experts",
-    "relation_contrast",
-    "relation_mmd",
-    "relative_error",
-    "similarity_distillation",
-    "sinkhorn_divergence",
-    "support_hull",
-]

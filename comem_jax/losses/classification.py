@@ -17,6 +17,5 @@ def cross_entropy(logits: Array, labels: Array, credits: Array, mask: Array) -> 
     """
     total = credits.sum(axis=1)
     log_p = jnp.take_along_axis(jax.nn.log_softmax(logits), labels, axis=1)
-    return -masked_mean(
-        (credits * log_p).sum(axis=1) / jnp.maximum(total, 1e-9), mask & (total > 0)
-    )
+    per_row = (credits * log_p).sum(axis=1) / jnp.maximum(total, 1e-9)
+    return -masked_mean(per_row, mask & (total > 0))

@@ -10,21 +10,13 @@ import numpy as np
 
 @dataclass
 class Supports:
-    """The images that show one concept.
+    """The images that show one concept."""
 
-    Attributes:
-        images: [n] which they are.
-        features: [n, D] what an anchor would store of each.
-        weights: [n] the verifier's confidence in each.
-        gaps: [n] each one's distance to the concept's nearest anchor; inf where it has none.
-        limit: the most anchors that the concept may take.
-    """
-
-    images: np.ndarray
-    features: np.ndarray
-    weights: np.ndarray
-    gaps: np.ndarray
-    limit: int
+    images: np.ndarray  # [n] their positions in the task
+    features: np.ndarray  # [n, D] what an anchor would store of each
+    weights: np.ndarray  # [n] the verifier's confidence in each
+    gaps: np.ndarray  # [n] the distance to the concept's nearest anchor; inf if it has none
+    limit: int  # the most anchors that the concept may take
 
 
 class Anchor(NamedTuple):
@@ -68,9 +60,8 @@ def choose_anchors(
         if len(free) < pool_size or taken == concept.limit:
             continue
         centre = concept.features[_next_centre(concept, free)]
-        pool = free[
-            np.argsort(_distances(concept.features[free], centre), kind="stable")[:pool_size]
-        ]
+        nearest = np.argsort(_distances(concept.features[free], centre), kind="stable")
+        pool = free[nearest[:pool_size]]
         feature = concept.features[pool].mean(axis=0)
 
         unused[concept.images[pool]] = False

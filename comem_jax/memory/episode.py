@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Episode:
     anchors: np.ndarray  # [A, D]
     anchor_images: np.ndarray  # [A] images averaged into each
     reservoirs: np.ndarray  # [memberships, 2] anchor, a concept that most of its images show
-    kind: str = "retrieval"  # of the task, which says what head to rehearse
+    kind: str = "retrieval"  # of the task, which says what task head to replay
 
     @property
     def vector_bytes(self) -> int:
@@ -66,12 +66,6 @@ class Episode:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
         return Snapshot(arrays, {name: values[name] for name in values if name not in arrays})
-
-    @classmethod
-    def from_snapshot(cls, snapshot: Snapshot) -> Self:
-        concepts = tuple(Concept(*concept) for concept in snapshot.facts["concepts"])
-        values: dict[str, Any] = {**snapshot.facts, **snapshot.arrays, "concepts": concepts}
-        return cls(**values)
 
     def without(
         self,
@@ -107,15 +101,15 @@ class Episode:
         if self.vector_bytes <= budget:
             return self
         spare = budget - self.anchors.nbytes - int(edge_share * budget)
-        prototypes = _fit(self.prototypes, max(int(prototype_share * budget), spare))
+        prototypes = _first_rows(self.prototypes, max(int(prototype_share * budget), spare))
         kept = len(prototypes)
 
         edge_survives = np.maximum(self.edges[:, 0], self.edges[:, 2]) < kept
         embeddings = self.edge_embeddings[edge_survives[: len(self.edge_embeddings)]]
         spare = budget - self.anchors.nbytes - prototypes.nbytes
-        embeddings = _fit(embeddings, max(int(edge_share * budget), spare))
+        embeddings = _first_rows(embeddings, max(int(edge_share * budget), spare))
 
-        anchors = _fit(self.anchors, budget - prototypes.nbytes - embeddings.nbytes)
+        anchors = _first_rows(self.anchors, budget - prototypes.nbytes - embeddings.nbytes)
         return replace(
             self,
             concepts=self.concepts[:kept],
@@ -135,18 +129,21 @@ def packed(episodes: Sequence[Episode]) -> Snapshot:
 
 
 def unpacked(snapshot: Snapshot) -> list[Episode]:
-    episodes = [Episode.from_snapshot(snapshot.part(name)) for name in snapshot.facts]
+    episodes = []
+    for arrays, facts in map(snapshot.part, snapshot.facts):
+        concepts = tuple(Concept(*concept) for concept in facts["concepts"])
+        episodes.append(Episode(**facts | arrays | {"concepts": concepts}))
     return sorted(episodes, key=lambda episode: episode.task)
 
 
-def _fit(vectors: np.ndarray, budget: int) -> np.ndarray:
+def _first_rows(vectors: np.ndarray, budget: int) -> np.ndarray:
     kept = vectors[: budget // (vectors.shape[1] * vectors.itemsize)]
     # A slice keeps the evicted rows alive, but a copy at every write would cost the whole memory.
     held = getattr(kept.base, "nbytes", np.inf)
     return kept if kept.nbytes > 0.9 * held else kept.copy()
 
 
-def allowances(episodes: Sequence[Episode], budget: int) -> list[int]:
+def byte_shares(episodes: Sequence[Episode], budget: int) -> list[int]:
     """Each episode's bytes. Domains share the budget, and a domain's steps share its part, so a
     task that comes every week cannot crowd out one that came once."""
     sizes = defaultdict(list)

@@ -50,11 +50,11 @@ class ConceptGraph:
 
         sizes = (max(len(self.links), 1), relations.max(initial=0) + 1, 2)
         found = link_of[is_typed], relations[is_typed], (heads > tails)[is_typed]
-        kinds, kind_of = np.unique(np.ravel_multi_index(found, sizes), return_inverse=True)
-        self.edge_links, relation, flipped = np.unravel_index(kinds, sizes)
+        codes, edge_of = np.unique(np.ravel_multi_index(found, sizes), return_inverse=True)
+        self.edge_links, relation, flipped = np.unravel_index(codes, sizes)
         head, tail = (self.links[self.edge_links, side] for side in (flipped, 1 - flipped))
         self.edges = np.column_stack([head, relation, tail])
-        self.edge_counts = np.bincount(kind_of, counts[is_typed])
+        self.edge_counts = np.bincount(edge_of, counts[is_typed])
 
     def npmi_between(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """For each pair of vertices; 0 where they have no link."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from comem_jax.common.records import Concept, Evidence
 from comem_jax.common.snapshots import Snapshot
-from comem_jax.memory.episode import STORED, Episode, allowances, packed, unpacked
+from comem_jax.memory.episode import STORED, Episode, byte_shares, packed, unpacked
 from comem_jax.memory.graph import ConceptGraph
 from comem_jax.memory.settings import MemorySettings
 from comem_jax.memory.synonyms import find_synonyms, rename
@@ -25,7 +25,7 @@ class ConceptMemory:
 
     def __init__(self, settings: MemorySettings) -> None:
         self.settings = settings
-        self._hold(())
+        self._set_episodes(())
 
     def write(
         self,
@@ -47,14 +47,15 @@ class ConceptMemory:
         earlier = [episode for episode in self.episodes if episode.task < task]
         evidence = self._merge_synonyms(evidence, earlier, embed)
         episodes = [*earlier, write_episode(task, domain, evidence, earlier, settings, rng)]
-        shares = zip(episodes, allowances(episodes, int(settings.budget_mb * 1e6)), strict=True)
-        self._hold([e.within(n, settings.prototype_share, settings.edge_share) for e, n in shares])
+        shares = zip(episodes, byte_shares(episodes, int(settings.budget_mb * 1e6)), strict=True)
+        limits = settings.prototype_share, settings.edge_share
+        self._set_episodes([episode.within(size, *limits) for episode, size in shares])
 
     def snapshot(self) -> Snapshot:
         return packed(self.episodes)
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._hold(unpacked(snapshot))
+        self._set_episodes(unpacked(snapshot))
 
     @property
     def concepts(self) -> list[Concept]:
@@ -75,7 +76,7 @@ class ConceptMemory:
             "anchors": sum(len(episode.anchors) for episode in self.episodes),
         }
 
-    def _hold(self, episodes: Sequence[Episode]) -> None:
+    def _set_episodes(self, episodes: Sequence[Episode]) -> None:
         self.episodes = tuple(episodes)
         self.graph = ConceptGraph(self.episodes, self.settings.count_half_life)
 
@@ -85,18 +86,13 @@ class ConceptMemory:
         """A new word takes the name of a remembered synonym, or else of the most frequent one."""
         settings = self.settings
         evidence = frequent_only(evidence, 1)
-        looks = {c: p for e in earlier for c, p in zip(e.concepts, e.prototypes, strict=True)}
-        remembered = len(looks)
+        known = {c: p for e in earlier for c, p in zip(e.concepts, e.prototypes, strict=True)}
+        remembered = len(known)
         fresh = prototypes(evidence, settings).astype(STORED)  # rows of one type stack far faster
-        looks.update(zip(evidence.concepts, fresh, strict=True))
-        if len(looks) == remembered:
+        known.update(zip(evidence.concepts, fresh, strict=True))
+        if len(known) == remembered:
             return evidence
-        names = find_synonyms(
-            list(looks),
-            remembered,
-            embed(list(looks)),
-            np.array(list(looks.values())),
-            settings.merge_text_cosine,
-            settings.merge_prototype_cosine,
-        )
+        concepts, vectors = list(known), np.array(list(known.values()))
+        thresholds = settings.merge_text_cosine, settings.merge_prototype_cosine
+        names = find_synonyms(concepts, remembered, embed(concepts), vectors, *thresholds)
         return rename(evidence, names)

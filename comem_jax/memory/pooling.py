@@ -1,6 +1,7 @@
 """Decides which of a task's images may share an anchor: those of one concept, and of one label."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -28,9 +29,7 @@ def task_anchors(
             if concept in old:
                 old[concept].append((episode.anchors[episode.reservoir(node)], task - episode.task))
 
-    def choose(features: np.ndarray, unused: np.ndarray) -> list[Anchor]:
-        return _by_concept(evidence, features, unused, list(old.values()), settings)
-
+    choose = partial(_by_concept, evidence, list(old.values()), settings)
     if settings.paired and evidence.labelled is not None:
         return _by_label(choose, evidence.labelled, features, settings.pool_size)
     return choose(features, np.ones(len(features), dtype=bool))
@@ -38,10 +37,10 @@ def task_anchors(
 
 def _by_concept(
     evidence: Evidence,
-    features: np.ndarray,
-    unused: np.ndarray,
     old: Sequence[Sequence[tuple[np.ndarray, int]]],
     settings: MemorySettings,
+    features: np.ndarray,
+    unused: np.ndarray,
 ) -> list[Anchor]:
     supports, owners = [], []
     for index, reservoirs in enumerate(old):

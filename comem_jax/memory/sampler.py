@@ -49,9 +49,9 @@ class Sampler:
 
     def sample(self, rng: np.random.Generator) -> tuple[SubgraphBatch, dict[str, float]]:
         """One batch, and statistics of the draw. An empty memory gives all padding."""
-        batch, seen = self._padding(), defaultdict[str, list](list)
+        batch, seen = self._empty_batch(), defaultdict[str, list](list)
         for row, task in enumerate(self._choose_tasks(rng)):
-            for name, values in self._fill(batch, row, task, rng).items():
+            for name, values in self._fill_subgraph(batch, row, task, rng).items():
                 seen[name] += values
         if batch.node_mask.any():
             self._fill_vocabulary(batch, rng)
@@ -72,7 +72,7 @@ class Sampler:
         domains = [self._finished[index] for index in order]
         return current + [steps[rng.integers(len(steps))] for steps in domains]
 
-    def _fill(
+    def _fill_subgraph(
         self, batch: Any, row: int, task: TaskGraph, rng: np.random.Generator
     ) -> dict[str, list]:
         """Writes one subgraph, and returns Table 6's measures of it.
@@ -122,13 +122,11 @@ class Sampler:
 
     def _fill_vocabulary(self, batch: Any, rng: np.random.Generator) -> None:
         """Lists the batch's concepts and then random others, and renumbers the nodes to match."""
-        used, batch.nodes[batch.node_mask] = np.unique(
-            batch.nodes[batch.node_mask], return_inverse=True
-        )
-        drawn = rng.choice(
-            self._concepts, min(self._concepts, len(batch.vocabulary)), replace=False
-        )
-        vocabulary = np.concatenate([used, drawn[~np.isin(drawn, used)]])[: len(batch.vocabulary)]
+        mask = batch.node_mask
+        used, batch.nodes[mask] = np.unique(batch.nodes[mask], return_inverse=True)
+        size = len(batch.vocabulary)
+        drawn = rng.choice(self._concepts, min(self._concepts, size), replace=False)
+        vocabulary = np.concatenate([used, drawn[~np.isin(drawn, used)]])[:size]
         batch.vocabulary[: len(vocabulary)] = vocabulary
         batch.vocabulary_mask[: len(vocabulary)] = True
 
@@ -151,12 +149,11 @@ class Sampler:
         keys = np.where(allowed, keys, -np.inf).reshape(len(rows), 2 * size)
         best = np.argsort(-keys, axis=1)[:, : self.settings.negatives]
         side, newcomer = np.divmod(best, size)
-        batch.negatives[rows, slots] = np.where(
-            side[..., None] == np.arange(2), newcomer[..., None], ends[:, None]
-        )
+        swapped = side[..., None] == np.arange(2)
+        batch.negatives[rows, slots] = np.where(swapped, newcomer[..., None], ends[:, None])
         batch.negative_mask[rows, slots] = np.isfinite(np.take_along_axis(keys, best, axis=1))
 
-    def _padding(self) -> SubgraphBatch:
+    def _empty_batch(self) -> SubgraphBatch:
         settings, width = self.settings, self.width
         m, k, e = settings.subgraphs, settings.max_nodes, settings.max_edges
         a, q, v = settings.max_anchors, settings.negatives, m * k + _DISTRACTORS

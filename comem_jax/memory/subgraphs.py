@@ -33,11 +33,10 @@ class TaskGraph:
         self._node_of[self.vertices[self.anchored]] = self.anchored
         counts = graph.counts[self.vertices]
         self._quality = np.sqrt(counts / counts.max(initial=0))
-        self._pools: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._known_candidates: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._paths: dict[tuple[int, int], tuple[float, list[int]]] = {}
 
-    # What is costly waits for the task's first draw, which runs ahead of the device.
-
+    # These are costly, so they wait for the first draw, which runs ahead of the device.
     @cached_property
     def graph(self) -> igraph.Graph:
         ends = self._node_of[self.whole.links[self._links]].T.tolist()
@@ -94,9 +93,8 @@ class TaskGraph:
     def kernel(self, nodes: Sequence[int]) -> np.ndarray:
         """The DPP kernel of Eq. 7."""
         quality = self._quality[list(nodes)]
-        likeness = np.exp(
-            -_square_distances(self.episode.prototypes[list(nodes)]) / self._bandwidth
-        )
+        distances = _square_distances(self.episode.prototypes[list(nodes)])
+        likeness = np.exp(-distances / self._bandwidth)
         return quality[:, None] * (likeness + 1e-9 * np.eye(len(nodes))) * quality
 
     def prototype_distances(self, nodes: Sequence[int]) -> list[float]:
@@ -109,12 +107,8 @@ class TaskGraph:
         """The typed edges among `nodes` as (count, head, relation, tail), most frequent first."""
         rows = self.whole.edges_between(*self._pairs(nodes))
         heads, relations, tails = self.whole.edges[rows].T
-        columns = (
-            self.whole.edge_counts[rows],
-            self._node_of[heads],
-            relations,
-            self._node_of[tails],
-        )
+        counts = self.whole.edge_counts[rows]
+        columns = counts, self._node_of[heads], relations, self._node_of[tails]
         return sorted(zip(*(column.tolist() for column in columns), strict=True), reverse=True)
 
     def steiner_tree(self, terminals: Sequence[int]) -> list[int]:
@@ -122,15 +116,13 @@ class TaskGraph:
         for index, source in enumerate(terminals):
             self._find_paths(source, terminals[index + 1 :])
         paths = [self._paths[pair] for pair in combinations(terminals, 2)]
-        tree = igraph.Graph.Full(len(terminals)).spanning_tree(
-            [cost for cost, _ in paths], return_tree=False
-        )
-        return list(
-            dict.fromkeys([*terminals, *(node for link in tree for node in paths[link][1])])
-        )
+        costs = [cost for cost, _ in paths]
+        tree = igraph.Graph.Full(len(terminals)).spanning_tree(costs, return_tree=False)
+        joining = [node for link in tree for node in paths[link][1]]
+        return list(dict.fromkeys([*terminals, *joining]))
 
     def _propose(self, seed: int, size: int, rng: np.random.Generator) -> list[int]:
-        pool, log_weights = self._pool(seed)
+        pool, log_weights = self._candidates(seed)
         drawn = pool[np.argsort(-log_weights - rng.gumbel(size=len(pool)))[:_CANDIDATES]]
         nodes = [seed, *drawn.tolist()]
         if self.settings.dpp:
@@ -142,16 +134,16 @@ class TaskGraph:
             terminals.pop()  # the joining nodes count toward the limit
         return tree
 
-    def _pool(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def _candidates(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The nodes that may join `seed`, and their log-weights."""
-        if seed not in self._pools:
+        if seed not in self._known_candidates:
             if self.settings.steiner:
                 pool = np.array(self.graph.neighborhood(seed, order=2, mindist=1), dtype=int)
             else:
                 pool = self.anchored[self.anchored != seed]
             npmi = self.whole.npmi_between(self.vertices[seed], self.vertices[pool])
-            self._pools[seed] = pool, np.log(self.settings.npmi * npmi + _NPMI_FLOOR)
-        return self._pools[seed]
+            self._known_candidates[seed] = pool, np.log(self.settings.npmi * npmi + _NPMI_FLOOR)
+        return self._known_candidates[seed]
 
     def _pairs(self, nodes: Sequence[int]) -> np.ndarray:
         """[2, pairs] the vertices of every two of `nodes`."""

@@ -1,6 +1,6 @@
 """Merges concepts that read alike and look alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import igraph
 import numpy as np
@@ -23,14 +23,14 @@ def find_synonyms(
     are grown from the new concepts, so most pairs of old ones are never compared.
     """
     kinds = np.array([concept.kind for concept in concepts])
-    reads, looks = _Centred(prompts), _Centred(prototypes)
+    text_cosines, image_cosines = _centred_cosines(prompts), _centred_cosines(prototypes)
     groups, reached = igraph.Graph(len(concepts)), np.arange(len(concepts)) >= first_new
     frontier = np.flatnonzero(reached)
     while len(frontier):
-        close = reads.cosines(frontier, slice(None)) >= text_cosine
+        close = text_cosines(frontier, slice(None)) >= text_cosine
         others = np.flatnonzero(close.any(axis=0))
         close = close[:, others] & (kinds[frontier, None] == kinds[others])
-        rows, columns = np.nonzero(close & (looks.cosines(frontier, others) >= prototype_cosine))
+        rows, columns = np.nonzero(close & (image_cosines(frontier, others) >= prototype_cosine))
         groups.add_edges(np.column_stack([frontier[rows], others[columns]]).tolist())
         frontier = np.unique(others[columns][~reached[others[columns]]])
         reached[frontier] = True
@@ -57,13 +57,13 @@ def rename(evidence: Evidence, names: Mapping[Concept, Concept]) -> Evidence:
     )
 
 
-class _Centred:
-    """Vectors less what all share, which differs by model, and can make every cosine near 1."""
+def _centred_cosines(vectors: np.ndarray) -> Callable[..., np.ndarray]:
+    """Compares rows of `vectors` without their mean, which can make every cosine near 1."""
+    mean = vectors.mean(axis=0, dtype=np.float32)
 
-    def __init__(self, vectors: np.ndarray) -> None:
-        self._vectors, self._mean = vectors, vectors.mean(axis=0, dtype=np.float32)
-
-    def cosines(self, rows: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
-        left, right = self._vectors[rows] - self._mean, self._vectors[columns] - self._mean
+    def cosines(rows: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
+        left, right = vectors[rows] - mean, vectors[columns] - mean
         lengths = [np.sqrt(np.einsum("nd,nd->n", side, side)).clip(1e-12) for side in (left, right)]
         return left @ right.T / np.outer(*lengths)
+
+    return cosines

@@ -109,14 +109,11 @@ def _edges(
     triplets: np.ndarray, features: np.ndarray, pool_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Typed edges by falling count, and the mean feature of those seen in enough images."""
-    kinds, kind_of, counts = np.unique(
+    edges, edge_of, counts = np.unique(
         triplets[:, 1:], axis=0, return_inverse=True, return_counts=True
     )
     order = np.argsort(-counts, kind="stable")[: (counts >= _MIN_LINK_IMAGES).sum()]
-    means = [
-        features[triplets[kind_of.ravel() == kind, 0]].mean(axis=0)
-        for kind in order
-        if counts[kind] >= pool_size
-    ]
-    edges = np.column_stack([kinds[order], counts[order]]).astype(np.int32)
+    common = order[counts[order] >= pool_size]
+    means = [features[triplets[edge_of.ravel() == edge, 0]].mean(axis=0) for edge in common]
+    edges = np.column_stack([edges[order], counts[order]]).astype(np.int32)
     return edges, np.reshape(means, (-1, features.shape[1]))

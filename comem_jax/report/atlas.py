@@ -13,7 +13,7 @@ from comem_jax.memory import ConceptMemory, MemorySettings
 from comem_jax.memory.graph import ConceptGraph
 
 
-class Showing(NamedTuple):
+class Appearance(NamedTuple):
     """What one task has stored of a concept."""
 
     task: int  # its position
@@ -59,18 +59,18 @@ class Atlas:
         raise UserError(f"The memory has no concept {name!r}. {hint}")
 
     @cached_property
-    def showings(self) -> list[list[Showing]]:
+    def appearances(self) -> list[list[Appearance]]:
         """For each vertex, oldest first."""
-        found: list[list[Showing]] = [[] for _ in self.concepts]
+        found: list[list[Appearance]] = [[] for _ in self.concepts]
         for task, episode in self.episodes.items():
             for node, vertex in enumerate(self.graph.vertices[task].tolist()):
                 anchors = episode.reservoir(node).tolist()
-                found[vertex].append(Showing(task, int(episode.counts[node]), anchors))
+                found[vertex].append(Appearance(task, int(episode.counts[node]), anchors))
         return found
 
     def main_task(self, vertex: int) -> int:
         """The one in which most images show it."""
-        return max(self.showings[vertex], key=lambda showing: showing.images).task
+        return max(self.appearances[vertex], key=lambda each: each.images).task
 
     def phrase(self, head: int, relation: int, tail: int) -> str:
         """An edge between two vertices: "red car", or "man riding horse"."""

@@ -64,9 +64,7 @@ def paired_bootstrap(
     for ours, theirs in zip(first, second, strict=True):
         images = weights(ours.shape[1])
         means.append(ours.mean() - theirs.mean())
-        draws.append(
-            (images @ ours.T * our_seeds).sum(axis=1)
-            - (images @ theirs.T * their_seeds).sum(axis=1)
-        )
+        our_draws = (images @ ours.T * our_seeds).sum(axis=1)
+        draws.append(our_draws - (images @ theirs.T * their_seeds).sum(axis=1))
     low, high = np.quantile(np.average(draws, axis=0, weights=tasks), [0.025, 0.975])
     return Difference(float(np.average(means, weights=tasks)), float(low), float(high))

@@ -24,13 +24,13 @@ _SHOULD_AGREE: dict[str, Callable[[SavedRun], Any]] = {
 }
 
 
-def last_score(runs: Sequence[SavedRun]) -> Spread | None:
-    return Spread.of([run.results["last"] for run in runs])
-
-
 def ranked(groups: Groups) -> Groups:
-    """The best first."""
-    return dict(sorted(groups.items(), key=lambda item: -(last_score(item[1]) or Spread(0)).mean))
+    """Sorts the groups by their mean last score, the best first."""
+
+    def last_score(label: str) -> float:
+        return (Spread.of([run.results["last"] for run in groups[label]]) or Spread(0)).mean
+
+    return {label: groups[label] for label in sorted(groups, key=last_score, reverse=True)}
 
 
 def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] = ()) -> Rows:
@@ -49,19 +49,9 @@ def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] 
     alike = all(run.results["tasks"] == first["tasks"] for run in runs)
     tasks = numbered(first["tasks"]) if alike and len(first["tasks"]) <= _WIDEST else []
 
-    header = [
-        "",
-        "seeds",
-        *tasks,
-        "last",
-        "forgetting",
-        *shown,
-        "MB",
-        "difference",
-        "95%",
-        "verdict",
-    ]
-    rows: list[list[Cell]] = [list(header)]
+    header: list[Cell] = ["", "seeds", *tasks, "last", "forgetting", *shown, "MB"]
+    header += ["difference", "95%", "verdict"]
+    rows = [header]
     if alike and all(_close(run.results["zero_shot"], first["zero_shot"]) for run in runs):
         scores = first["zero_shot"]
         cells = [*scores[: len(tasks)], continual_metrics([scores], scores)["last"]]

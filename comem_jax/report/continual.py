@@ -33,7 +33,7 @@ def continual_metrics(
     final = scores[-1] if scores else [None] * len(zero_shot)
     old, new = [j for j in among if j < len(scores) - 1], [j for j in among if 0 < j < len(scores)]
     columns = list(zip(*scores, strict=True))
-    best = {j: _reduced(max, columns[j][j:-1]) for j in old}
+    best = {j: _if_known(max, columns[j][j:-1]) for j in old}
     return {
         "last": _mean(final[j] for j in among),
         "average": _mean(row[j] for row in scores for j in among),
@@ -72,7 +72,7 @@ def by_skill(
 
     def pooled(row: Sequence[Score]) -> list[Score]:
         return [
-            _reduced(partial(fmean, weights=[sizes[j] for j in js]), (row[j] for j in js))
+            _if_known(partial(fmean, weights=[sizes[j] for j in js]), (row[j] for j in js))
             for js in cells.values()
         ]
 
@@ -82,10 +82,10 @@ def by_skill(
 
 
 def _mean(values: Iterable[Score]) -> Score:
-    return _reduced(fmean, values)
+    return _if_known(fmean, values)
 
 
-def _reduced(reduce: Callable[[list[float]], float], values: Iterable[Score]) -> Score:
+def _if_known(reduce: Callable[[list[float]], float], values: Iterable[Score]) -> Score:
     values = list(values)
     known = [value for value in values if value is not None]
     return reduce(known) if known and len(known) == len(values) else None

@@ -45,7 +45,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 
 def as_text(rows: Rows) -> str:
-    cells = [list(map(_shown, row)) for row in rows]
+    cells = [list(map(_cell_text, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [
         "  ".join([label.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
@@ -56,7 +56,7 @@ def as_text(rows: Rows) -> str:
 
 def as_markdown(rows: Rows) -> str:
     def escaped(cell: Cell) -> str:
-        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _shown(cell))
+        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _cell_text(cell))
 
     lines = ["| " + " | ".join(map(escaped, row)) + " |" for row in rows]
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
@@ -65,7 +65,7 @@ def as_markdown(rows: Rows) -> str:
 def as_latex(rows: Rows) -> str:
     """It needs the booktabs package."""
     table = str.maketrans(_LATEX)
-    lines = [" & ".join(_shown(cell).translate(table) for cell in row) + r" \\" for row in rows]
+    lines = [" & ".join(_cell_text(cell).translate(table) for cell in row) + r" \\" for row in rows]
     start = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
     rules = [r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"]
     return "\n".join([start, *rules, r"\end{tabular}"])
@@ -87,9 +87,8 @@ def as_csv(rows: Rows) -> str:
         return "'" * cell.lstrip().startswith(tuple("=+-@")) + printable(cell)
 
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        map(inert, r) for r in zip(*columns, strict=True)
-    )
+    lines = (map(inert, row) for row in zip(*columns, strict=True))
+    csv.writer(text, lineterminator="\n").writerows(lines)
     return text.getvalue().removesuffix("\n")
 
 
@@ -102,11 +101,11 @@ FORMATS: dict[str, tuple[str, Callable[[Rows], str]]] = {
 }
 
 
-def _shown(cell: Cell) -> str:
+def _cell_text(cell: Cell) -> str:
     if isinstance(cell, FineSpread):
         return " ± ".join(f"{part:.4f}" for part in cell if part is not None)
     if isinstance(cell, Spread):
-        return " ± ".join(_shown(part) for part in cell if part is not None)
+        return " ± ".join(_cell_text(part) for part in cell if part is not None)
     if isinstance(cell, float):
         return f"{cell:.2f}"
     return "" if cell is None else printable(cell) if isinstance(cell, str) else f"{cell:,}"

@@ -9,12 +9,12 @@ import numpy as np
 from comem_jax.report.atlas import Atlas
 from comem_jax.report.plots.drawing import colour
 
-_DRAWN, _LISTED = 2, 20  # of a concept's links: the most telling are drawn, the commonest listed
+_DRAWN, _LISTED = 2, 20  # of a concept's links: the strongest are drawn, the commonest listed
 
 
 def graph_map(atlas: Atlas) -> dict[str, Any]:
     """`assets/graph.js` names the parts of each list."""
-    links = _telling_links(atlas)
+    links = _strongest_links(atlas)
     places, tasks = _layout(atlas, links).round(4).tolist(), {}
     for task, episode in atlas.episodes.items():
         serves: list[list[int]] = [[] for _ in episode.anchors]
@@ -26,12 +26,12 @@ def graph_map(atlas: Atlas) -> dict[str, Any]:
     concepts = []
     for v, concept in enumerate(atlas.concepts):
         near = [(other, n, phrases[:2]) for other, n, phrases in atlas.neighbours(v, _LISTED)]
-        counts = atlas.main_task(v), atlas.showings[v], atlas.degree(v)
+        counts = atlas.main_task(v), atlas.appearances[v], atlas.degree(v)
         concepts.append([*concept, *places[v], *counts, near])
     return {"tasks": tasks, "concepts": concepts, "links": links.tolist()}
 
 
-def _telling_links(atlas: Atlas) -> np.ndarray:
+def _strongest_links(atlas: Atlas) -> np.ndarray:
     """[n, 2]. All of them would be a ball of wool."""
     links = atlas.graph.links
     worth = np.tile((atlas.graph.npmi + 0.01) * np.log1p(atlas.link_images), 2)
@@ -47,12 +47,10 @@ def _layout(atlas: Atlas, links: np.ndarray) -> np.ndarray:
     spokes = [(v, count + tasks.index(atlas.main_task(v))) for v in range(count)]
     spokes += [(count + index, count + len(tasks)) for index in range(len(tasks))]
     graph = igraph.Graph(count + len(tasks) + 1, [*links.tolist(), *spokes])
+    weights, rounds = [1.0] * len(links) + [0.3] * len(spokes), 500 if count < 1000 else 120
     igraph.set_random_number_generator(random.Random(0))
     try:
-        weights = [1.0] * len(links) + [0.3] * len(spokes)
-        found = graph.layout_fruchterman_reingold(
-            weights=weights, niter=500 if count < 1000 else 120
-        )
+        found = graph.layout_fruchterman_reingold(weights=weights, niter=rounds)
     finally:
         igraph.set_random_number_generator(random)
     places = np.array(found.coords)[:count]

@@ -16,16 +16,14 @@ _COLUMNS = ("concept", "kind", "position", "task", "images", "anchors")
 
 
 def summary(atlas: Atlas) -> str:
-    rows: list[list[Cell]] = [
-        ["task", "images", "concepts", "edges", "anchors", "fewest in one", "MB"]
-    ]
-    words = []
+    header: list[Cell] = ["task", "images", "concepts", "edges", "anchors", "fewest in one", "MB"]
+    rows, words = [header], []
     for task, e in atlas.episodes.items():
         fewest = int(e.anchor_images.min()) if len(e.anchors) else None
         sizes = (e.images, len(e.concepts), len(e.edges), len(e.anchors), fewest)
-        rows.append([_task(atlas, task), *sizes, e.vector_bytes / 1e6])
+        rows.append([_task_label(atlas, task), *sizes, e.vector_bytes / 1e6])
         common = ", ".join(concept.name for concept in e.concepts[:10]) or "no concepts"
-        words.append(printable(f"{_task(atlas, task)}: {common}"))
+        words.append(printable(f"{_task_label(atlas, task)}: {common}"))
     total = atlas.memory.summary()
     whole = (
         f"{total['concepts']:,} concepts, {total['edges']:,} edges and {total['anchors']:,} "
@@ -35,14 +33,14 @@ def summary(atlas: Atlas) -> str:
     return "\n\n".join([whole, as_text(rows), "\n".join(words)]).strip()
 
 
-def detail(atlas: Atlas, vertex: int, neighbours: int = 15) -> str:
+def detail(atlas: Atlas, vertex: int) -> str:
     concept = atlas.concepts[vertex]
     tasks: list[list[Cell]] = [["task", "images", "anchors", "images in those"]]
-    for task, images, anchors in atlas.showings[vertex]:
+    for task, images, anchors in atlas.appearances[vertex]:
         pooled = int(atlas.episodes[task].anchor_images[anchors].sum())
-        tasks.append([_task(atlas, task), images, len(anchors), pooled])
+        tasks.append([_task_label(atlas, task), images, len(anchors), pooled])
     near: list[list[Cell]] = [["seen with", "images", "as"]]
-    for other, images, phrases in atlas.neighbours(vertex, neighbours):
+    for other, images, phrases in atlas.neighbours(vertex, most=15):
         near.append([atlas.concepts[other].name, images, "; ".join(phrases[:3])])
     title = printable(f"{concept.name}: an {concept.kind}, with {atlas.degree(vertex)} neighbours")
     return "\n\n".join([title, *(as_text(rows) for rows in (tasks, near) if rows[1:])])
@@ -71,8 +69,8 @@ def subgraphs(atlas: Atlas, settings: SamplerSettings, count: int, seed: int) ->
 def concept_rows(atlas: Atlas) -> Rows:
     """A row for each concept in each task."""
     rows: list[list[Cell]] = [list(_COLUMNS)]
-    for concept, showings in zip(atlas.concepts, atlas.showings, strict=True):
-        for task, images, anchors in showings:
+    for concept, appearances in zip(atlas.concepts, atlas.appearances, strict=True):
+        for task, images, anchors in appearances:
             rows.append([*concept, task + 1, atlas.episodes[task].domain, images, len(anchors)])
     return rows
 
@@ -91,7 +89,9 @@ def graphml(atlas: Atlas) -> bytes:
             "kind": [concept.kind for concept in atlas.concepts],
             "task": [printable(atlas.episodes[atlas.main_task(v)].domain) for v in vertices],
             "images": graph.counts.tolist(),
-            "anchors": [sum(len(s.anchors) for s in showings) for showings in atlas.showings],
+            "anchors": [
+                sum(len(s.anchors) for s in appearances) for appearances in atlas.appearances
+            ],
         },
         edge_attrs={
             "relation": [*map(printable, relations), *["co-occurs"] * len(plain)],
@@ -110,5 +110,5 @@ def is_export(content: bytes) -> bool:
     return is_graph or content.splitlines()[:1] == [",".join(_COLUMNS).encode()]
 
 
-def _task(atlas: Atlas, position: int) -> str:
+def _task_label(atlas: Atlas, position: int) -> str:
     return f"{position + 1}. {atlas.episodes[position].domain}"

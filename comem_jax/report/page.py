@@ -8,7 +8,6 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from flax.traverse_util import flatten_dict
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
@@ -18,7 +17,8 @@ from comem_jax.report.continual import continual_metrics
 from comem_jax.report.graph_map import graph_map
 from comem_jax.report.plots.drawing import colour
 from comem_jax.report.plots.run import Logged, Results, gains, run_plots, score_rows
-from comem_jax.report.table import numbered
+from comem_jax.report.runs import dotted
+from comem_jax.report.table import numbered, score_text
 
 
 def report_files(
@@ -36,19 +36,19 @@ def report_files(
         [(None if np.isnan(s) else s, to_hex(shade)) for s, shade in zip(*row, strict=True)]
         for row in zip(scores, shades, strict=True)
     ]
-    script = _file("graph.js")
+    script = _asset("graph.js")
     page = _template("report.html").render(
         results=results,
         zero_shot=continual_metrics([results["zero_shot"]], results["zero_shot"])["last"],
         tasks=numbered(results["tasks"]),
         rows=list(zip(labels, cells, strict=True)),
-        plots=_addresses(plots),
-        settings=flatten_dict(config, sep="."),
+        plots=_data_urls(plots),
+        settings=dotted(config),
         versions=versions,
         atlas=atlas,
         graph=graph_map(atlas) if atlas and atlas.concepts else None,
         colour=colour,
-        style=_file("style.css"),
+        style=_asset("style.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -56,11 +56,11 @@ def report_files(
 
 
 def notebook_html(results: Results, logged: Logged, budget_mb: float, table: str) -> str:
-    plots = _addresses(run_plots(results, logged, budget_mb, ("png",)))
+    plots = _data_urls(run_plots(results, logged, budget_mb, ("png",)))
     return _template("notebook.html").render(table=table, plots=plots)
 
 
-def _addresses(plots: Mapping[str, bytes]) -> dict[str, str]:
+def _data_urls(plots: Mapping[str, bytes]) -> dict[str, str]:
     """For each plot, its first file as a `data:` address."""
     found: dict[str, str] = {}
     for file, image in plots.items():
@@ -72,11 +72,11 @@ def _addresses(plots: Mapping[str, bytes]) -> dict[str, str]:
 
 def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["score"] = lambda score: "n/a" if score is None else f"{score:.2f}"
+    environment.filters["score"] = score_text
     environment.filters["printable"] = lambda value: printable(str(value))
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(_file(name))
+    return environment.from_string(_asset(name))
 
 
-def _file(name: str) -> str:
+def _asset(name: str) -> str:
     return (resources.files(__package__) / "assets" / name).read_text("utf-8")

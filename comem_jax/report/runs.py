@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from etils import epath
-from flax.traverse_util import flatten_dict
 
 from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
-from comem_jax.common.files import is_remote, read_json
+from comem_jax.common.files import absolute_path, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -23,26 +22,20 @@ _FORMS = {
     "scores": [[int | float | None]],
     "watched": [{"path": str}],
 }
-_NO_EFFECT = tuple(
-    """seed cache_gb keep_features report profile_steps deterministic checkpoint.
-    mesh. trunk.micro_batch
-    trunk.remat data.root evaluate.watch""".split()  # noqa: SIM905
+_NO_EFFECT = (  # the starts of the settings that change no result
+    *("seed", "cache_gb", "keep_features", "report", "profile_steps", "deterministic"),
+    *("checkpoint.", "mesh.", "trunk.micro_batch", "trunk.remat", "data.root", "evaluate.watch"),
 )
 
 
 class SavedRun(NamedTuple):
-    """A workdir's files.
-
-    Attributes:
-        settings: by dotted key.
-        by_image: for each held-out set's fingerprint, the last model's score on each image.
-    """
+    """What a comparison reads from one workdir."""
 
     path: epath.Path
     results: dict[str, Any]
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # by dotted key
     variant: str
-    by_image: dict[str, list[float]]
+    by_image: dict[str, list[float]]  # the last model's scores, by held-out set's fingerprint
 
 
 Groups = dict[str, list[SavedRun]]  # by label, each in the order of its seeds
@@ -74,26 +67,20 @@ def is_finished(results: Mapping[str, Any]) -> bool:
 
 def find_runs(folders: Sequence[str], defaults: Mapping[str, Any]) -> list[SavedRun]:
     """The finished runs in or below `folders`. A setting newer than a run has its default."""
-    roots = [
-        epath.Path(f) if is_remote(f) else epath.Path(f).expanduser().resolve() for f in folders
-    ]
     runs: list[SavedRun] = []
-    for root in roots:
+    for root in map(absolute_path, folders):
         if not (paths := list(_workdirs(root))):
             raise UserError(f"{root} holds no run. Give workdirs, or the folder of a sweep.")
         for path in paths:
             results, config = read_results(path), read_json(path / "config.json")
             if not is_finished(results) or "seed" not in config:
-                logger.warning(
-                    "%s is unfinished or damaged, and is left out.", printable(str(path))
-                )
+                shown = printable(str(path))
+                logger.warning("%s is unfinished or damaged, and is left out.", shown)
             elif all(path != run.path for run in runs):
-                shares = read_json(path / "by_image.json")
-                by_image = (
-                    shares["scores"] if shares.get("stages") == len(results["stages"]) else {}
-                )
-                settings = {**defaults, **flatten_dict(config, sep=".")}
+                saved = read_json(path / "by_image.json")
+                by_image = saved["scores"] if saved.get("stages") == len(results["stages"]) else {}
                 variant = str(read_json(path / VARIANT_FILE).get("name", ""))
+                settings = {**defaults, **dotted(config)}
                 runs.append(SavedRun(path, results, settings, variant, by_image))
     if not runs:
         raise UserError("None of these runs is finished. Run the same command again to finish one.")
@@ -104,12 +91,9 @@ def grouped(runs: Sequence[SavedRun]) -> Groups:
     """A group is labelled with its variant or method, and what sets it apart from its namesakes."""
     groups = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.settings["seed"]):
-        data = (
-            run.results["tasks"],
-            run.results.get("held_out_data"),
-            run.results.get("training_data"),
-        )
-        groups[_name(run), json.dumps([_effective(run), data], sort_keys=True)].append(run)
+        data = [run.results.get(key) for key in ("tasks", "held_out_data", "training_data")]
+        name = run.variant or run.results["method"]
+        groups[name, json.dumps([_effective(run), data], sort_keys=True)].append(run)
     labelled: Groups = {}
     for (name, _), members in groups.items():
         keys = differing([group[0] for (other, _), group in groups.items() if other == name])
@@ -133,8 +117,13 @@ def has_form(value: Any, form: Any) -> bool:
     return isinstance(value, form)
 
 
-def _name(run: SavedRun) -> str:
-    return run.variant or run.results["method"]
+def dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flattens nested settings to keys such as `train.epochs`. Flax's own would import JAX."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = prefix + key
+        flat |= dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat
 
 
 def _effective(run: SavedRun) -> dict[str, Any]:

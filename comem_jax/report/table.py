@@ -1,10 +1,9 @@
 """A run's scores as text."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from comem_jax.common.display import printable
-from comem_jax.common.records import REPEATED
+from comem_jax.common.display import REPEATED, printable
 from comem_jax.report.continual import Score, continual_metrics
 from comem_jax.report.formats import as_text
 
@@ -30,7 +29,7 @@ def score_table(results: Mapping[str, Any]) -> str:
         if any(REPEATED in (scores or ()) for scores in details)
     ]
     notes = [f"{', '.join(repeating)}: {_REPEATS} in results.json."] if repeating else []
-    summary = [_listed(results, _SUMMARY), *_by_kind(results), cost]
+    summary = [_listed(results), *_by_kind(results), cost]
     return "\n".join([as_text(rows), "", *summary, *notes])
 
 
@@ -45,37 +44,38 @@ def scores_text(scores: Mapping[str, float]) -> str:
 
 
 def _matrix(results: Mapping[str, Any]) -> list[list[str]]:
-    labels = ["zero-shot", *(f"after {name}" for name in numbered(results["stages"]))]
-    watched = results["watched"]
-    rows = [[_metric(results), *numbered(results["tasks"]), "mean", *map(_watched, watched)]]
+    labels, watched = model_labels(results), results["watched"]
+    rows = [
+        [_metric_names(results), *numbered(results["tasks"]), "mean", *map(_watched_label, watched)]
+    ]
     for model, scores in enumerate([results["zero_shot"], *results["scores"]]):
         mean = continual_metrics([scores], scores)["last"]
         others = [[column["zero_shot"], *column["scores"]][model] for column in watched]
-        rows.append([labels[model], *map(_number, [*scores, mean, *others])])
+        rows.append([labels[model], *map(score_text, [*scores, mean, *others])])
     return rows
 
 
 def _row_for_each_task(results: Mapping[str, Any]) -> list[list[str]]:
     """Each task's score at three times, and the metrics of the stream up to that task."""
     scores, progress = results["scores"], results["progress"]
-    rows = [[_metric(results), "zero-shot", "learned", "now", *_RUNNING]]
+    rows = [[_metric_names(results), "zero-shot", "learned", "now", *_RUNNING]]
     for j, name in enumerate(numbered(results["tasks"])):
         then = scores[j][j] if j < len(progress) else None
         running = [progress[j][key] if j < len(progress) else None for key in _RUNNING]
         now = scores[-1][j] if scores else None
-        rows.append([name, *map(_number, [results["zero_shot"][j], then, now, *running])])
+        rows.append([name, *map(score_text, [results["zero_shot"][j], then, now, *running])])
     for column in results["watched"]:
-        first, now = _number(column["zero_shot"]), _number([None, *column["scores"]][-1])
-        rows.append([_watched(column), first, "", now, *[""] * len(_RUNNING)])
+        first, now = score_text(column["zero_shot"]), score_text([None, *column["scores"]][-1])
+        rows.append([_watched_label(column), first, "", now, *[""] * len(_RUNNING)])
     return rows
 
 
 def _by_kind(results: Mapping[str, Any]) -> Iterator[str]:
     if len(results["by_kind"]) > 1:
         for kind, metrics in results["by_kind"].items():
-            yield f"{kind} tasks: {_listed(metrics, _SUMMARY)}"
+            yield f"{kind} tasks: {_listed(metrics)}"
     if results["by_skill"]:
-        yield f"by skill: {_listed(results['by_skill'], _SUMMARY)}"
+        yield f"by skill: {_listed(results['by_skill'])}"
     for label, summaries in (("", results["summary"]), (", unseen", results["unseen"]["summary"])):
         for kind, scores in summaries.items():
             if scores and kind != "retrieval":
@@ -84,23 +84,27 @@ def _by_kind(results: Mapping[str, Any]) -> Iterator[str]:
                     for name, score in scores.items()
                     if not name.startswith("questions") and "question_type" not in name
                 }
-                yield f"{kind}{label}: {_listed(shown, list(shown))}"
+                yield f"{kind}{label}: {_listed(shown, shown)}"
 
 
-def _listed(scores: Mapping[str, Any], names: Sequence[str]) -> str:
-    return "   ".join(f"{printable(name)} {_number(scores[name])}" for name in names)
+def _listed(scores: Mapping[str, Any], names: Iterable[str] = _SUMMARY) -> str:
+    return "   ".join(f"{printable(name)} {score_text(scores[name])}" for name in names)
 
 
-def _metric(results: Mapping[str, Any]) -> str:
+def _metric_names(results: Mapping[str, Any]) -> str:
     return ", ".join(dict.fromkeys(results["metrics"]))
 
 
-def _watched(column: Mapping[str, Any]) -> str:
+def _watched_label(column: Mapping[str, Any]) -> str:
     return f"{printable(column['name'])} (watched)"
 
 
-def _number(score: Score) -> str:
+def score_text(score: Score) -> str:
     return "n/a" if score is None else f"{score:.2f}"
+
+
+def model_labels(results: Mapping[str, Any]) -> list[str]:
+    return ["zero-shot", *(f"after {name}" for name in numbered(results["stages"]))]
 
 
 def numbered(names: Sequence[str]) -> list[str]:

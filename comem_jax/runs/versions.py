@@ -1,6 +1,7 @@
 """What a run was made with."""
 
 import platform
+from contextlib import suppress
 from importlib import metadata
 
 import jax
@@ -9,13 +10,9 @@ _PACKAGES = ("comem-jax", "jax", "flax", "optax", "orbax-checkpoint", "transform
 
 
 def versions() -> dict[str, str]:
-    found = {name: _version(name) for name in _PACKAGES}
+    found = dict.fromkeys(_PACKAGES, "not installed")
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     return found | {"python": platform.python_version(), "devices": devices}
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from comem_jax.backbones import Tuning
 from comem_jax.common.errors import UserError
 from comem_jax.devices import hosts
+from comem_jax.devices.compiling import run_prepared
 
 logger = logging.getLogger(__name__)
 
@@ -63,13 +64,14 @@ class Fitted:
         self._announced = tuning, True
 
     def __call__(self, *arguments: Any) -> Any:
-        if (signature := hosts.signature(arguments)) not in self._chosen:
-            tuning, need = self.fit(*arguments, room=(room := step_room(self._mesh)))
-            self._chosen[signature] = self._build(tuning)
-            if (outcome := (tuning, sum(need) <= room)) != self._announced:
-                self._announced = outcome
-                _announce(tuning, need, room)
-        return self._chosen[signature](*arguments)
+        return run_prepared(self._chosen, self._choose, *arguments)
+
+    def _choose(self, *arguments: Any) -> Any:
+        tuning, need = self.fit(*arguments, room=(room := step_room(self._mesh)))
+        if (outcome := (tuning, sum(need) <= room)) != self._announced:
+            self._announced = outcome
+            _announce(tuning, need, room)
+        return self._build(tuning)
 
     def fit(self, *arguments: Any, room: float) -> tuple[Tuning, Need]:
         """The fastest way to run within `room` bytes; or, with none, the smallest."""

@@ -1,6 +1,7 @@
 """Refuses a checkpoint whose parts do not belong together, which would embed wrongly in silence."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 import numpy as np
 
@@ -12,15 +13,15 @@ from comem_jax.common.errors import UserError
 
 def check_agreement(backbone: Backbone, tensors: Mapping[str, np.ndarray]) -> None:
     """`tensors` are all that the checkpoint's files hold."""
-    for faults in (_in_weights(backbone, tensors), _in_text(backbone), _in_images(backbone)):
-        if fault := next(faults, None):
-            raise UserError(
-                f"{backbone.name} cannot be used: {fault}. Fetch it again, or save one model and "
-                "its own processor there with save_pretrained."
-            )
+    faults = _weight_faults(backbone, tensors), _text_faults(backbone), _image_faults(backbone)
+    if fault := next(chain(*faults), None):
+        raise UserError(
+            f"{backbone.name} cannot be used: {fault}. Fetch it again, or save one model and "
+            "its own processor there with save_pretrained."
+        )
 
 
-def _in_weights(backbone: Backbone, tensors: Mapping[str, np.ndarray]) -> Iterator[str]:
+def _weight_faults(backbone: Backbone, tensors: Mapping[str, np.ndarray]) -> Iterator[str]:
     used = tensor_shapes(backbone.model, backbone.family.prefixes)
     for name, tensor in tensors.items():
         if name not in used and ".encoder.layers." in name:
@@ -29,7 +30,7 @@ def _in_weights(backbone: Backbone, tensors: Mapping[str, np.ndarray]) -> Iterat
             yield f"the tensor {name} has a NaN or an infinity"
 
 
-def _in_text(backbone: Backbone) -> Iterator[str]:
+def _text_faults(backbone: Backbone) -> Iterator[str]:
     tokenizer, shape = backbone.tokenizer, backbone.shape
     # A model's table is often rounded up, but never to twice its tokenizer's size.
     if not shape.vocabulary / 2 < (size := len(tokenizer)) <= shape.vocabulary:
@@ -42,7 +43,7 @@ def _in_text(backbone: Backbone) -> Iterator[str]:
         yield "its tokenizer does not end a text with the eos_token_id of config.json"
 
 
-def _in_images(backbone: Backbone) -> Iterator[str]:
+def _image_faults(backbone: Backbone) -> Iterator[str]:
     settings, side = backbone.image_settings, backbone.shape.image_size
     try:
         rules = backbone.image_rules

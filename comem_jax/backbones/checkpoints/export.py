@@ -23,15 +23,12 @@ def export_model(backbone: Backbone, heads: Heads, scale: float, bias: float, fo
     """Writes `backbone` with `heads` and the given logit scale and bias, in float32."""
     family = backbone.family
     model = DualEncoder(backbone.model.image_trunk, backbone.model.text_trunk, heads)
-    tensors = {
-        k: np.ascontiguousarray(v) for k, v in checkpoint_tensors(model, family.prefixes).items()
-    }
-    if family.has_bias:
-        tensors["logit_scale"], tensors["logit_bias"] = np.array(
-            [[np.log(scale)], [bias]], np.float32
-        )
-    else:
-        tensors["logit_scale"] = np.array(np.log(scale), np.float32)
+    tensors = checkpoint_tensors(model, family.prefixes)
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    tensors["logit_scale"] = np.array(np.log(scale), np.float32)
+    if family.has_bias:  # such a checkpoint keeps both in arrays of shape [1]
+        tensors["logit_scale"] = tensors["logit_scale"][None]
+        tensors["logit_bias"] = np.array([bias], np.float32)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     config = copy.deepcopy(backbone.config)
@@ -39,13 +36,13 @@ def export_model(backbone: Backbone, heads: Heads, scale: float, bias: float, fo
         part.dtype = "float32"
     with quiet_transformers():
         config.save_pretrained(folder)
-        _with_our_rules(backbone).save_pretrained(folder)
+        _exported_tokenizer(backbone).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(backbone.image_settings, indent=2))
     # safetensors lets only its owner read the file, and a server seldom runs as that user.
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
-def _with_our_rules(backbone: Backbone) -> Any:
+def _exported_tokenizer(backbone: Backbone) -> Any:
     """The tokenizer, doing unasked what `preprocess.tokenize` asks of it.
 
     A model's own class of tokenizer rebuilds its normaliser when it loads, so it gives way to the

@@ -38,19 +38,15 @@ _USUAL_FILES = [
 
 def load_backbone(name: str, compute: Compute = PLAIN) -> Backbone:
     """Loads a CLIP or SigLIP checkpoint from a folder or the Hugging Face hub, or "tiny"."""
-    if name == tiny.NAME:
-        tokenizer = tiny.letter_pair_tokenizer()
-        config, image_settings = tiny.config(tokenizer), dict(tiny.IMAGE_SETTINGS)
-    else:
-        # The small files come first, so an unsupported model is refused before its weights load.
-        folder = _locate(name, _SMALL_FILES)
-        config = _load_config(folder, name)
-        image_settings, tokenizer = _image_settings(folder, name), _load_tokenizer(folder, name)
+    # The small files come first, so an unsupported model is refused before its weights load.
+    folder, config = _load_config(name)
+    image_settings = _image_settings(folder, name) if folder else dict(tiny.IMAGE_SETTINGS)
+    tokenizer = _load_tokenizer(folder, name)
     family = FAMILIES[config.model_type]
     shape = model_shape(config, family, name)
     model = nnx.eval_shape(lambda: family.build(shape, nnx.Rngs(0)))
 
-    if name == tiny.NAME:
+    if folder is None:
         tensors = tiny.random_tensors(model)
     else:
         for pattern in _WEIGHT_FILES:
@@ -74,30 +70,29 @@ def load_backbone(name: str, compute: Compute = PLAIN) -> Backbone:
         fingerprints=fingerprints(model, tensors, family.prefixes),
         compute=compute,
     )
-    if name != tiny.NAME:
+    if folder:
         check_agreement(backbone, tensors)
     return backbone
 
 
 def load_tokenizer(name: str) -> tuple[Any, int]:
     """A checkpoint's tokenizer and the length of its context, without the weights."""
+    folder, config = _load_config(name)
+    return _load_tokenizer(folder, name), config.text_config.max_position_embeddings
+
+
+def _load_config(name: str) -> tuple[Path | None, Any]:
+    """Returns the backbone's folder, which "tiny" lacks, and its transformers config."""
     if name == tiny.NAME:
-        tokenizer = tiny.letter_pair_tokenizer()
-        config = tiny.config(tokenizer)
-    else:
-        folder = _locate(name, _SMALL_FILES)
-        config, tokenizer = _load_config(folder, name), _load_tokenizer(folder, name)
-    return tokenizer, config.text_config.max_position_embeddings
-
-
-def _load_config(folder: Path, name: str) -> Any:
+        return None, tiny.config(tiny.letter_pair_tokenizer())
+    folder = _locate(name, _SMALL_FILES)
     model_type = _read_json(folder / "config.json", name).get("model_type")
     if model_type not in FAMILIES:
         raise UserError(
             f"{name} is a model of type {model_type!r}, which is not supported. "
             f"Use a checkpoint of type {' or '.join(FAMILIES)}, with both towers."
         )
-    return _from_pretrained("AutoConfig", folder, f"{name}: config.json")
+    return folder, _from_pretrained("AutoConfig", folder, f"{name}: config.json")
 
 
 def _locate(name: str, patterns: list[str]) -> Path:
@@ -153,7 +148,9 @@ def _image_settings(folder: Path, name: str) -> dict[str, Any]:
     return _read_json(folder / "preprocessor_config.json", name)
 
 
-def _load_tokenizer(folder: Path, name: str) -> Any:
+def _load_tokenizer(folder: Path | None, name: str) -> Any:
+    if folder is None:
+        return tiny.letter_pair_tokenizer()
     # Without these files, transformers would quietly build a tokenizer with no vocabulary.
     files = ("tokenizer.json", "spiece.model", "vocab.json", "tokenizer.model")
     if not any((folder / file).exists() for file in files):

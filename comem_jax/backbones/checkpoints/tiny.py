@@ -23,12 +23,8 @@ IMAGE_SETTINGS = {
 
 
 def config(tokenizer: Any) -> Any:
-    tower = {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
+    tower = {"hidden_size": 64, "intermediate_size": 128}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 2}
     words = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
     with quiet_transformers() as transformers:
         return transformers.SiglipConfig(

@@ -9,7 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, serialization, traverse_util
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
 
 from comem_jax.backbones.model import DualEncoder
 from comem_jax.common.errors import UserError
@@ -40,23 +41,15 @@ def read_weights(folder: Path) -> dict[str, np.ndarray]:
 
 
 def _read_safetensors(paths: list[Path]) -> dict[str, np.ndarray]:
-    tensors = {}
-    for path in paths:
-        with safe_open(path, framework="numpy") as file:
-            names = file.keys()
-            tensors.update({name: file.get_tensor(name) for name in names})
-    return tensors
+    return {name: tensor for path in paths for name, tensor in sorted(load_file(path).items())}
 
 
 def _read_flax(path: Path) -> dict[str, np.ndarray]:
-    tensors = {}
-    tree = serialization.msgpack_restore(path.read_bytes())
-    for keys, value in traverse_util.flatten_dict(tree).items():
-        is_kernel = keys[-1] == "kernel"
-        tensors[_torch_name(keys)] = (
-            value.transpose(_KERNEL_TO_TORCH[value.ndim]) if is_kernel else value
-        )
-    return tensors
+    tree = traverse_util.flatten_dict(serialization.msgpack_restore(path.read_bytes()))
+    return {
+        _torch_name(keys): x.transpose(_KERNEL_TO_TORCH[x.ndim]) if keys[-1] == "kernel" else x
+        for keys, x in tree.items()
+    }
 
 
 def _torch_name(keys: tuple[Any, ...]) -> str:

@@ -4,6 +4,8 @@ There is no list of entities: a word that nothing here explains is taken to be a
 nouns that do appear are exceptions to the spelling rules in `words.py`.
 """
 
+import re
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -19,9 +21,10 @@ def _phrases(text: str) -> list[str]:
     return [phrase.replace("_", " ") for phrase in text.split()]
 
 
-def _meanings(groups: dict[str, str]) -> dict[str, str]:
-    """Map each phrase to the name of its group."""
-    return {phrase: name for name, text in groups.items() for phrase in _phrases(text)}
+def _meanings(text: str) -> dict[str, str]:
+    """Maps each phrase to the name of its group. A group is written "near: beside next_to"."""
+    groups = re.findall(r"^ {4}([a-z ]*):(.*(?:\n {8}.*)*)", text, re.MULTILINE)
+    return {phrase: name for name, listed in groups for phrase in _phrases(listed)}
 
 
 # Closed classes. Phrases are written without determiners: "to left of" is "to the left of".
@@ -62,84 +65,69 @@ FILLERS = _phrases("""
 """)
 
 # Preposition -> relation. The last group relates its two sides in no way the schema can say.
-PREPOSITIONS = _meanings(
-    {
-        "on": "on onto upon atop on_top_of on_to up down covering",
-        "in": """in into inside within inside_of among amongst amid in_middle_of in_centre_of
-            throughout""",
-        "under": "under below beneath underneath at_bottom_of",
-        "above": "above over at_top_of",
-        "near": """near nearby beside besides by at next_to close_to near_to adjacent_to against
-            along alongside outside outside_of opposite past on_side_of on_sides_of in_sides_of
-            at_side_of along_side along_sides_of by_side_of at_edge_of on_edge_of""",
-        "left of": "left_of to_left_of on_left_of on_left_side_of",
-        "right of": "right_of to_right_of on_right_of on_right_side_of",
-        "behind": "behind beyond in_back_of at_back_of",
-        "in front of": "in_front_of infront_of ahead_of before",
-        "with": """with along_with has have had having contain contains containing include includes
-            including featuring full_of filled_with consists_of composed_of""",
-        "around": "around surround surrounds surrounding encircle encircles encircling enclosing",
-        "between": "between in_between",
-        "through": "through thru across via",
-        "towards": "to toward towards",
-        "from": "from off off_of out out_of",
-        "of": "of",
-        "wearing": "dressed_in clad_in",
-        "": "for like during after until since per except despite",
-    }
-)
+PREPOSITIONS = _meanings("""
+    on: on onto upon atop on_top_of on_to up down covering
+    in: in into inside within inside_of among amongst amid in_middle_of in_centre_of throughout
+    under: under below beneath underneath at_bottom_of
+    above: above over at_top_of
+    near: near nearby beside besides by at next_to close_to near_to adjacent_to against along
+        alongside outside outside_of opposite past on_side_of on_sides_of in_sides_of at_side_of
+        along_side along_sides_of by_side_of at_edge_of on_edge_of
+    left of: left_of to_left_of on_left_of on_left_side_of
+    right of: right_of to_right_of on_right_of on_right_side_of
+    behind: behind beyond in_back_of at_back_of
+    in front of: in_front_of infront_of ahead_of before
+    with: with along_with has have had having contain contains containing include includes including
+        featuring full_of filled_with consists_of composed_of
+    around: around surround surrounds surrounding encircle encircles encircling enclosing
+    between: between in_between
+    through: through thru across via
+    towards: to toward towards
+    from: from off off_of out out_of
+    of: of
+    wearing: dressed_in clad_in
+    : for like during after until since per except despite
+""")
 
 # "A surrounded by B" says that B is around A.
-PASSIVES = _meanings(
-    {
-        "around": "surrounded_by surrounded_with encircled_by enclosed_by ringed_by",
-        "holding": "held_by",
-        "carrying": "carried_by",
-        "riding": "ridden_by",
-        "wearing": "worn_by",
-        "chasing": "chased_by followed_by",
-        "watching": "watched_by",
-    }
-)
+PASSIVES = _meanings("""
+    around: surrounded_by surrounded_with encircled_by enclosed_by ringed_by
+    holding: held_by
+    carrying: carried_by
+    riding: ridden_by
+    wearing: worn_by
+    chasing: chased_by followed_by
+    watching: watched_by
+""")
 
 # Adjective -> the relation that ties it to its noun.
-ADJECTIVES = _meanings(
-    {
-        "colour": """
-        red orange yellow green blue purple pink brown black white grey beige tan cream ivory gold
-        silver bronze maroon burgundy crimson scarlet magenta violet indigo lavender lilac mauve
-        navy teal turquoise cyan aqua olive lime khaki peach coral mustard charcoal amber taupe
-        blond multicoloured colourful neon pastel
-    """,
-        "material": """
-        wood metal steel iron copper brass aluminium chrome plastic rubber glass stone brick
+ADJECTIVES = _meanings("""
+    colour: red orange yellow green blue purple pink brown black white grey beige tan cream ivory
+        gold silver bronze maroon burgundy crimson scarlet magenta violet indigo lavender lilac
+        mauve navy teal turquoise cyan aqua olive lime khaki peach coral mustard charcoal amber
+        taupe blond multicoloured colourful neon pastel
+    material: wood metal steel iron copper brass aluminium chrome plastic rubber glass stone brick
         concrete cement asphalt marble granite ceramic porcelain clay paper cardboard leather suede
         cotton wool silk satin velvet linen denim nylon polyester fleece canvas lace wicker straw
         bamboo jute
-    """,
-        "size": """
-        big large huge giant enormous massive vast small little tiny miniature mini medium tall
+    size: big large huge giant enormous massive vast small little tiny miniature mini medium tall
         short long wide broad narrow thick thin slim skinny fat high low deep shallow
-    """,
-        "state": """
-        young old new elderly modern ancient vintage antique male female unisex wet dry hot cold
+    state: young old new elderly modern ancient vintage antique male female unisex wet dry hot cold
         warm cool clean dirty clear bright dark light pale dull shiny glossy matte transparent
         translucent opaque smooth rough coarse fine soft hard sharp blunt flat round oval straight
-        curly wavy bumpy lumpy fuzzy furry hairy fluffy silky sticky slimy bubbly foamy lacy
-        grainy gritty spotty spiky wrinkly rusty dusty muddy sandy rocky grassy leafy woody snowy
-        icy sunny cloudy rainy foggy windy shady hilly dense sparse lush bare barren empty full
-        open busy quiet calm happy sad angry sleepy tired pretty beautiful ugly cute nice good bad
-        great heavy loose tight solid hollow plain simple complex intricate delicate ornate fancy
-        elegant neat messy regular irregular random uneven uniform abstract natural artificial
-        casual formal classic vertical horizontal diagonal parallel upright steep different similar
-        single double main central urban rural wild fresh ripe raw dead alive asleep bald naked
-        barefoot rigid stiff firm strong weak fast slow vibrant vivid rich crisp rustic organic
-        broken frozen woven torn worn sewn knit built grown drawn hidden fallen bent lit unique
-        left right upper lower inner outer indoor outdoor orderly ready plaid floral acoustic
-        airy blurry scaly bouncy fragile lightweight crystalline multi thrown equal lone
-    """,
-    }
-)
+        curly wavy bumpy lumpy fuzzy furry hairy fluffy silky sticky slimy bubbly foamy lacy grainy
+        gritty spotty spiky wrinkly rusty dusty muddy sandy rocky grassy leafy woody snowy icy sunny
+        cloudy rainy foggy windy shady hilly dense sparse lush bare barren empty full open busy
+        quiet calm happy sad angry sleepy tired pretty beautiful ugly cute nice good bad great heavy
+        loose tight solid hollow plain simple complex intricate delicate ornate fancy elegant neat
+        messy regular irregular random uneven uniform abstract natural artificial casual formal
+        classic vertical horizontal diagonal parallel upright steep different similar single double
+        main central urban rural wild fresh ripe raw dead alive asleep bald naked barefoot rigid
+        stiff firm strong weak fast slow vibrant vivid rich crisp rustic organic broken frozen woven
+        torn worn sewn knit built grown drawn hidden fallen bent lit unique left right upper lower
+        inner outer indoor outdoor orderly ready plaid floral acoustic airy blurry scaly bouncy
+        fragile lightweight crystalline multi thrown equal lone
+""")
 
 # Adjectives that are nouns when they end a phrase that has a determiner: "an orange", "a glass".
 ALSO_NOUNS = _words("""
@@ -168,18 +156,16 @@ IRREGULAR_PASTS = _pairs("""
 """)
 
 # Verb, with its preposition if it needs one -> the relation to its object.
-INTERACTIONS = _meanings(
-    {
-        "wearing": "wearing",
-        "holding": "holding holding_up holding_onto holding_on_to gripping grabbing clutching",
-        "riding": "riding riding_on driving",
-        "carrying": "carrying hauling",
-        "playing": "playing playing_with",
-        "watching": "watching looking_at staring_at gazing_at",
-        "eating": "eating chewing chewing_on",
-        "chasing": "chasing chasing_after running_after following",
-    }
-)
+INTERACTIONS = _meanings("""
+    wearing: wearing
+    holding: holding holding_up holding_onto holding_on_to gripping grabbing clutching
+    riding: riding riding_on driving
+    carrying: carrying hauling
+    playing: playing playing_with
+    watching: watching looking_at staring_at gazing_at
+    eating: eating chewing chewing_on
+    chasing: chasing chasing_after running_after following
+""")
 OTHER_INTERACTION = "interacting with"
 
 # Exceptions to the spelling rules.

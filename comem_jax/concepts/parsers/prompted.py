@@ -12,7 +12,7 @@ import numpy as np
 
 from comem_jax.backbones.checkpoints.library import quiet_transformers
 from comem_jax.common.errors import UserError
-from comem_jax.common.records import ArrayStore, Concept, Parse, Triplet
+from comem_jax.common.records import ArrayStore, Parse, Triplet
 from comem_jax.concepts.parsers.rules import Parser
 from comem_jax.concepts.parsers.vocabulary import Vocabulary
 from comem_jax.devices.progress import progress_bar
@@ -42,14 +42,12 @@ class PromptedParser:
     def parse(self, captions: Sequence[str]) -> list[Parse]:
         spotted = self.spotter.parse(captions)
         asked = [self._questions(*pair) for pair in zip(captions, spotted, strict=True)]
-        questions = list(
-            dict.fromkeys(q for group in asked for q, _ in group if len(q.choices) > 1)
-        )
+        open_questions = (q for group in asked for q, _ in group if len(q.choices) > 1)
+        questions = list(dict.fromkeys(open_questions))
         answers = dict(zip(questions, self.answer(questions), strict=True))
-        chosen = [[meanings[answers.get(q, 0)] for q, meanings in group] for group in asked]
         return [
-            Parse(parse.concepts, tuple(triplets))
-            for parse, triplets in zip(spotted, chosen, strict=True)
+            Parse(parse.concepts, tuple(meanings[answers.get(q, 0)] for q, meanings in group))
+            for parse, group in zip(spotted, asked, strict=True)
         ]
 
     def _questions(self, caption: str, parse: Parse) -> list[tuple[Question, list[Triplet]]]:
@@ -59,24 +57,19 @@ class PromptedParser:
         attributes = [c for c in parse.concepts if c.kind == "attribute"][:_MAX_CONCEPTS]
         questions = []
         for attribute in attributes if entities else ():
-            relation = self._type_of(attribute, parse)
+            usual = next((t.relation for t in parse.triplets if t.head == attribute), "state")
+            relation = self.vocabulary.attribute_relation(attribute.name, usual)
             text = f"{caption}\n\nAnswer from the text above. What is {attribute.name}?"
             choices = tuple(entity.name for entity in entities)
             meanings = [Triplet(attribute, relation, entity) for entity in entities]
             questions.append((Question(text, choices), meanings))
         relations = dict.fromkeys(t.relation for t in parse.triplets if t.head.kind == "entity")
         for position, tail in enumerate(entities[1:] if relations else (), start=1):
-            text = (
-                f"{caption}\n\nWrite a short sentence about the {tail.name}, from the text above."
-            )
+            request = f"Write a short sentence about the {tail.name}, from the text above."
             meanings = [Triplet(h, r, tail) for h, r in product(entities[:position], relations)]
             choices = tuple(f"The {h.name} is {r} the {t.name}." for h, r, t in meanings)
-            questions.append((Question(text, choices), meanings))
+            questions.append((Question(f"{caption}\n\n{request}", choices), meanings))
         return questions
-
-    def _type_of(self, attribute: Concept, parse: Parse) -> str:
-        usual = next((t.relation for t in parse.triplets if t.head == attribute), "state")
-        return self.vocabulary.describing(attribute.name, usual)
 
 
 def require_pytorch() -> None:
@@ -142,10 +135,10 @@ class LanguageModel:
         with quiet_transformers() as transformers:
             try:
                 safe = {"trust_remote_code": False}
-                two_stacks = transformers.AutoConfig.from_pretrained(
-                    self.name, **safe
-                ).is_encoder_decoder
-                kind = "AutoModelForSeq2SeqLM" if two_stacks else "AutoModelForCausalLM"
+                config = transformers.AutoConfig.from_pretrained(self.name, **safe)
+                kind = (
+                    "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+                )
                 model = getattr(transformers, kind).from_pretrained(
                     self.name, use_safetensors=True, dtype="float32", **safe
                 )

@@ -107,11 +107,8 @@ def _phrase(run: Sequence[Token], entities: Set[str]) -> _Phrase:
     """The last noun is the head. The corpus decides what the nouns before it are."""
     nouns = [singular(token.text) for token in run if token.tag is Tag.NOUN]
     head = Concept(nouns.pop(), "entity") if nouns else None
-    attributes = [
-        (Concept(token.text, "attribute"), token.relation)
-        for token in run
-        if token.tag is Tag.ADJECTIVE
-    ]
+    adjectives = [token for token in run if token.tag is Tag.ADJECTIVE]
+    attributes = [(Concept(token.text, "attribute"), token.relation) for token in adjectives]
     attributes += [(Concept(noun, "attribute"), "state") for noun in nouns if noun not in entities]
     others = [Concept(noun, "entity") for noun in nouns if noun in entities]
     return _Phrase(head, attributes, others)
@@ -147,9 +144,8 @@ class _Linker:
 
     def read(self, chunks: Sequence[_Phrase | Token]) -> Parse:
         tags = [chunk.tag if isinstance(chunk, Token) else None for chunk in chunks]
-        for chunk, before, after in zip(
-            chunks, [Tag.BREAK, *tags], [*tags[1:], None], strict=False
-        ):
+        befores, afters = [Tag.BREAK, *tags], [*tags[1:], None]
+        for chunk, before, after in zip(chunks, befores, afters, strict=False):
             if isinstance(chunk, _Phrase):
                 self._read_phrase(chunk, before, after)
             else:
@@ -252,7 +248,7 @@ class _Linker:
             self.verb = ""
 
     def _describe(self, attribute: Concept, usual: str, owners: Sequence[Concept]) -> None:
-        if relation := self.vocabulary.describing(attribute.name, usual):
+        if relation := self.vocabulary.attribute_relation(attribute.name, usual):
             self._add([attribute], relation, owners)
 
     def _join(self, heads: Iterable[Concept], link: _Link, tails: Sequence[Concept]) -> None:

@@ -177,10 +177,8 @@ class _Clause:
 
     def _resolve_ing(self, token: Token, ends_phrase: bool) -> Token:
         """Tell "a man painting" from "a painting" and "a smiling man"."""
-        before_noun = self.previous is _EDGE or self.previous.tag in (
-            Tag.ADJECTIVE,
-            Tag.PREPOSITION,
-        )
+        previous = self.previous
+        before_noun = previous is _EDGE or previous.tag in (Tag.ADJECTIVE, Tag.PREPOSITION)
         takes_object = token.text in lexicon.INTERACTIONS  # "a girl in red holding flowers"
         is_modifier = bool(token.determiner) or (before_noun and not takes_object)
         if is_modifier and not ends_phrase:

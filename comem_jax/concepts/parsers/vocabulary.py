@@ -9,24 +9,16 @@ from comem_jax.common.errors import UserError
 from comem_jax.concepts.parsers.words import fold
 from comem_jax.concepts.schema import RELATIONS, Relation
 
-_BUILT_IN = {relation.name: relation for relation in RELATIONS}
-
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """An empty list of words leaves that kind open.
-
-    Attributes:
-        attributes: each attribute's relation to the entity that has it.
-        phrases: for a user's relations between entities, each way to say one, and its name.
-        dynamic: whether a relation that is not in the schema stands under its own words.
-    """
+    """The words and relations that a parser may use. An empty list of words allows any."""
 
     relations: tuple[Relation, ...] = RELATIONS
     entities: frozenset[str] = frozenset()
-    attributes: Mapping[str, str] = field(default_factory=dict)
-    phrases: Mapping[str, str] = field(default_factory=dict)
-    dynamic: bool = False
+    attributes: Mapping[str, str] = field(default_factory=dict)  # each one's relation to its entity
+    phrases: Mapping[str, str] = field(default_factory=dict)  # the relation that each one names
+    dynamic: bool = False  # whether a relation outside the schema is kept, under its own words
 
     @classmethod
     def from_toml(cls, text: str, origin: str, dynamic: bool = False) -> Self:
@@ -45,11 +37,7 @@ class Vocabulary:
         except (ValueError, RecursionError) as error:
             raise UserError(f"{origin}: {error}. See docs/concepts.md for an example.") from error
 
-        relations = [
-            relation
-            for kind, own in (("attribute", attributes), ("entity", phrases))
-            for relation in _relations(kind, own)
-        ]
+        relations = _relations("attribute", attributes) + _relations("entity", phrases)
         if len({relation.name for relation in relations}) < len(relations):
             raise UserError(
                 f"{origin}: an attribute group and a relation share a name. Rename one."
@@ -71,7 +59,7 @@ class Vocabulary:
             return words
         return "" if self.phrases else usual
 
-    def describing(self, attribute: str, usual: str) -> str:
+    def attribute_relation(self, attribute: str, usual: str) -> str:
         """The relation of `attribute` to its entity; empty if the word is not allowed."""
         return self.attributes.get(attribute, "") if self.attributes else usual
 
@@ -81,9 +69,9 @@ def plain(text: str) -> str:
 
 
 def _relations(kind: Any, own: Mapping[str, str]) -> list[Relation]:
+    usual = {relation.name: relation for relation in RELATIONS if relation.head_kind == kind}
     if not own:
-        return [relation for relation in RELATIONS if relation.head_kind == kind]
-    usual = {name: relation for name, relation in _BUILT_IN.items() if relation.head_kind == kind}
+        return list(usual.values())
     return [usual.get(name) or Relation.named(name, kind) for name in dict.fromkeys(own.values())]
 
 

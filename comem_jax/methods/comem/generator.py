@@ -41,9 +41,8 @@ class Generator(nnx.Module):
         if self.span_noise:
             noise = jax.random.normal(key, (subgraphs, samples, slots)) @ factor
         else:
-            noise = (
-                jax.random.normal(key, (subgraphs, samples, width)) * _deviation(factor)[:, None]
-            )
+            noise = jax.random.normal(key, (subgraphs, samples, width))
+            noise *= _deviation(factor)[:, None]
         return noise * jnp.exp(jnp.tanh(self.log_spread(condition)))[:, None]
 
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from comem_jax.report.plots import drawing
-from comem_jax.report.table import numbered
+from comem_jax.report.table import model_labels, numbered
 
 Results = Mapping[str, Any]
 Logged = Sequence[Mapping[str, Any]]
@@ -33,8 +33,7 @@ def run_plots(
 
 def score_rows(results: Results) -> tuple[list[str], np.ndarray]:
     """Each model's label, and [models, tasks] its scores, with NaN where there is none."""
-    labels = ["zero-shot", *(f"after {name}" for name in numbered(results["stages"]))]
-    return labels, np.array([results["zero_shot"], *results["scores"]], float)
+    return model_labels(results), np.array([results["zero_shot"], *results["scores"]], float)
 
 
 def gains(scores: np.ndarray) -> np.ndarray:
@@ -51,14 +50,13 @@ def _matrix(results: Results) -> Axes:
     axes.set_xticks(range(len(tasks)), list(map(drawing.label, tasks)), rotation=35, ha="right")
     axes.set_yticks(range(len(labels)), list(map(drawing.label, labels)))
     for (row, column), score in np.ndenumerate(scores if len(tasks) <= 20 else []):
-        axes.text(
-            column, row, "n/a" if np.isnan(score) else f"{score:.1f}", ha="center", va="center"
-        )
+        text = "n/a" if np.isnan(score) else f"{score:.1f}"
+        axes.text(column, row, text, ha="center", va="center")
     return axes
 
 
 def _curves(results: Results) -> Axes:
-    axes = _by_task("Each task's score", "score, %")
+    axes = _axes_by_task("Each task's score", "score, %")
     scores, lines = score_rows(results)[1], []
     for task, column in enumerate(scores.T):
         learned, colour = min(task + 1, len(column) - 1), drawing.colour(task)
@@ -72,10 +70,8 @@ def _curves(results: Results) -> Axes:
 
 def _losses(logged: Logged) -> Axes:
     axes = drawing.new_axes("Losses, before their weights", "step")
-    keys = dict.fromkeys(
-        k for line in logged for k, v in line.items() if k.startswith("loss/") and v
-    )
-    names = [key.removeprefix("loss/") for key in keys if key != "loss/total"]
+    keys = dict.fromkeys(key for line in logged for key, value in line.items() if value)
+    names = [k.removeprefix("loss/") for k in keys if k.startswith("loss/") and k != "loss/total"]
     names.sort(key=lambda name: name != "task")
     for index, name in enumerate(names):
         axes.plot(*_series(logged, f"loss/{name}"), color=drawing.colour(index), linewidth=1)
@@ -87,13 +83,12 @@ def _losses(logged: Logged) -> Axes:
 
 
 def _gates(results: Results) -> Axes:
-    axes, names = _by_task("What passes the gates", "%"), list[str]()
+    axes, names = _axes_by_task("What passes the gates", "%"), list[str]()
     for gate, what in _GATES.items():
         rates = np.array([stage.get(f"gate/{gate}_pass") for stage in results["statistics"]], float)
         if not np.isnan(rates).all():
-            axes.plot(
-                np.arange(len(rates)) + 1, 100 * rates, "o-", color=drawing.colour(len(names))
-            )
+            colour = drawing.colour(len(names))
+            axes.plot(np.arange(len(rates)) + 1, 100 * rates, "o-", color=colour)
             names.append(what)
     axes.set_ylim(0, 103)
     drawing.legend(axes, names)
@@ -101,7 +96,7 @@ def _gates(results: Results) -> Axes:
 
 
 def _memory(logged: Logged, budget_mb: float) -> Axes:
-    axes = _by_task("Memory against its budget", "MB")
+    axes = _axes_by_task("Memory against its budget", "MB")
     sizes = [line["memory/bytes"] / 1e6 for line in logged if "memory/bytes" in line]
     if any(sizes):
         bars = axes.bar(np.arange(len(sizes)) + 1, sizes, 0.6, color=drawing.colour(0))
@@ -120,7 +115,7 @@ def _speed(logged: Logged) -> Axes:
     return axes
 
 
-def _by_task(title: str, unit: str) -> Axes:
+def _axes_by_task(title: str, unit: str) -> Axes:
     axes = drawing.new_axes(title, "tasks learned", unit)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return axes

@@ -9,9 +9,9 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 from etils import epath
 
+from comem_jax.common.errors import UserError
 from comem_jax.devices import hosts
 from comem_jax.runs.storage.checkpoints import Checkpoints, Mark
-from comem_jax.common.errors import UserError
 
 _COMMIT = "commit_success.txt"  # Orbax's own mark, so that it can read the bucket directly too
 
@@ -33,7 +33,7 @@ class BucketCheckpoints(Checkpoints):
     def wait(self) -> None:
         upload, self._upload = self._upload, None
         if upload:
-            self._guarded(upload.result)
+            self._explaining_failure(upload.result)
 
     def revision(self) -> str:
         """Checkpoints in a bucket are never replaced."""

@@ -16,16 +16,16 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from comem_jax.common.errors import UserError
+from comem_jax.common.snapshots import Snapshot
 from comem_jax.devices import hosts
 from comem_jax.runs.storage.migrations import FORMAT_VERSION, MIGRATIONS
-from comem_jax.common.snapshots import Snapshot
-from comem_jax.common.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _NAME = r"task-(\d+)(?:-step-(\d+))?"
 _MISPLACED = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
-_OF_DAMAGE = {errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL}
+_DAMAGE_CODES = {errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL}
 
 
 class Mark(NamedTuple):
@@ -104,7 +104,7 @@ class Checkpoints:
     @hosts.from_lead
     def wait(self) -> None:
         """Blocks until the last save is on disk."""
-        self._guarded(self._checkpointer.wait_until_finished)
+        self._explaining_failure(self._checkpointer.wait_until_finished)
 
     @hosts.from_lead
     def load(self, mark: Mark) -> Snapshot:
@@ -171,17 +171,14 @@ class Checkpoints:
         arrays = snapshot.arrays
         manifest = {name: [a.dtype.name, a.shape, _checksum(a)] for name, a in arrays.items()}
         content = json.dumps({"arrays": manifest, "facts": snapshot.facts})
-        header = {
-            "format": FORMAT_VERSION,
-            "crc32": zlib.crc32(content.encode()),
-            **json.loads(content),
-        }
+        checksum = zlib.crc32(content.encode())
+        header = {"format": FORMAT_VERSION, "crc32": checksum, **json.loads(content)}
         items = ocp.args.Composite(
             header=ocp.args.JsonSave(header),
             # Orbax refuses an empty array; the manifest says all that there is to say of one.
             arrays=ocp.args.PyTreeSave({name: a for name, a in arrays.items() if a.size}),
         )
-        self._guarded(lambda: self._write(self.folder / name, items))
+        self._explaining_failure(lambda: self._write(self.folder / name, items))
 
     def _is_complete(self, path: epath.Path) -> bool:
         """Orbax renames a checkpoint into place. One with its own name is whole, or damaged."""
@@ -201,7 +198,7 @@ class Checkpoints:
         [name] = item
         return self._checkpointer.restore(path, ocp.args.Composite(**item))[name]
 
-    def _guarded(self, write: Callable[[], Any]) -> None:
+    def _explaining_failure(self, write: Callable[[], Any]) -> None:
         try:
             write()
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
@@ -247,7 +244,7 @@ def _checksum(array: np.ndarray) -> int:
 
 def _failure_to_read(error: BaseException) -> str | None:
     """What the system said, if the fault is not in the files. TensorStore passes on only that."""
-    for code in errno.errorcode.keys() - _OF_DAMAGE:
+    for code in errno.errorcode.keys() - _DAMAGE_CODES:
         if os.strerror(code) in str(error):
             return os.strerror(code)
     if isinstance(error, OSError) and not isinstance(error, _MISPLACED):

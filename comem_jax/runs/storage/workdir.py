@@ -9,15 +9,14 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import filelock
-from etils import epath
 
+from comem_jax.common.errors import UserError
+from comem_jax.common.files import absolute_path, is_remote, read_json, write_whole
+from comem_jax.common.snapshots import Snapshot
 from comem_jax.devices import hosts
-from comem_jax.common.files import is_remote, read_json, write_whole
 from comem_jax.report.runs import has_form, read_results
 from comem_jax.runs.storage.buckets import BucketCheckpoints, reaching
 from comem_jax.runs.storage.checkpoints import Checkpoints, Mark
-from comem_jax.common.snapshots import Snapshot
-from comem_jax.common.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +33,7 @@ class Finished(NamedTuple):
 class Workdir:
     def __init__(self, path: str | os.PathLike) -> None:
         self.remote = is_remote(path)
-        # Orbax takes absolute paths only.
-        self.path = epath.Path(path) if self.remote else epath.Path(path).expanduser().resolve()
+        self.path = absolute_path(path)  # Orbax takes no other
         kind = BucketCheckpoints if self.remote else Checkpoints
         self.checkpoints = kind(self.path / "checkpoints")
         if not self.remote:  # a bucket's checkpoints are never replaced
@@ -46,7 +44,7 @@ class Workdir:
         """Keeps other runs out, and turns a failed write into advice. A bucket has no locks."""
         try:
             with ExitStack() as held:
-                self._take(held)
+                self._lock(held)
                 yield
         except OSError as error:
             raise UserError(
@@ -64,7 +62,7 @@ class Workdir:
             logger.warning("A `comem forget` on %s has not finished. Run it again.", self.path)
 
     @hosts.from_lead
-    def _take(self, held: ExitStack) -> None:
+    def _lock(self, held: ExitStack) -> None:
         if self.remote:
             with reaching(self.path):
                 self._claim()
@@ -106,16 +104,12 @@ class Workdir:
 
     def finished_stages(self) -> list[Finished]:
         """Every stage that was ever finished here, even if its checkpoint is gone."""
-        noted, results = self.read_json(_FINISHED), self.last_results()
-        found = [
-            list(
-                map(Finished, record["stages"], chain(record.get("training_data", ()), repeat("")))
-            )
-            for record in (noted, results)
-            if has_form(record.get("stages"), [str])
-            and has_form(record.get("training_data", []), [str])
-        ]
-        return max(found, key=len, default=[])
+        longest: list[Finished] = []
+        for record in (self.read_json(_FINISHED), self.last_results()):
+            names, data = record.get("stages", []), record.get("training_data", [])
+            if has_form(names, [str]) and has_form(data, [str]) and len(names) > len(longest):
+                longest = list(map(Finished, names, chain(data, repeat(""))))
+        return longest
 
     def note_finished(self, stages: list[Finished]) -> None:
         """Outlives `results.json`, which is rewritten for whichever checkpoint is in use."""
