@@ -16,7 +16,7 @@ def attend(
     causal: bool = False,
     compute: Compute = PLAIN,
 ) -> jax.Array:
-    """Attention of `query` [B, Q, D] over `key` and `value` [B, L, D]."""
+    """Attends from `query` [B, Q, D] over `key` and `value` [B, L, D]."""
     q, k, v = (x.reshape(*x.shape[:2], heads, -1) for x in (query, key, value))
     if compute.fused_attention and q.shape[-1] in range(8, 129, 8):  # the widths that cuDNN takes
         return _attend_with_cudnn(q, k, v, causal, compute).reshape(query.shape)
@@ -69,19 +69,15 @@ def attend_once(
     heads: int,
     visible: jax.Array | None = None,
 ) -> jax.Array:
-    """`attend` for one query a row, without projecting the tokens to keys and values.
+    """Attends with one query a row, giving float32 [B, D], without making keys and values.
 
     The key map moves onto the query and the value map onto the weighted mean, which divides the
     work by the width of a head. A key bias adds the same to every logit, so it is not needed.
 
     Args:
-        query: [B, D], already projected.
-        tokens: [B, L, D].
+        query, tokens: [B, D], already projected, and [B, L, D].
         key_kernel, value_kernel, value_bias: [D, D], [D, D] and [D].
         visible: [B, L], the tokens that each row's query may see; all of them by default.
-
-    Returns:
-        [B, D] in float32.
     """
     rows, _, width = tokens.shape
     to_keys, to_values = (w.reshape(width, heads, -1) for w in (key_kernel, value_kernel))

@@ -31,7 +31,7 @@ class Compute:
         return self.batch_layout.num_devices if self.batch_layout else 1
 
     def by_rows(self, x: jax.Array) -> jax.Array:
-        """[B, ...], held to the batch's layout.
+        """Holds `x` [B, ...] to the batch's layout over the devices.
 
         Else the layout of sharded weights spreads to the activations: every device then gathers
         the whole batch, and cuDNN is asked to split heads that the devices do not divide.
@@ -39,7 +39,7 @@ class Compute:
         return jax.lax.with_sharding_constraint(x, self.batch_layout) if self.batch_layout else x
 
     def gathered(self, weights: Any) -> Any:
-        """`weights`, whole on every device, for a layer that would else gather the batch."""
+        """Copies `weights` whole to each device, for a layer that would else gather the batch."""
         if not self.batch_layout:
             return weights
         everywhere = NamedSharding(self.batch_layout.mesh, PartitionSpec())
@@ -47,7 +47,7 @@ class Compute:
 
     @classmethod
     def for_device(cls, device: Any = None) -> Self:
-        """The default for `device`, or else for this process's first."""
+        """Returns the default for `device`, or else for this process's first."""
         device = device or jax.local_devices()[0]
         if device.platform == "tpu":
             return cls("bfloat16")

@@ -16,6 +16,7 @@ class Coverage(NamedTuple):
 
     @property
     def warning(self) -> str:
+        """What to tell the user, or "" if little is lost."""
         if self.unreadable > _TOLERATED:
             return (
                 f"The backbone's tokenizer cannot read {self.unreadable:.0%} of the captions, so "

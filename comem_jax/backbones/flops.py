@@ -20,13 +20,11 @@ def peak_tflops(device_kind: str) -> float | None:
 
 
 def pair_flops(shape: ModelShape, model_type: str, blocks: int | None = None) -> tuple[int, int]:
-    """The matrix-product FLOPs to encode one pair: the whole model's, and those that we run.
+    """Counts the matrix-product FLOPs to encode a pair: the whole model's, and those we run.
 
     We skip what the pooled features do not depend on, and take no credit for it in our share of
-    peak. A causal attention counts half. The heads, under 0.1% of B/16, are left out.
-
-    Args:
-        blocks: count only from this many blocks below each tower's top.
+    peak. A causal attention counts half. The heads, under 0.1% of B/16, are left out. With
+    `blocks`, only that many at the top of each trunk count.
     """
 
     def block(tower: TowerShape, length: int, causal: bool) -> int:

@@ -13,7 +13,7 @@ Adapters = dict[str, dict[str, Any]]  # by projection: "down" [N, D, R] and "up"
 
 
 def new_adapters(trunk: Any, rank: int, rng: np.random.Generator) -> Adapters:
-    """Adapters for every block of `trunk`. They change nothing until trained."""
+    """Makes adapters for every block of `trunk`. They change nothing until trained."""
     depth, width, _ = trunk.encoder.layers.self_attn.q_proj.kernel.shape
     return {
         name: {
@@ -25,7 +25,7 @@ def new_adapters(trunk: Any, rank: int, rng: np.random.Generator) -> Adapters:
 
 
 def adapted(trunk: Any, adapters: Adapters) -> Any:
-    """A copy of `trunk` with `down @ up` added to each kernel: LoRA with alpha equal to the rank.
+    """Copies `trunk` with `down @ up` added to each kernel: LoRA with alpha equal to the rank.
 
     Training runs these sums too, so what is exported is exactly what was trained.
     """

@@ -11,13 +11,12 @@ from flax import nnx
 
 
 def linear(layer: nnx.Linear, x: jax.Array) -> jax.Array:
-    """[..., I] to [..., O]."""
     assert layer.bias is not None
     return affine(x, layer.kernel[...], layer.bias[...])
 
 
 def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    """`x` [..., I] times `kernel` [I, O], plus `bias` [O]."""
+    """Maps `x` [..., I] by `kernel` [I, O] and `bias` [O]."""
     if x.dtype == kernel.dtype:
         return x @ kernel + bias
     return _mixed_affine(x.reshape(-1, x.shape[-1]), kernel, bias).reshape(*x.shape[:-1], -1)
@@ -28,15 +27,11 @@ def _mixed_affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array
     return x @ kernel.astype(x.dtype) + bias.astype(x.dtype)
 
 
-def _mixed_affine_forward(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+def _mixed_affine_forward(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> tuple:
     return _mixed_affine(x, kernel, bias), (x, kernel.astype(x.dtype))
 
 
-def _mixed_affine_backward(
-    saved: tuple[jax.Array, jax.Array], gradient: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _mixed_affine_backward(saved: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple:
     # Left to autodiff, these sums over every token of the batch would be taken in 16 bits.
     x, kernel = saved
     for_kernel = jnp.einsum("ni,no->io", x, gradient, preferred_element_type=jnp.float32)
@@ -47,10 +42,10 @@ _mixed_affine.defvjp(_mixed_affine_forward, _mixed_affine_backward)
 
 
 def normalise(norm: nnx.LayerNorm, x: jax.Array) -> jax.Array:
-    """Layer norm of [..., D], with float32 statistics."""
+    """Applies a layer norm to [..., D], with float32 statistics."""
     return jax.checkpoint(lambda norm, x: norm(x).astype(x.dtype))(norm, x)
 
 
 def activate(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """An elementwise `function`, evaluated in float32."""
+    """Applies an elementwise `function` in float32."""
     return jax.checkpoint(lambda x: function(x.astype(jnp.float32)).astype(x.dtype))(x)

@@ -1,4 +1,4 @@
-"""Images and text as each checkpoint saw them in training."""
+"""Prepares images and texts as each backbone saw them in pretraining."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class ImageRules:
         )
 
     def pixels(self, image: Image.Image) -> np.ndarray:
-        """An RGB image to uint8 [S, S, 3]."""
+        """Resizes and crops an RGB image to uint8 [size, size, 3]."""
         if isinstance(self.resize, int):
             width, height = (int(self.resize * side / min(image.size)) for side in image.size)
         else:
@@ -50,12 +50,12 @@ class ImageRules:
         return np.asarray(resized.crop((left, top, left + self.size, top + self.size)))
 
     def normalise(self, pixels: jax.Array) -> jax.Array:
-        """uint8 [..., 3] to the float32 values that the model takes."""
+        """Turns uint8 [..., 3] into the float32 values that the backbone takes."""
         return (pixels / 255 - jnp.asarray(self.mean)) / jnp.asarray(self.std)
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str], context: int) -> np.ndarray:
-    """Lower-cased ids [N, context], padded to the full context, the end token kept when cut."""
+    """Returns the lower-cased texts' padded ids [N, context]. A cut text keeps its end token."""
     encoded = tokenizer(
         [text.lower() for text in texts],
         padding="max_length",

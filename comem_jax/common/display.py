@@ -4,5 +4,5 @@ REPEATED = "repeated captions"  # names a retrieval score that is there only if 
 
 
 def printable(text: str) -> str:
-    """Users' text cannot break a row or send codes to the terminal."""
+    """Escapes the characters that could break a row or send codes to the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -30,7 +30,7 @@ def absolute_path(path: str | os.PathLike) -> epath.Path:
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
+    """Reads a JSON object. A missing or damaged file reads as empty."""
     try:
         return {**json.loads(path.read_bytes())}
     except (OSError, ValueError, TypeError):

@@ -18,9 +18,9 @@ class Seeds(NamedTuple):
     position: int
 
     def rng(self, purpose: str, step: int = 0) -> np.random.Generator:
-        """For the host."""
+        """Returns the NumPy generator for a purpose and a step."""
         return np.random.default_rng([self.seed, self.position, step, zlib.crc32(purpose.encode())])
 
     def key(self, purpose: str, step: int = 0) -> jax.Array:
-        """For the device."""
+        """Returns the JAX key for a purpose and a step."""
         return jax.random.key(self.rng(purpose, step).integers(2**31))

@@ -6,14 +6,14 @@ import numpy as np
 
 
 class Snapshot(NamedTuple):
-    """State as a checkpoint stores it: named arrays, and facts that JSON can hold."""
+    """A checkpoint's content in RAM: named arrays, and facts that JSON can hold."""
 
     arrays: dict[str, np.ndarray]
     facts: dict[str, Any]
 
     @classmethod
     def of(cls, **parts: "Snapshot") -> Self:
-        """Several snapshots in one, each under its name."""
+        """Joins several snapshots into one, each under its name. `part` takes one out again."""
         return cls(
             {f"{name}.{key}": a for name, part in parts.items() for key, a in part.arrays.items()},
             {name: part.facts for name, part in parts.items()},

@@ -14,7 +14,7 @@ Tree = TypeVar("Tree")
 
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
-    """Copies of the leaves, on the host, under names such as `student.text.kernel`."""
+    """Copies the leaves to the host, under names such as `student.text.kernel`."""
     arrays: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         if (name := _name(path)) in arrays:
@@ -24,14 +24,14 @@ def named_arrays(tree: Any) -> dict[str, np.ndarray]:
 
 
 def on_host(array: Any) -> np.ndarray:
-    """A whole copy. Where the array is spread over several hosts, all of them must ask."""
+    """Copies a whole array to the host. If it spans several, all of them must call this."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         array = multihost_utils.process_allgather(array, tiled=True)
     return np.array(array)
 
 
 def filled_like(tree: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
-    """`tree` with each leaf replaced by the array of its name."""
+    """Returns `tree` with each leaf replaced by the array of its name."""
 
     def fetch(path: jax.tree_util.KeyPath, leaf: Any) -> np.ndarray:
         name = _name(path)

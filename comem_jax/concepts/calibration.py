@@ -1,4 +1,4 @@
-"""From raw alignment scores to confidences, and how well they separate."""
+"""Turns raw alignment scores into confidences, and measures how well they separate."""
 
 import numpy as np
 from scipy import special
@@ -9,7 +9,7 @@ _RIDGE = 1e-3  # keeps the fit finite when the classes separate perfectly
 
 
 def calibrate(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    """The scale and bias of a logistic fit in which both classes weigh the same.
+    """Returns the scale and bias of a logistic fit in which both classes weigh the same.
 
     Mentions are rare, so an unweighted fit would leave every confidence below any useful gate.
     With one class only there is nothing to tell apart, and every score gets a high confidence.
@@ -30,7 +30,7 @@ def calibrate(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
 
 
 def mean_auroc(scores: np.ndarray, labels: np.ndarray) -> float | None:
-    """The AUROC of each column of [N, C] that has both labels, averaged; None if none has.
+    """Averages the AUROC of the columns of [N, C] that have both labels; None if none has.
 
     Ranking within a concept gives no credit for knowing which words are frequent.
     """

@@ -11,12 +11,12 @@ from comem_jax.concepts.schema import RELATIONS, Relation
 
 
 def prompt(concept: Concept) -> str:
-    """The paper's p(c)."""
+    """Returns the text that stands for a concept: the paper's p(c)."""
     return f"a photo of {concept.name}"
 
 
 class Claims(NamedTuple):
-    """The verifier scores *columns*: the concepts, and after them the schema's relations."""
+    """What captions claim. The verifier scores *columns*: the concepts, then the relations."""
 
     images: int
     concepts: tuple[Concept, ...]
@@ -26,7 +26,7 @@ class Claims(NamedTuple):
 
     @property
     def prompts(self) -> list[str]:
-        """One for each column."""
+        """The text that stands for each column."""
         return [*map(prompt, self.concepts), *(relation.prompt for relation in self.relations)]
 
     @property
@@ -54,7 +54,7 @@ def read_claims(
     max_concepts: int,
     relations: Sequence[Relation] = RELATIONS,
 ) -> Claims:
-    """From the parses of each image's captions, the claims about the most frequent concepts."""
+    """Collects the claims about the most frequent concepts from each image's parsed captions."""
     slots = {relation.name: slot for slot, relation in enumerate(relations)}
     mentioned = [sorted({c for parse in image for c in parse.concepts}) for image in per_image]
     counts = Counter(concept for concepts in mentioned for concept in concepts)

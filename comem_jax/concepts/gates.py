@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class GateSettings:
-    """`presets/retrieval.py` explains each."""
+    """The gates' settings. `presets/retrieval.py` explains each."""
 
     confidence: float
     head_weight: float
@@ -28,7 +28,7 @@ def triplet_confidence(scores: np.ndarray, settings: GateSettings) -> np.ndarray
 
 
 def entropy_threshold(reference: np.ndarray, settings: GateSettings) -> float:
-    """The paper's xi: fixed if `entropy_nats` is set, or else a quantile of `reference`."""
+    """Returns the paper's xi: `entropy_nats` if that is set, or else a quantile of `reference`."""
     if settings.entropy_nats:
         return settings.entropy_nats
     return float(np.quantile(reference, settings.entropy_quantile)) if len(reference) else np.inf

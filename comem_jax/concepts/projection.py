@@ -20,7 +20,7 @@ class LowRankProjection(nnx.Module):
         self.b = nnx.Param(jnp.zeros((width, rank)))
 
     def __call__(self, prompts: Array) -> Array:
-        """W^T t for each prompt [C, J]. As <W z, t> = <z, W^T t>, W never has to touch a token."""
+        """Returns W^T t for each prompt t [C, J], which is cheaper than W z for each region z."""
         prompts = jnp.asarray(prompts)  # else restored weights would get NumPy's rounding
         with in_float32():
             return prompts + (prompts @ self.a[...]) @ self.b[...].T
@@ -37,14 +37,10 @@ class DenseProjection(nnx.Module):
 
 
 def alignment(regions: Array, queries: Array, temperature: float) -> tuple[jax.Array, jax.Array]:
-    """Eq. 2 before calibration, with the temperature inside: a soft maximum over regions.
+    """Scores unit `regions` [N, P, J] against projected prompts [C, J], by a soft maximum.
 
-    Args:
-        regions: [N, P, J] unit embeddings.
-        queries: [C, J] projected prompts.
-
-    Returns:
-        The scores [N, C], and each region's share [N, P, C] in them, for Eq. 4.
+    Returns the scores [N, C] of Eq. 2 before calibration, and each region's share [N, P, C] in
+    them, for Eq. 4.
     """
     logits = regions @ queries.T / temperature
     return temperature * jax.nn.logsumexp(logits, axis=1), jax.nn.softmax(logits, axis=1)
@@ -60,6 +56,11 @@ def fit_step(
     temperature: float,
     learning_rate: float,
 ) -> tuple[Any, optax.OptState]:
+    """Takes an Adam step toward ranking the images that mention a concept above the others.
+
+    `regions` [N, P, J] and `prompts` [C, J] are unit embeddings, and `mentioned` is [N, C].
+    """
+
     def ranking_loss(projection: Any) -> jax.Array:
         scores = alignment(regions, projection(prompts), temperature)[0] / temperature
         pairs = mentioned[:, None] & ~mentioned[None]  # [shows it, does not, concept]

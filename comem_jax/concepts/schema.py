@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, Self
 
 
 class Relation(NamedTuple):
-    """An edge type. Its tail is always an entity; `prompt` names it for a text encoder."""
+    """An edge type. Its tail is always an entity; `prompt` names it for the text tower."""
 
     name: str
     family: str
@@ -13,7 +13,7 @@ class Relation(NamedTuple):
 
     @classmethod
     def named(cls, name: str, head_kind: Literal["attribute", "entity"]) -> Self:
-        """A relation from a user's schema, or one that a dynamic schema has met."""
+        """Makes a relation for a user's schema, or for new words that a dynamic schema has met."""
         if head_kind == "attribute":
             return cls(name, name, head_kind, f"the {name} of something")
         return cls(name, "other", head_kind, f"one thing {name} another")

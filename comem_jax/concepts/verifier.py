@@ -27,7 +27,7 @@ _COLUMN_BLOCK = 64  # columns are padded to a multiple of this, so that tasks sh
 
 @dataclass(frozen=True)
 class VerifierSettings:
-    """`presets/retrieval.py` explains each."""
+    """The verifier's settings. `presets/retrieval.py` explains each."""
 
     images: int
     held_out_share: float
@@ -42,7 +42,7 @@ class VerifierSettings:
 
 
 class Verifier:
-    """The visual verifier. Its projection is all that it keeps from one task to the next.
+    """Checks which of the concepts in a caption its image shows. It keeps only its projection.
 
     Args:
         width: of the joint space.
@@ -130,7 +130,7 @@ class Verifier:
         self.frozen = snapshot.facts["frozen"]
 
     def look(self, sample: Sample, heads: Heads) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Raw scores [N, columns], grounded features [mentions, Di] and entropies [N]."""
+        """Returns raw scores [N, columns], grounded features [mentions, Di] and entropies [N]."""
         claims, prompts = sample.claims, _prompt_embeddings(heads, sample)
         queries = self.projection(prompts)
         is_concept = np.arange(len(prompts)) < len(claims.concepts)

@@ -15,17 +15,17 @@ _options: dict[str, bool] = {}
 
 
 def float32_precision() -> str:
-    """Of products, as JAX names it. A user's own `jax_default_matmul_precision` comes first."""
+    """Names the precision of products. A user's `jax_default_matmul_precision` comes first."""
     return jax.config.values["jax_default_matmul_precision"] or "highest"
 
 
 def in_float32() -> AbstractContextManager:
-    """For products outside a `Jitted` function."""
+    """Gives full precision to the products in a block that is outside any `Jitted` function."""
     return jax.default_matmul_precision(float32_precision())
 
 
 def require_determinism() -> None:
-    """For the rest of the process, a GPU adds up in a fixed order and times no kernels."""
+    """Makes a GPU add up in a fixed order and time no kernels, for the rest of the process."""
     _options["xla_gpu_exclude_nondeterministic_ops"] = True
 
 

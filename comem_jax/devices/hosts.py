@@ -43,7 +43,7 @@ def join() -> None:
 
 
 def count() -> int:
-    """How many hosts share the work in hand."""
+    """Returns how many hosts share the work in hand."""
     return jax.process_count() if jax.distributed.is_initialized() and not _is_alone.get() else 1
 
 
@@ -66,7 +66,7 @@ def from_lead(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def from_each(function: Callable[[], T]) -> list[T]:
-    """Every host's result, in their order. An error on one host is raised on all."""
+    """Returns every host's result, in their order. An error on one host is raised on all."""
     if count() == 1:
         return [function()]
     outcome = _attempted(function)
@@ -76,7 +76,7 @@ def from_each(function: Callable[[], T]) -> list[T]:
 
 
 def in_shares(function: Callable[[Sequence[T]], Any], items: Sequence[T]) -> list[Any]:
-    """`function` of consecutive parts of `items`, one for each host. A part may be empty."""
+    """Runs `function` on each host's consecutive share of `items`, which may be empty."""
     if count() == 1:
         return [function(items)]
     share = np.array_split(np.arange(len(items)), count())[jax.process_index()]
@@ -84,7 +84,7 @@ def in_shares(function: Callable[[Sequence[T]], Any], items: Sequence[T]) -> lis
 
 
 def divided(method: Callable[[Any, Sequence[T]], np.ndarray]) -> Callable[..., np.ndarray]:
-    """For a method that gives a row for each item: every host computes a share, and gets all."""
+    """Shares out a method that gives a row for each item. Every host gets all rows."""
 
     @wraps(method)
     def gathered(self: Any, items: Sequence[T]) -> np.ndarray:
@@ -95,7 +95,7 @@ def divided(method: Callable[[Any, Sequence[T]], np.ndarray]) -> Callable[..., n
 
 
 def mapped(function: Callable[[Iterable[Any]], Iterable[T]], items: Iterable[Any]) -> Iterator[T]:
-    """`function(items)`, which yields once for each item, with the items dealt out to the hosts."""
+    """Runs `function`, which yields once for each item, with the items dealt out to the hosts."""
     if (hosts := count()) == 1:
         return iter(function(items))
     own = (item for index, item in enumerate(items) if index % hosts == jax.process_index())
@@ -104,7 +104,7 @@ def mapped(function: Callable[[Iterable[Any]], Iterable[T]], items: Iterable[Any
 
 
 def started_together(jitted: Any) -> Callable[..., Any]:
-    """`jitted`, where no host starts a new program before all have compiled it.
+    """Wraps `jitted` so that no host starts a new program before all have compiled it.
 
     A program's first run connects its devices, and gives up on one that is 30 s late. A host that
     has the code in its cache can be minutes ahead.
@@ -161,7 +161,7 @@ def _unwrapped(outcome: tuple[Any, Exception | None]) -> Any:
 
 
 def _exchanged(value: Any, move: Callable[[np.ndarray], np.ndarray]) -> list[Any]:
-    """The value of each host that `move` hears from. Only a run's own hosts send pickles."""
+    """Returns the value of each host that `move` hears from. Only the run's hosts send pickles."""
     content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
     def moved(piece: bytes, size: int) -> np.ndarray:

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def ahead(items: Iterator[T], depth: int = 2) -> Iterator[T]:
-    """`items` in their order, made in a thread up to `depth` before they are asked for.
+    """Yields `items` in their order, making up to `depth` of them early in a thread.
 
     An error is raised when its item's turn comes. No item may be None.
     """

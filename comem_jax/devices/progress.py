@@ -9,7 +9,7 @@ from comem_jax.devices import hosts
 
 
 def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
-    """A bar on standard error. In a log file it redraws seldom, to keep the file short."""
+    """Starts a bar on standard error. In a log file it redraws seldom, to keep the file short."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         desc=printable(description),

@@ -1,4 +1,4 @@
-"""Alignment of images with text."""
+"""The contrastive loss, which aligns images with their texts."""
 
 import jax
 import jax.numpy as jnp

@@ -10,16 +10,10 @@ GATE_CANDIDATES = 8
 
 
 def candidate_entropy(logits: Array, mask: Array) -> jax.Array:
-    """What both entropy gates measure: the entropy, in nats, over the likeliest few concepts.
+    """The entropy [...], in nats, over the likeliest few of the concept `logits` [..., C].
 
-    Over a whole vocabulary the entropy would grow with the graph, and no threshold would last.
-
-    Args:
-        logits: [..., C].
-        mask: [C], False on padding.
-
-    Returns:
-        [...], from 0 to log(GATE_CANDIDATES).
+    Both entropy gates measure this. Over a whole vocabulary the entropy would grow with the graph,
+    and no threshold would last. `mask` [C] is False on padding.
     """
     log_p = masked_log_softmax(logits, mask)
     best, _ = jax.lax.top_k(log_p, min(GATE_CANDIDATES, log_p.shape[-1]))

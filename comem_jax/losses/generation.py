@@ -69,7 +69,7 @@ def sinkhorn_divergence(samples: Array, anchors: Array, mask: Array) -> jax.Arra
     return jnp.where(mask.any(), value, 0)
 
 
-def hull_distance(samples: Array, anchors: Array, mask: Array, iterations: int = 50) -> jax.Array:
+def hull_distance(samples: Array, anchors: Array, mask: Array) -> jax.Array:
     """Each sample's distance [S] to the anchors' convex hull, over the anchors' typical norm.
 
     The nearest point is found by accelerated projected gradient on the simplex, and is then held
@@ -87,7 +87,7 @@ def hull_distance(samples: Array, anchors: Array, mask: Array, iterations: int =
         return jax.vmap(optax.projections.projection_simplex)(moved), weights
 
     start = jnp.broadcast_to(mask / jnp.maximum(mask.sum(), 1), pull.shape)
-    weights, _ = jax.lax.fori_loop(0, iterations, improve, (start, start))
+    weights, _ = jax.lax.fori_loop(0, 50, improve, (start, start))
     gap = jnp.square(points - weights @ corners).sum(-1)
     return jnp.where(mask.any(), jnp.sqrt(gap / _mean_square_norm(anchors, mask) + _TINY), 0)
 

@@ -20,6 +20,8 @@ class Supports:
 
 
 class Anchor(NamedTuple):
+    """The mean feature of a few similar images, which the memory keeps in their place."""
+
     feature: np.ndarray  # [D]
     images: np.ndarray  # those averaged into it
     owner: int  # which of the `Supports` it came from
@@ -28,7 +30,7 @@ class Anchor(NamedTuple):
 def decayed_gaps(
     features: np.ndarray, earlier: Sequence[tuple[np.ndarray, int]], decay: float
 ) -> np.ndarray:
-    """Each feature's distance to the nearest anchor in `earlier`: (anchors, age in tasks) pairs.
+    """Returns each feature's distance to the nearest anchor in `earlier`: (anchors, age) pairs.
 
     Distances are divided by `decay ** age`, so an old anchor covers less than a fresh one.
     """
@@ -71,7 +73,7 @@ def choose_anchors(
 
 
 def _next_centre(concept: Supports, free: np.ndarray) -> int:
-    """The support farthest from any anchor, or the most central one if there is no anchor yet."""
+    """Picks the image farthest from any anchor, or the most central one if there is none yet."""
     if np.isinf(concept.gaps).all():
         return free[_distances(concept.features[free], concept.features.mean(axis=0)).argmin()]
     return free[(concept.weights * concept.gaps)[free].argmax()]

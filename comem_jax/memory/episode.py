@@ -39,22 +39,22 @@ class Episode:
 
     @property
     def vector_bytes(self) -> int:
-        """What counts against the budget."""
+        """The size of the vectors, which is what counts against the budget."""
         return self.anchors.nbytes + self.prototypes.nbytes + self.edge_embeddings.nbytes
 
     @property
     def count_bytes(self) -> int:
-        """Names and counts, which are reported beside the budget."""
+        """The size of the names and counts, which is reported beside the budget."""
         tables = (self.counts, self.cooccurrences, self.edges, self.anchor_images, self.reservoirs)
         return sum(t.nbytes for t in tables) + sum(len(c.name.encode()) for c in self.concepts)
 
     def reservoir(self, node: int) -> np.ndarray:
-        """The anchors of the concept at that position."""
+        """Returns the rows of the anchors that serve the concept at position `node`."""
         anchors, starts = self._by_concept
         return anchors[starts[node] : starts[node + 1]]
 
     def nodes_of(self, anchor: int) -> list[int]:
-        """The positions of the concepts that an anchor serves."""
+        """Returns the positions of the concepts that an anchor serves."""
         return self.reservoirs[self.reservoirs[:, 0] == anchor, 1].tolist()
 
     @cached_property
@@ -73,7 +73,7 @@ class Episode:
         relations: Sequence[int] = (),
         anchors: Sequence[int] = (),
     ) -> Self:
-        """Less those, and every count and vector that stands for one of them."""
+        """Returns a copy without these, or any count or vector that stands for one of them."""
         stays = np.array([concept not in concepts for concept in self.concepts], bool)
         members, owners = self.reservoirs.T
         kept = ~np.isin(np.arange(len(self.anchors)), [*members[~stays[owners]], *anchors])
@@ -97,7 +97,7 @@ class Episode:
         )
 
     def within(self, budget: int, prototype_share: float, edge_share: float) -> Self:
-        """This episode cut to `budget` bytes, of which anchors get all that the others leave."""
+        """Returns a copy cut to `budget` bytes. Anchors get all that the other vectors leave."""
         if self.vector_bytes <= budget:
             return self
         spare = budget - self.anchors.nbytes - int(edge_share * budget)
@@ -144,8 +144,7 @@ def _first_rows(vectors: np.ndarray, budget: int) -> np.ndarray:
 
 
 def byte_shares(episodes: Sequence[Episode], budget: int) -> list[int]:
-    """Each episode's bytes. Domains share the budget, and a domain's steps share its part, so a
-    task that comes every week cannot crowd out one that came once."""
+    """Gives each episode its bytes. Domains share the budget equally, however often each came."""
     sizes = defaultdict(list)
     for episode in episodes:
         sizes[episode.domain].append(episode.vector_bytes)
@@ -154,7 +153,7 @@ def byte_shares(episodes: Sequence[Episode], budget: int) -> list[int]:
 
 
 def _fair_share(sizes: list[int], budget: int) -> int:
-    """The largest cap that fits all `sizes` in `budget`: equal shares, and nothing left unused."""
+    """Finds the largest cap on each of `sizes` under which they all fit in `budget`."""
     for index, size in enumerate(sorted(sizes)):
         share = budget // (len(sizes) - index)
         if size > share:

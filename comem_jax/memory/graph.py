@@ -18,7 +18,7 @@ class ConceptGraph:
         vertices: by task, the vertex of each of its episode's concepts.
         links: [L, 2] a vertex and a later one, sorted.
         together: [L] images that show both.
-        npmi: [L] of the two.
+        npmi: [L] how much more often than by chance they are seen together, from 0 to 1.
         typed: [L] the sum of the counts of its edges; 0 for a pair that merely co-occurs.
         edges: [E, 3] head, relation and tail, sorted by link.
         edge_links, edge_counts: [E] the link of each, and the images that show it.
@@ -57,14 +57,14 @@ class ConceptGraph:
         self.edge_counts = np.bincount(edge_of, counts[is_typed])
 
     def npmi_between(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """For each pair of vertices; 0 where they have no link."""
+        """Returns the NPMI of each pair of vertices, or 0 where they have no link."""
         links, exists = self._find(first, second)
         values = np.zeros(len(links))
         values[exists] = self.npmi[links[exists]]
         return values
 
     def edges_between(self, first: np.ndarray, second: np.ndarray) -> list[int]:
-        """The rows of `edges` that join any of these pairs of vertices."""
+        """Lists the rows of `edges` that join any of these pairs of vertices."""
         links, exists = self._find(first, second)
         spans = self.edge_links.searchsorted(links[exists, None] + (0, 1))
         return [row for start, stop in spans.tolist() for row in range(start, stop)]

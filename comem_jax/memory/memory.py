@@ -16,11 +16,9 @@ EmbedPrompts = Callable[[Sequence[Concept]], np.ndarray]
 
 
 class ConceptMemory:
-    """Words, counts and averaged features. It is never given an image or a caption.
+    """Keeps words, counts and averaged features. It is never given an image or a text.
 
-    Attributes:
-        episodes: what each task left, oldest first. This is the whole state.
-        graph: the concept graph that they add up to.
+    Its whole state is `episodes`, one for each task, oldest first. They add up to `graph`.
     """
 
     def __init__(self, settings: MemorySettings) -> None:
@@ -59,7 +57,7 @@ class ConceptMemory:
 
     @property
     def concepts(self) -> list[Concept]:
-        """In the order of the graph's vertices."""
+        """All concepts, in the order of the graph's vertices."""
         return self.graph.concepts
 
     @property
@@ -83,7 +81,7 @@ class ConceptMemory:
     def _merge_synonyms(
         self, evidence: Evidence, earlier: Sequence[Episode], embed: EmbedPrompts
     ) -> Evidence:
-        """A new word takes the name of a remembered synonym, or else of the most frequent one."""
+        """Renames each new word to a remembered synonym, or else to its most frequent one."""
         settings = self.settings
         evidence = frequent_only(evidence, 1)
         known = {c: p for e in earlier for c, p in zip(e.concepts, e.prototypes, strict=True)}

@@ -11,7 +11,7 @@ from comem_jax.memory.anchors import Anchor, Supports, choose_anchors, decayed_g
 from comem_jax.memory.episode import STORED, Episode
 from comem_jax.memory.settings import MemorySettings
 
-# From the features of all images [N, D] and a mask of the free ones, which it clears, to anchors.
+# Takes all images' features [N, D] and a mask of the unused ones, which it clears as it goes.
 _Choose = Callable[[np.ndarray, np.ndarray], list[Anchor]]
 
 
@@ -22,7 +22,7 @@ def task_anchors(
     earlier: Sequence[Episode],
     settings: MemorySettings,
 ) -> list[Anchor]:
-    """The task's anchors, most valuable first. `features` [N, D] is what each image would add."""
+    """Chooses the anchors, most valuable first, from the images' `features` [N, D]."""
     old: dict[Concept, list[tuple[np.ndarray, int]]] = {c: [] for c in evidence.concepts}
     for episode in earlier:
         for node, concept in enumerate(episode.concepts):
@@ -59,8 +59,7 @@ def _by_concept(
     if not settings.keep_unnamed or not unused.any():
         return named
 
-    # Images that no concept claimed are still worth remembering, and in a task with few words
-    # they are the most.
+    # In a task with few words, most images belong to no concept. They are kept too.
     rest = np.flatnonzero(unused)
     others = Supports(rest, features[rest], np.ones(len(rest)), np.full(len(rest), np.inf), most)
     unnamed = [a._replace(owner=-1) for a in choose_anchors([others], unused, settings.pool_size)]
@@ -70,10 +69,10 @@ def _by_concept(
 def _by_label(
     choose: _Choose, texts: LabelledTexts, features: np.ndarray, pool_size: int
 ) -> list[Anchor]:
-    """A mean of true and false statements would be neither, so each label is pooled on its own.
+    """Pools each label on its own, since a mean of true and false statements would be neither.
 
-    What is left over, such as the rare answers, is then pooled together: the teacher, which labels
-    all that is replayed, still has something to say of it.
+    What is left over, such as the rare answers, is pooled together. That is still of use, because
+    the teacher labels all that is replayed.
     """
     features, width = features.copy(), texts.features.shape[1]
     left = np.ones(len(texts.images), dtype=bool)
@@ -94,7 +93,7 @@ def _by_label(
 
 
 def _interleaved(groups: Sequence[Sequence[Anchor]]) -> list[Anchor]:
-    """So that eviction, which cuts a tail, cuts every group in proportion."""
+    """Merges the groups evenly, so that evicting the tail cuts each in proportion."""
     ranks = [(index + 0.5) / len(group) for group in groups for index in range(len(group))]
     anchors = [anchor for group in groups for anchor in group]
     return [anchors[index] for index in np.argsort(ranks, kind="stable")]

@@ -17,7 +17,7 @@ _DISTRACTORS = 32  # slots of the vocabulary that no subgraph can take
 
 
 class Sampler:
-    """Samples from the memory as it is now. Make a new one after each write.
+    """Draws batches to replay from the memory as it is now. Make a new one after each write.
 
     Args:
         current_task: the position of the task being learned; earlier ones are finished.
@@ -48,7 +48,7 @@ class Sampler:
         self._rare_edge_count = _rarest_fifth(graph.edge_counts)
 
     def sample(self, rng: np.random.Generator) -> tuple[SubgraphBatch, dict[str, float]]:
-        """One batch, and statistics of the draw. An empty memory gives all padding."""
+        """Returns one batch, and statistics of the draw. An empty memory gives all padding."""
         batch, seen = self._empty_batch(), defaultdict[str, list](list)
         for row, task in enumerate(self._choose_tasks(rng)):
             for name, values in self._fill_subgraph(batch, row, task, rng).items():
@@ -63,7 +63,7 @@ class Sampler:
         }
 
     def _choose_tasks(self, rng: np.random.Generator) -> list[TaskGraph]:
-        """The finished domains share the batch equally, however old or large each is."""
+        """Picks each subgraph's task. Finished domains get equal shares, whatever their size."""
         total = self.settings.subgraphs
         if not self._finished:
             return self._current * total
@@ -75,10 +75,7 @@ class Sampler:
     def _fill_subgraph(
         self, batch: Any, row: int, task: TaskGraph, rng: np.random.Generator
     ) -> dict[str, list]:
-        """Writes one subgraph, and returns Table 6's measures of it.
-
-        It grows from a random anchor, so that none goes unrehearsed.
-        """
+        """Grows a subgraph from a random anchor into `row`, and returns Table 6's measures."""
         episode = task.episode
         first = int(rng.integers(len(episode.anchors)))
         if names := episode.nodes_of(first):
@@ -131,7 +128,7 @@ class Sampler:
         batch.vocabulary_mask[: len(vocabulary)] = True
 
     def _fill_negatives(self, batch: Any, rng: np.random.Generator) -> None:
-        """q_neg of Eq. 16: each edge with one end swapped for a concept outside the subgraph.
+        """Copies each edge with one end swapped for an outside concept (q_neg of Eq. 16).
 
         The newcomer must have had that role in that relation before, and is the likelier the
         higher its NPMI with the end that stays.

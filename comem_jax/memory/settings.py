@@ -1,4 +1,4 @@
-"""The knobs of the memory and its sampler. `presets/retrieval.py` explains each."""
+"""The settings of the memory and its sampler. `presets/retrieval.py` explains each."""
 
 from dataclasses import dataclass
 

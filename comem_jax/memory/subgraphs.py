@@ -44,7 +44,7 @@ class TaskGraph:
 
     @cached_property
     def costs(self) -> list[float]:
-        """Of each link of `graph`."""
+        """The cost of each link of `graph`."""
         return (1 / (1 + self.whole.typed[self._links])).tolist()
 
     @cached_property
@@ -65,7 +65,7 @@ class TaskGraph:
         return float(np.median(spread)) if len(spread) else 1.0
 
     def sample(self, seed: int, rng: np.random.Generator) -> tuple[list[int], bool]:
-        """At most `max_nodes` nodes, `seed` first, and whether the proposal was accepted.
+        """Returns at most `max_nodes` nodes, `seed` first, and whether the proposal won.
 
         The Metropolis-Hastings step is approximate. It weighs one proposal against another of the
         same seed and size, and leaves out their proposal probabilities, which are intractable.
@@ -79,7 +79,7 @@ class TaskGraph:
         return (proposal if accepted else current), bool(accepted)
 
     def log_target(self, nodes: Sequence[int]) -> float:
-        """log q(S): plausibility (Eq. 6) plus diversity (Eq. 7), as far as each is switched on."""
+        """Returns log q(S): plausibility (Eq. 6) plus diversity (Eq. 7), where each is on."""
         settings, value = self.settings, 0.0
         if settings.npmi and len(nodes) > 1:
             # NPMI(c; the others) is the mean over the others, so each pair counts twice.
@@ -91,20 +91,20 @@ class TaskGraph:
         return value
 
     def kernel(self, nodes: Sequence[int]) -> np.ndarray:
-        """The DPP kernel of Eq. 7."""
+        """Returns the kernel of the determinantal point process (DPP) of Eq. 7."""
         quality = self._quality[list(nodes)]
         distances = _square_distances(self.episode.prototypes[list(nodes)])
         likeness = np.exp(-distances / self._bandwidth)
         return quality[:, None] * (likeness + 1e-9 * np.eye(len(nodes))) * quality
 
     def prototype_distances(self, nodes: Sequence[int]) -> list[float]:
-        """Between every two of `nodes`, with their prototypes scaled to length 1."""
+        """Returns the distance between the unit-length prototypes of every two of `nodes`."""
         looks = self.episode.prototypes[list(nodes)].astype(np.float32)
         looks /= np.linalg.norm(looks, axis=1, keepdims=True).clip(1e-12)
         return pdist(looks).tolist()
 
     def edges(self, nodes: Sequence[int]) -> list[tuple[float, int, int, int]]:
-        """The typed edges among `nodes` as (count, head, relation, tail), most frequent first."""
+        """Lists the edges among `nodes` as (count, head, relation, tail), most frequent first."""
         rows = self.whole.edges_between(*self._pairs(nodes))
         heads, relations, tails = self.whole.edges[rows].T
         counts = self.whole.edge_counts[rows]
@@ -112,9 +112,9 @@ class TaskGraph:
         return sorted(zip(*(column.tolist() for column in columns), strict=True), reverse=True)
 
     def steiner_tree(self, terminals: Sequence[int]) -> list[int]:
-        """The terminals, then the nodes that join them in a cheap tree (Kou et al., 1981)."""
+        """Lists the terminals, then the nodes that join them cheaply (Kou et al., 1981)."""
         for index, source in enumerate(terminals):
-            self._find_paths(source, terminals[index + 1 :])
+            self._cache_paths(source, terminals[index + 1 :])
         paths = [self._paths[pair] for pair in combinations(terminals, 2)]
         costs = [cost for cost, _ in paths]
         tree = igraph.Graph.Full(len(terminals)).spanning_tree(costs, return_tree=False)
@@ -135,7 +135,7 @@ class TaskGraph:
         return tree
 
     def _candidates(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The nodes that may join `seed`, and their log-weights."""
+        """Returns the nodes that may join `seed`, and their log-weights."""
         if seed not in self._known_candidates:
             if self.settings.steiner:
                 pool = np.array(self.graph.neighborhood(seed, order=2, mindist=1), dtype=int)
@@ -146,11 +146,10 @@ class TaskGraph:
         return self._known_candidates[seed]
 
     def _pairs(self, nodes: Sequence[int]) -> np.ndarray:
-        """[2, pairs] the vertices of every two of `nodes`."""
+        """Returns the vertices [2, pairs] of every two of `nodes`."""
         return self.vertices[np.array(list(combinations(nodes, 2)), int).reshape(-1, 2).T]
 
-    def _find_paths(self, source: int, targets: Sequence[int]) -> None:
-        """One search serves all the targets."""
+    def _cache_paths(self, source: int, targets: Sequence[int]) -> None:
         if missing := [target for target in targets if (source, target) not in self._paths]:
             found = self.graph.get_shortest_paths(source, missing, self.costs, output="epath")
             for target, links in zip(missing, found, strict=True):
@@ -159,7 +158,7 @@ class TaskGraph:
 
 
 def greedy_dpp(kernel: np.ndarray, size: int) -> list[int]:
-    """Up to `size` rows, row 0 first, each adding the most to the log-determinant.
+    """Picks up to `size` rows, row 0 first, each adding the most to the log-determinant.
 
     After each choice the kernel becomes its Schur complement, whose diagonal holds the gains.
     """

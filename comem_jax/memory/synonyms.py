@@ -40,7 +40,7 @@ def find_synonyms(
 
 
 def rename(evidence: Evidence, names: Mapping[Concept, Concept]) -> Evidence:
-    """`evidence` under the merged names. An image still counts once for a concept or an edge."""
+    """Gives concepts their merged names. An image still counts once for a concept or an edge."""
     renamed = [names.get(concept, concept) for concept in evidence.concepts]
     position = {concept: index for index, concept in enumerate(dict.fromkeys(renamed))}
     moved = np.array([position[concept] for concept in renamed], dtype=int)

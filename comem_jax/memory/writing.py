@@ -21,7 +21,7 @@ def write_episode(
     settings: MemorySettings,
     rng: np.random.Generator,
 ) -> Episode:
-    """The whole episode, before the budget cuts it. `rng` serves only the optional noise."""
+    """Builds a task's episode, before the budget cuts it. `rng` is for the optional noise."""
     evidence = frequent_only(evidence, settings.pool_size)
     shown = np.zeros((len(evidence.image_features), len(evidence.concepts)), dtype=bool)
     shown[tuple(evidence.mentions.T)] = True
@@ -75,7 +75,7 @@ def frequent_only(evidence: Evidence, min_images: int) -> Evidence:
 
 
 def prototypes(evidence: Evidence, settings: MemorySettings) -> np.ndarray:
-    """Eq. 4: for each concept [C, Di], an EMA over the means of successive groups of supports.
+    """Returns each concept's prototype [C, Di]: a moving average of group means (Eq. 4).
 
     The rate starts at 1, 1/2, 1/3 ..., or the first group would outweigh all the others.
     """
@@ -89,7 +89,7 @@ def prototypes(evidence: Evidence, settings: MemorySettings) -> np.ndarray:
 
 
 def _reservoirs(anchors: Sequence[Anchor], shown: np.ndarray, whole_images: bool) -> np.ndarray:
-    """A mean of whole images serves each concept that most of them show; a token, its own."""
+    """Lists (anchor, concept) rows: what most of its images show, or a region anchor's owner."""
     member = np.zeros((len(anchors), shown.shape[1]), dtype=bool)
     for row, anchor in zip(member, anchors, strict=True):
         if whole_images:
@@ -108,7 +108,7 @@ def _cooccurrences(shown: np.ndarray) -> np.ndarray:
 def _edges(
     triplets: np.ndarray, features: np.ndarray, pool_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Typed edges by falling count, and the mean feature of those seen in enough images."""
+    """Returns the typed edges by falling count, and mean features for the common ones."""
     edges, edge_of, counts = np.unique(
         triplets[:, 1:], axis=0, return_inverse=True, return_counts=True
     )

@@ -28,20 +28,17 @@ class Neighbour(NamedTuple):
 
 
 class Atlas:
-    """Every count here is of images, over all tasks, with none of the sampler's decay.
-
-    Args:
-        relations: the names of the schema's relations.
-    """
+    """Looks up a memory's concepts. Counts are of images, over all tasks, and never decayed."""
 
     def __init__(self, memory: ConceptMemory, relations: Sequence[str]) -> None:
-        self.memory, self.relations, self.concepts = memory, relations, memory.concepts
+        self.memory, self.concepts = memory, memory.concepts
+        self.relations = relations  # the names of the schema's relations
         self.episodes = {episode.task: episode for episode in memory.episodes}
         self.graph = ConceptGraph(memory.episodes, half_life=np.inf)
 
     @classmethod
     def of(cls, checkpoint: Snapshot, settings: MemorySettings) -> Self | None:
-        """None for a method that has no concept graph."""
+        """Reads the memory in a checkpoint, or returns None if its method has no graph."""
         method = checkpoint.part("trainer").part("method")
         if "memory" not in method.facts:
             return None
@@ -50,7 +47,7 @@ class Atlas:
         return cls(memory, [name for name, *_ in method.facts["extractor"]["relations"]])
 
     def find(self, name: str) -> list[int]:
-        """The vertices with that name: an attribute, an entity, or both."""
+        """Returns the vertices with that name: an attribute, an entity, or both."""
         names = [concept.name.casefold() for concept in self.concepts]
         if found := [vertex for vertex, own in enumerate(names) if own == name.strip().casefold()]:
             return found
@@ -60,7 +57,7 @@ class Atlas:
 
     @cached_property
     def appearances(self) -> list[list[Appearance]]:
-        """For each vertex, oldest first."""
+        """For each vertex, what each task stored of it, oldest first."""
         found: list[list[Appearance]] = [[] for _ in self.concepts]
         for task, episode in self.episodes.items():
             for node, vertex in enumerate(self.graph.vertices[task].tolist()):
@@ -69,17 +66,17 @@ class Atlas:
         return found
 
     def main_task(self, vertex: int) -> int:
-        """The one in which most images show it."""
+        """Returns the task in which the most images show the concept."""
         return max(self.appearances[vertex], key=lambda each: each.images).task
 
     def phrase(self, head: int, relation: int, tail: int) -> str:
-        """An edge between two vertices: "red car", or "man riding horse"."""
+        """Puts an edge into words, such as "red car" or "man riding horse"."""
         first, second = self.concepts[head], self.concepts[tail]
         middle = [] if first.kind == "attribute" else [self.relations[relation]]
         return " ".join([first.name, *middle, second.name])
 
     def neighbours(self, vertex: int, most: int) -> list[Neighbour]:
-        """Those seen with it most often."""
+        """Lists the concepts that are seen with `vertex` most often."""
         ends, starts = self._by_vertex
         rows = ends[starts[vertex] : starts[vertex + 1]][:most].tolist()
         return [Neighbour(other, images, self.phrases[link]) for _, other, images, link in rows]
@@ -89,14 +86,14 @@ class Atlas:
 
     @cached_property
     def link_images(self) -> np.ndarray:
-        """[L] as `Neighbour.images`."""
+        """Each link's number of images [L], counted as `Neighbour.images` is."""
         images = self.graph.together.copy()
         np.maximum.at(images, self.graph.edge_links, self.graph.edge_counts)
         return images.round().astype(int)
 
     @cached_property
     def phrases(self) -> list[list[str]]:
-        """For each link, the commonest first."""
+        """Each link's typed edges in words, the commonest first."""
         graph, found = self.graph, [list[str]() for _ in self.graph.links]
         order = np.argsort(-graph.edge_counts, kind="stable")
         for link, edge in zip(graph.edge_links[order], graph.edges[order].tolist(), strict=True):

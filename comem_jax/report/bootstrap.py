@@ -12,7 +12,7 @@ _DRAWS = 4000
 
 
 class Difference(NamedTuple):
-    """In the last score, with its 95% interval."""
+    """The gap between two groups' last scores, with its 95% interval."""
 
     mean: float
     low: float
@@ -24,7 +24,7 @@ class Difference(NamedTuple):
 
 
 def difference(first: Sequence[SavedRun], second: Sequence[SavedRun]) -> Difference | None:
-    """`first` less `second`; None unless every run has scored the same images."""
+    """Returns `first` less `second`, or None unless every run has scored the same images."""
     sets = sorted(first[0].results.get("held_out_data", ()))
     for run in (*first, *second):
         same = sorted(run.results.get("held_out_data", ())) == sets

@@ -34,7 +34,7 @@ def ranked(groups: Groups) -> Groups:
 
 
 def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] = ()) -> Rows:
-    """A row for each group, under the zero-shot row if they share one.
+    """Builds a table with a row for each group, under the zero-shot row if they share one.
 
     Args:
         against: the label of the group that the others are tested against; by default the first.
@@ -75,7 +75,7 @@ def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] 
 
 
 def figure(run: SavedRun, key: str) -> float | None:
-    """A number from a run's results; for a statistic, its mean over the tasks that have it."""
+    """Looks up a number in a run's results. A statistic is averaged over the tasks."""
     if isinstance(value := _figures(run).get(key), int | float):
         return value
     values = [stage[key] for stage in run.results["statistics"] if key in stage]
@@ -83,7 +83,7 @@ def figure(run: SavedRun, key: str) -> float | None:
 
 
 def mismatches(groups: Groups) -> Iterator[str]:
-    """Each way in which the comparison is not like for like."""
+    """Yields a warning for each way in which the comparison is not like for like."""
     runs = [run for members in groups.values() for run in members]
     for what, read in _SHOULD_AGREE.items():
         if len(values := list(dict.fromkeys(map(read, runs)))) > 1:
@@ -101,7 +101,7 @@ def mismatches(groups: Groups) -> Iterator[str]:
 
 
 def _figures(run: SavedRun) -> dict[str, Any]:
-    """The plain entries of `results.json`, and each kind's scores, such as `matching/AUROC`."""
+    """Returns the entries of `results.json`, with each kind's scores as in `matching/AUROC`."""
     summaries = run.results.get("summary", {}).items()
     return run.results | {
         f"{kind}/{name}": score

@@ -14,7 +14,7 @@ Metrics = dict[str, Score]
 def continual_metrics(
     scores: Matrix, zero_shot: Sequence[Score], among: Sequence[int] | None = None
 ) -> Metrics:
-    """With R[i][j] = `scores[i][j]`, the score on task j after training task i, of T:
+    """Summarises R = `scores`, where R[i][j] is the score on task j after task i of T.
 
         last        mean of R[T][j]
         average     mean of all R[i][j]
@@ -24,10 +24,8 @@ def continual_metrics(
         fwt         mean over j > 1 of R[j - 1][j] - zero_shot[j]
 
     A metric is None where it is undefined, as most are for a single row, and where a score that
-    it needs is None: a mean over whichever tasks happen to be left would mislead.
-
-    Args:
-        among: the tasks j to take the means over; by default all.
+    it needs is None: a mean over whichever tasks happen to be left would mislead. The means
+    are over the tasks j in `among`, or by default over all.
     """
     among = range(len(zero_shot)) if among is None else among
     final = scores[-1] if scores else [None] * len(zero_shot)
@@ -45,12 +43,12 @@ def continual_metrics(
 
 
 def progress(scores: Matrix, zero_shot: Sequence[Score]) -> list[Metrics]:
-    """The metrics after each task, as if the stream had ended there."""
+    """Returns the metrics after each task, as if the stream had ended there."""
     return [continual_metrics(scores[:n], zero_shot, range(n)) for n in range(1, len(scores) + 1)]
 
 
 def by_kind(scores: Matrix, zero_shot: Sequence[Score], kinds: Sequence[str]) -> dict[str, Metrics]:
-    """The metrics over each kind's tasks. Other kinds' tasks still count as time to forget in."""
+    """Returns the metrics over each kind's tasks. Other kinds still count as time to forget in."""
     return {
         kind: continual_metrics(scores, zero_shot, [j for j, k in enumerate(kinds) if k == kind])
         for kind in kinds
@@ -60,7 +58,7 @@ def by_kind(scores: Matrix, zero_shot: Sequence[Score], kinds: Sequence[str]) ->
 def by_skill(
     scores: Matrix, zero_shot: Sequence[Score], names: Sequence[str], sizes: Sequence[float]
 ) -> dict[str, Any] | None:
-    """VQACL's view of tasks named like `count-G3`: a row and a column for each skill, else None.
+    """Pools tasks named like `count-G3` by skill, as VQACL does. Other names give None.
 
     A skill's score is over all its questions, of which each task has `sizes`.
     """

@@ -18,6 +18,7 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, values: Sequence[float | None]) -> Self | None:
+        """Returns None if a value is missing."""
         known = [value for value in values if value is not None]
         if not known or len(known) < len(values):
             return None
@@ -25,7 +26,7 @@ class Spread(NamedTuple):
 
 
 class FineSpread(Spread):
-    """Of a rate or a distance, which two decimals may round to nothing."""
+    """A `Spread` shown to four decimals, for a rate or a distance that two would hide."""
 
 
 Cell = str | int | float | Spread | None
@@ -63,7 +64,7 @@ def as_markdown(rows: Rows) -> str:
 
 
 def as_latex(rows: Rows) -> str:
-    """It needs the booktabs package."""
+    """Formats a `tabular`, which needs the booktabs package."""
     table = str.maketrans(_LATEX)
     lines = [" & ".join(_cell_text(cell).translate(table) for cell in row) + r" \\" for row in rows]
     start = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
@@ -72,7 +73,7 @@ def as_latex(rows: Rows) -> str:
 
 
 def as_csv(rows: Rows) -> str:
-    """A column of `Spread`s becomes two. Text that a spreadsheet would run gets a leading quote."""
+    """Formats CSV, with two columns for a `Spread`. What a spreadsheet would run is quoted."""
     columns: list[Sequence[Cell]] = []
     for name, *cells in zip(*rows, strict=True):
         if any(isinstance(cell, Spread) for cell in cells):

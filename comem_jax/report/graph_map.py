@@ -13,7 +13,7 @@ _DRAWN, _LISTED = 2, 20  # of a concept's links: the strongest are drawn, the co
 
 
 def graph_map(atlas: Atlas) -> dict[str, Any]:
-    """`assets/graph.js` names the parts of each list."""
+    """Lays out the graph for `assets/graph.js`, which names the parts of each list."""
     links = _strongest_links(atlas)
     places, tasks = _layout(atlas, links).round(4).tolist(), {}
     for task, episode in atlas.episodes.items():
@@ -32,7 +32,7 @@ def graph_map(atlas: Atlas) -> dict[str, Any]:
 
 
 def _strongest_links(atlas: Atlas) -> np.ndarray:
-    """[n, 2]. All of them would be a ball of wool."""
+    """Picks each concept's strongest links [n, 2], as all of them would be too many to read."""
     links = atlas.graph.links
     worth = np.tile((atlas.graph.npmi + 0.01) * np.log1p(atlas.link_images), 2)
     order = np.lexsort((-worth, links.T.ravel()))
@@ -42,7 +42,7 @@ def _strongest_links(atlas: Atlas) -> np.ndarray:
 
 
 def _layout(atlas: Atlas, links: np.ndarray) -> np.ndarray:
-    """[C, 2] from 0 to 1. An unseen hub for each task, and one for all, hold it together."""
+    """Places the concepts [C, 2] from 0 to 1. Hidden vertices hold each task's together."""
     count, tasks = len(atlas.concepts), list(atlas.episodes)
     spokes = [(v, count + tasks.index(atlas.main_task(v))) for v in range(count)]
     spokes += [(count + index, count + len(tasks)) for index in range(len(tasks))]

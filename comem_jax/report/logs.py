@@ -50,6 +50,7 @@ class MetricLog:
         self._events.flush()
 
     def publish(self) -> None:
+        """Copies the files to the workdir, if that is in a bucket."""
         if self._staging:
             (self._workdir / "tensorboard").mkdir(exist_ok=True)
             for name in ("metrics.jsonl", self._events_name):
@@ -67,7 +68,7 @@ class MetricLog:
 
 
 class SilentLog(MetricLog):
-    """For the hosts that do not write."""
+    """A log that only counts its lines, for the hosts that do not write."""
 
     def __init__(self, workdir: epath.Path, remote: bool, lines: int, step: int) -> None:
         self.lines, self._staging = lines, None

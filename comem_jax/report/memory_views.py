@@ -16,6 +16,7 @@ _COLUMNS = ("concept", "kind", "position", "task", "images", "anchors")
 
 
 def summary(atlas: Atlas) -> str:
+    """Describes the memory's size, and each task's share and commonest concepts."""
     header: list[Cell] = ["task", "images", "concepts", "edges", "anchors", "fewest in one", "MB"]
     rows, words = [header], []
     for task, e in atlas.episodes.items():
@@ -34,6 +35,7 @@ def summary(atlas: Atlas) -> str:
 
 
 def detail(atlas: Atlas, vertex: int) -> str:
+    """Describes one concept: the tasks that show it, and its neighbours."""
     concept = atlas.concepts[vertex]
     tasks: list[list[Cell]] = [["task", "images", "anchors", "images in those"]]
     for task, images, anchors in atlas.appearances[vertex]:
@@ -47,7 +49,7 @@ def detail(atlas: Atlas, vertex: int) -> str:
 
 
 def subgraphs(atlas: Atlas, settings: SamplerSettings, count: int, seed: int) -> Iterator[str]:
-    """What a further task would rehearse, one subgraph a line."""
+    """Yields what a further task would replay, one subgraph a line."""
     drawable = [episode for episode in atlas.episodes.values() if len(episode.anchors)]
     if not drawable:
         return
@@ -67,7 +69,7 @@ def subgraphs(atlas: Atlas, settings: SamplerSettings, count: int, seed: int) ->
 
 
 def concept_rows(atlas: Atlas) -> Rows:
-    """A row for each concept in each task."""
+    """Builds a table with a row for each concept in each task."""
     rows: list[list[Cell]] = [list(_COLUMNS)]
     for concept, appearances in zip(atlas.concepts, atlas.appearances, strict=True):
         for task, images, anchors in appearances:
@@ -76,7 +78,7 @@ def concept_rows(atlas: Atlas) -> Rows:
 
 
 def graphml(atlas: Atlas) -> bytes:
-    """Concepts, typed edges from head to tail, and a `co-occurs` edge for each other link."""
+    """Exports the concepts, their typed edges, and a `co-occurs` edge for each other link."""
     graph, vertices = atlas.graph, range(len(atlas.concepts))
     plain = np.flatnonzero(graph.typed == 0)
     relations = [atlas.relations[relation] for relation in graph.edges[:, 1]]
@@ -105,7 +107,7 @@ def graphml(atlas: Atlas) -> bytes:
 
 
 def is_export(content: bytes) -> bool:
-    """Whether a file is one of `concept_rows` or of `graphml`."""
+    """Whether `content` came from `concept_rows` or `graphml`."""
     is_graph = b"Created by igraph" in content and b'attr.name="npmi"' in content
     return is_graph or content.splitlines()[:1] == [",".join(_COLUMNS).encode()]
 

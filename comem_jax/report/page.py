@@ -1,4 +1,4 @@
-"""`report.html`: one file, which loads nothing. The template escapes every text."""
+"""Builds `report.html`, one file that loads nothing. The template escapes every text."""
 
 import base64
 import hashlib
@@ -28,7 +28,7 @@ def report_files(
     versions: Mapping[str, str],
     atlas: Atlas | None,
 ) -> dict[str, str | bytes]:
-    """The page and the plots, by their paths in a workdir."""
+    """Returns the page and the plots, by their paths in a workdir."""
     plots = run_plots(results, logged, config["memory"]["budget_mb"], ("svg", "png"))
     labels, scores = score_rows(results)
     shades = colormaps["RdBu"](0.5 + gains(scores) / 3.4)
@@ -61,8 +61,7 @@ def notebook_html(results: Results, logged: Logged, budget_mb: float, table: str
 
 
 def _data_urls(plots: Mapping[str, bytes]) -> dict[str, str]:
-    """For each plot, its first file as a `data:` address."""
-    found: dict[str, str] = {}
+    found: dict[str, str] = {}  # each plot's first file
     for file, image in plots.items():
         name, suffix = file.split(".")
         kind = "svg+xml" if suffix == "svg" else suffix

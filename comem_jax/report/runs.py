@@ -42,7 +42,7 @@ Groups = dict[str, list[SavedRun]]  # by label, each in the order of its seeds
 
 
 def read_results(workdir: epath.Path) -> dict[str, Any]:
-    """A run's `results.json`; empty if it is missing, or if it is not what a run writes."""
+    """Reads `results.json`. One that is missing, or that no run wrote, reads as empty."""
     results = read_json(workdir / "results.json")
     fits = (has_form(results[key], form) for key, form in _FORMS.items() if key in results)
     return results if all(fits) and results.keys() >= {"stages", "tasks", "scores"} else {}
@@ -50,7 +50,7 @@ def read_results(workdir: epath.Path) -> dict[str, Any]:
 
 @contextmanager
 def blaming_results(folders: Sequence[Any]) -> Iterator[None]:
-    """For work on what `read_results` gave, which may be damaged in any of its details."""
+    """Reports an error in the block as damage to the results or settings in `folders`."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -66,9 +66,9 @@ def is_finished(results: Mapping[str, Any]) -> bool:
 
 
 def find_runs(folders: Sequence[str], defaults: Mapping[str, Any]) -> list[SavedRun]:
-    """The finished runs in or below `folders`. A setting newer than a run has its default."""
+    """Reads the finished runs in or below `folders`. A setting newer than a run has its default."""
     runs: list[SavedRun] = []
-    for root in map(absolute_path, folders):
+    for root in [absolute_path(folder) for folder in folders]:
         if not (paths := list(_workdirs(root))):
             raise UserError(f"{root} holds no run. Give workdirs, or the folder of a sweep.")
         for path in paths:
@@ -88,7 +88,7 @@ def find_runs(folders: Sequence[str], defaults: Mapping[str, Any]) -> list[Saved
 
 
 def grouped(runs: Sequence[SavedRun]) -> Groups:
-    """A group is labelled with its variant or method, and what sets it apart from its namesakes."""
+    """Groups runs that differ only in seed, labelled by name and by what sets them apart."""
     groups = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.settings["seed"]):
         data = [run.results.get(key) for key in ("tasks", "held_out_data", "training_data")]
@@ -103,13 +103,13 @@ def grouped(runs: Sequence[SavedRun]) -> Groups:
 
 
 def differing(runs: Sequence[SavedRun]) -> list[str]:
-    """The settings that affect a result and are not the same in all of `runs`."""
+    """Lists the settings that affect a result and are not the same in all of `runs`."""
     first, *others = map(_effective, runs)
     return [key for key, value in first.items() if any(o.get(key) != value for o in others)]
 
 
 def has_form(value: Any, form: Any) -> bool:
-    """`form` is a type, a list of one form, or a dict of forms."""
+    """Whether `value` matches `form`: a type, a list of one form, or a dict of forms."""
     if isinstance(form, list):
         return isinstance(value, list) and all(has_form(item, form[0]) for item in value)
     if isinstance(form, dict):

@@ -17,7 +17,7 @@ _WIDEST = 8  # tasks; a longer stream gets a row for each in place of a column
 
 
 def score_table(results: Mapping[str, Any]) -> str:
-    """The scores before and after each stage, and the continual metrics."""
+    """Formats the scores before and after each stage, and the continual metrics."""
     rows = _matrix(results) if len(results["tasks"]) <= _WIDEST else _row_for_each_task(results)
     cost = (
         f"memory {results['memory_bytes'] / 1e6:.2f} MB   "
@@ -34,7 +34,7 @@ def score_table(results: Mapping[str, Any]) -> str:
 
 
 def scores_text(scores: Mapping[str, float]) -> str:
-    """One evaluation, a score a line. A VQA accuracy is followed by its number of questions."""
+    """Formats one evaluation, a score a line. A VQA accuracy gets its number of questions."""
     rows = {printable(name): name for name in scores if not name.startswith("questions")}
     width, lines = max(20, *(len(label) + 1 for label in rows)), []
     for label, name in rows.items():
@@ -56,7 +56,7 @@ def _matrix(results: Mapping[str, Any]) -> list[list[str]]:
 
 
 def _row_for_each_task(results: Mapping[str, Any]) -> list[list[str]]:
-    """Each task's score at three times, and the metrics of the stream up to that task."""
+    """Lists each task's score at three times, and the stream's metrics up to that task."""
     scores, progress = results["scores"], results["progress"]
     rows = [[_metric_names(results), "zero-shot", "learned", "now", *_RUNNING]]
     for j, name in enumerate(numbered(results["tasks"])):
@@ -108,6 +108,6 @@ def model_labels(results: Mapping[str, Any]) -> list[str]:
 
 
 def numbered(names: Sequence[str]) -> list[str]:
-    """A name that comes again is told apart by its turn: "shop", "shop #2"."""
+    """Numbers the names that come again: "shop", "shop #2"."""
     turns = [names[: index + 1].count(name) for index, name in enumerate(names)]
     return [printable(n) + (f" #{t}" if t > 1 else "") for n, t in zip(names, turns, strict=True)]

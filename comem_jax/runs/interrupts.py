@@ -18,19 +18,19 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Signals:
-    """Those that were held back."""
+    """Collects the signals that were held back."""
 
     def __init__(self) -> None:
         self.received: list[int] = []
         self._stops_at_once = False
 
     def anywhere(self) -> list[int]:
-        """What any host has had. All of them must ask."""
+        """Lists the signals that any host has had. All hosts must call this together."""
         return [number for numbers in hosts.from_each(self.received.copy) for number in numbers]
 
     @contextmanager
     def let_through(self) -> Iterator[None]:
-        """For slow work that has nothing to save. A signal cuts it short.
+        """Lets a signal cut the block short. It is for slow work that has nothing to save.
 
         Several hosts finish it, since one that left would keep the others waiting.
         """
@@ -43,7 +43,7 @@ class Signals:
             self._stops_at_once = False
 
     def note(self, number: int, _: FrameType | None) -> None:
-        """A second Ctrl-C stops at once. A second SIGTERM does not: schedulers send several."""
+        """Notes a signal. Only Ctrl-C stops at once if repeated: schedulers repeat SIGTERM."""
         if number == signal.SIGINT and number in self.received:
             raise KeyboardInterrupt
         self.received.append(number)
@@ -54,7 +54,7 @@ class Signals:
 
 @contextmanager
 def deferred_signals() -> Iterator[Signals]:
-    """If any host has a signal within this, the block ends in `Interrupted`."""
+    """Holds signals back until the block ends, then raises `Interrupted` if any host had one."""
     signals, in_main_thread = Signals(), threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
     before = {number: signal.signal(number, signals.note) for number in numbers}

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def profiled(steps: Iterator[T], count: int, folder: epath.Path) -> Generator[T]:
-    """`steps`, of which `count` are traced into `folder`. The first, which compiles, is not."""
+    """Yields `steps`, tracing `count` of them into `folder`, but not the first, which compiles."""
     yield from islice(steps, 1)
     with tempfile.TemporaryDirectory() as staging:  # the profiler cannot write to every bucket
         with jax.profiler.trace(staging):

@@ -1,4 +1,4 @@
-"""What a run was made with."""
+"""Lists the versions and devices that a run was made with."""
 
 import platform
 from contextlib import suppress

@@ -36,6 +36,7 @@ class Need(NamedTuple):
 
     @classmethod
     def of(cls, traced: Any) -> Self:
+        """Compiles a traced step, and reads XLA's count."""
         try:
             sizes = traced.lower().compile().memory_analysis()
         except jax.errors.JaxRuntimeError as error:
@@ -74,7 +75,7 @@ class Fitted:
         return self._build(tuning)
 
     def fit(self, *arguments: Any, room: float) -> tuple[Tuning, Need]:
-        """The fastest way to run within `room` bytes; or, with none, the smallest."""
+        """Finds the fastest way to run within `room` bytes or, failing that, the smallest."""
         tuning, pairs = self._asked, len(arguments[2].inputs.tokens)
         while True:
             # Every host must choose alike, and none may start before all have compiled.
@@ -85,7 +86,7 @@ class Fitted:
             tuning = smaller
 
     def trace(self, *arguments: Any) -> Any:
-        """With the settings as they were asked for."""
+        """Traces the function with the settings as they were asked for."""
         return self._build(self._asked).trace(*arguments)
 
     def _smaller(self, tuning: Tuning, pairs: int, need: Need, room: float) -> Tuning | None:
@@ -101,7 +102,7 @@ class Fitted:
 
 
 def step_room(mesh: Mesh) -> float:
-    """The bytes that a step may take on each device."""
+    """Returns the bytes that a step may take on each device."""
     device = mesh.local_devices[0]
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         return room_within(min(hosts.from_each(lambda: limit)))
@@ -111,13 +112,13 @@ def step_room(mesh: Mesh) -> float:
 
 
 def room_within(limit: float) -> float:
-    """What a step may take of the bytes that JAX has on a device."""
+    """Returns what a step may take of the `limit` bytes that JAX has on a device."""
     return _STEP_SHARE * limit
 
 
 @contextmanager
 def advising_on_memory(trunks_train: bool) -> Iterator[None]:
-    """Turns a device's running out of memory into what to set."""
+    """Turns a device's out-of-memory error into advice on what to set."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -19,7 +19,7 @@ LARGE = 2**20  # values
 
 
 def pays_off(mesh: Mesh) -> bool:
-    """An accelerator has a pool of memory already, and several CPU devices serve only in tests."""
+    """Whether `Recycling` helps. An accelerator pools memory, and several CPUs are for tests."""
     return mesh.size == 1 and [device.platform for device in jax.devices()] == ["cpu"]
 
 
@@ -52,7 +52,7 @@ class Recycling:
         return self._step(state, *rest)
 
     def trace(self, state: Any, *rest: Any) -> Any:
-        """Takes no memory for the workspace, which may not fit."""
+        """Traces the step without allocating the workspace, which may not fit."""
         return self._step.trace(state._replace(workspace=self._shapes(state, *rest)), *rest)
 
     def _shapes(self, state: Any, *rest: Any) -> list[jax.ShapeDtypeStruct]:

@@ -1,4 +1,4 @@
-"""Refuses a checkpoint whose parts do not belong together, which would embed wrongly in silence."""
+"""Refuses a backbone whose files do not belong together, as it would silently embed wrongly."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -12,7 +12,7 @@ from comem_jax.common.errors import UserError
 
 
 def check_agreement(backbone: Backbone, tensors: Mapping[str, np.ndarray]) -> None:
-    """`tensors` are all that the checkpoint's files hold."""
+    """Raises if the config, tokenizer, image processor and the files' `tensors` disagree."""
     faults = _weight_faults(backbone, tensors), _text_faults(backbone), _image_faults(backbone)
     if fault := next(chain(*faults), None):
         raise UserError(

@@ -43,7 +43,7 @@ def export_model(backbone: Backbone, heads: Heads, scale: float, bias: float, fo
 
 
 def _exported_tokenizer(backbone: Backbone) -> Any:
-    """The tokenizer, doing unasked what `preprocess.tokenize` asks of it.
+    """Returns a tokenizer that does by default what `preprocess.tokenize` asks of it.
 
     A model's own class of tokenizer rebuilds its normaliser when it loads, so it gives way to the
     plain class, which keeps what was saved.

@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    """Imports it late, as that is slow, and holds back its warnings about defaults we never use."""
+    """Imports transformers, which is slow, only when needed, and holds back its warnings."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
     import transformers
 

@@ -1,4 +1,4 @@
-"""Finds a checkpoint by hub name or folder, checks that we support it, and loads it."""
+"""Finds a backbone by its Hugging Face name or folder, checks that we support it, and loads it."""
 
 import json
 import re
@@ -37,7 +37,7 @@ _USUAL_FILES = [
 
 
 def load_backbone(name: str, compute: Compute = PLAIN) -> Backbone:
-    """Loads a CLIP or SigLIP checkpoint from a folder or the Hugging Face hub, or "tiny"."""
+    """Loads a CLIP or SigLIP backbone from a folder or from Hugging Face, or "tiny"."""
     # The small files come first, so an unsupported model is refused before its weights load.
     folder, config = _load_config(name)
     image_settings = _image_settings(folder, name) if folder else dict(tiny.IMAGE_SETTINGS)
@@ -76,7 +76,7 @@ def load_backbone(name: str, compute: Compute = PLAIN) -> Backbone:
 
 
 def load_tokenizer(name: str) -> tuple[Any, int]:
-    """A checkpoint's tokenizer and the length of its context, without the weights."""
+    """Loads a backbone's tokenizer and the length of its context, without the weights."""
     folder, config = _load_config(name)
     return _load_tokenizer(folder, name), config.text_config.max_position_embeddings
 
@@ -96,7 +96,7 @@ def _load_config(name: str) -> tuple[Path | None, Any]:
 
 
 def _locate(name: str, patterns: list[str]) -> Path:
-    """The folder that holds `name`, after downloading the files that match `patterns`."""
+    """Returns the folder that holds `name`, after downloading the files that match `patterns`."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
@@ -170,7 +170,7 @@ def _from_pretrained(loader: str, folder: Path, subject: str) -> Any:
 
 
 def model_shape(config: Any, family: Family, name: str) -> ModelShape:
-    """The sizes in a transformers config. Errors call the checkpoint `name`."""
+    """Reads the sizes in a transformers config. Errors call the backbone `name`."""
     vision, text = config.vision_config, config.text_config
     return ModelShape(
         image=_tower_shape(vision, name),

@@ -34,7 +34,7 @@ def config(tokenizer: Any) -> Any:
 
 
 def letter_pair_tokenizer(size: int = 0) -> Any:
-    """Unused tokens fill it up to `size`."""
+    """Builds a tokenizer of letters and their pairs, filled up to `size` with unused tokens."""
     letters = string.ascii_lowercase
     pieces = [*letters, *string.digits, *(a + b for a in letters for b in letters)]
     tokens = ["</s>", "<unk>", *pieces, *("##" + piece for piece in pieces)]

@@ -20,7 +20,7 @@ _KERNEL_TO_TORCH = {2: (1, 0), 4: (3, 2, 0, 1)}  # a linear map, a convolution
 
 
 def read_weights(folder: Path) -> dict[str, np.ndarray]:
-    """Every tensor of the checkpoint in `folder`, in PyTorch's names and layout."""
+    """Reads every tensor of the backbone in `folder`, in PyTorch's names and layout."""
     index, flax_file = folder / "model.safetensors.index.json", folder / "flax_model.msgpack"
     try:
         if (folder / "model.safetensors").exists():
@@ -74,7 +74,7 @@ def assign_weights(
 
 
 def tensor_shapes(model: DualEncoder, prefixes: Mapping[str, str]) -> dict[str, tuple[int, ...]]:
-    """The tensors that a checkpoint of `model` holds."""
+    """Returns the name and shape of each tensor that the files of `model` hold."""
     return {
         name: tuple(shape[axis] for axis in axes)
         for _, names, shape, axes in _correspondence(model, prefixes)
@@ -83,7 +83,7 @@ def tensor_shapes(model: DualEncoder, prefixes: Mapping[str, str]) -> dict[str, 
 
 
 def checkpoint_tensors(model: DualEncoder, prefixes: Mapping[str, str]) -> dict[str, np.ndarray]:
-    """The inverse of `assign_weights`."""
+    """Returns the weights in PyTorch's names and layout: the inverse of `assign_weights`."""
     return {
         name: layer.transpose(axes)
         for parameter, names, shape, axes in _correspondence(model, prefixes)
@@ -94,9 +94,9 @@ def checkpoint_tensors(model: DualEncoder, prefixes: Mapping[str, str]) -> dict[
 def fingerprints(
     model: DualEncoder, tensors: Mapping[str, np.ndarray], prefixes: Mapping[str, str]
 ) -> dict[str, str]:
-    """A hash of the "trunks" and one of the "heads".
+    """Hashes the weights of the "trunks" and those of the "heads".
 
-    Saved runs refer to a backbone by these, so they depend on the checkpoint's names and values
+    Saved runs refer to a backbone by these, so they depend on the tensors' names and values
     alone, and never on how our modules are arranged.
     """
     parts = {"trunks": hashlib.sha256(), "heads": hashlib.sha256()}
@@ -111,7 +111,7 @@ def fingerprints(
 def _correspondence(
     model: DualEncoder, prefixes: Mapping[str, str]
 ) -> Iterator[tuple[Any, list[str], tuple[int, ...], tuple[int, ...]]]:
-    """Each parameter, its tensors' names (one a layer), a layer's shape, and PyTorch's axes."""
+    """Yields each parameter, its tensors' names (one a layer), their shape and PyTorch's axes."""
     for keys, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         name, shape = _torch_name(keys), parameter.shape
         ours = next(prefix for prefix in prefixes if name.startswith(prefix))

@@ -12,12 +12,12 @@ def _words(text: str) -> frozenset[str]:
 
 
 def _pairs(text: str) -> dict[str, str]:
-    """Read "mice:mouse geese:goose" as a mapping."""
+    """Reads "mice:mouse geese:goose" as a mapping."""
     return dict(pair.split(":") for pair in text.split())
 
 
 def _phrases(text: str) -> list[str]:
-    """Read "beside next_to" as two phrases."""
+    """Reads "beside next_to" as two phrases."""
     return [phrase.replace("_", " ") for phrase in text.split()]
 
 
@@ -64,7 +64,7 @@ FILLERS = _phrases("""
     image_of view_of close_up_of closeup_of o'clock doing
 """)
 
-# Preposition -> relation. The last group relates its two sides in no way the schema can say.
+# Prepositions, by relation. The last group says nothing that the schema has a name for.
 PREPOSITIONS = _meanings("""
     on: on onto upon atop on_top_of on_to up down covering
     in: in into inside within inside_of among amongst amid in_middle_of in_centre_of throughout
@@ -100,7 +100,7 @@ PASSIVES = _meanings("""
     watching: watched_by
 """)
 
-# Adjective -> the relation that ties it to its noun.
+# Adjectives, by the relation that ties each to its noun.
 ADJECTIVES = _meanings("""
     colour: red orange yellow green blue purple pink brown black white grey beige tan cream ivory
         gold silver bronze maroon burgundy crimson scarlet magenta violet indigo lavender lilac
@@ -155,7 +155,7 @@ IRREGULAR_PASTS = _pairs("""
     threw:throw took:take wore:wear
 """)
 
-# Verb, with its preposition if it needs one -> the relation to its object.
+# Verbs, with any preposition that they need, by the relation to their object.
 INTERACTIONS = _meanings("""
     wearing: wearing
     holding: holding holding_up holding_onto holding_on_to gripping grabbing clutching

@@ -30,7 +30,7 @@ Answerer = Callable[[Sequence[Question]], list[int]]
 
 
 class PromptedParser:
-    """`spotter` finds the vocabulary's words in a caption, and the model makes triplets of them.
+    """Has a language model make triplets of the words that `spotter` finds in a caption.
 
     It is asked which entity each attribute describes, and for each entity after the first, which
     earlier one stands in which of the caption's relations to it.
@@ -51,7 +51,7 @@ class PromptedParser:
         ]
 
     def _questions(self, caption: str, parse: Parse) -> list[tuple[Question, list[Triplet]]]:
-        """Each question, with the triplet that each of its choices stands for."""
+        """Lists the questions to ask, each with the triplet that each choice stands for."""
         caption = caption[:_MAX_CHARACTERS]
         entities = [c for c in parse.concepts if c.kind == "entity"][:_MAX_CONCEPTS]
         attributes = [c for c in parse.concepts if c.kind == "attribute"][:_MAX_CONCEPTS]
@@ -98,7 +98,7 @@ class LanguageModel:
         return answers
 
     def log_likelihoods(self, question: Question) -> np.ndarray:
-        """Of each choice as the model's whole reply. Decoding would judge by first tokens."""
+        """Scores each choice as the model's whole reply. Decoding would judge by first tokens."""
         model, tokenizer = self._loaded
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": question.text}]

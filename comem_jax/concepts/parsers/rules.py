@@ -1,4 +1,4 @@
-"""Turn captions into concepts and typed edges (Eq. 1), with rules and no trained model.
+"""Turns captions into concepts and typed edges (Eq. 1), with rules and no trained model.
 
 Words are tagged, grouped into noun phrases, and linked by the verbs and prepositions between them.
 """
@@ -50,7 +50,7 @@ class RuleParser:
 
 
 def _learn_entities(corpus: Iterable[Sequence[Token]]) -> set[str]:
-    """The nouns that name a thing even when they stand before another noun."""
+    """Finds the nouns that name a thing even when they stand before another noun."""
     uses: Counter[str] = Counter()
     heads: Counter[str] = Counter()
     for tokens in corpus:
@@ -75,7 +75,7 @@ class _Phrase(NamedTuple):
 
 
 def _chunk(tokens: Sequence[Token], entities: Set[str]) -> Iterator[_Phrase | Token]:
-    """Gather runs of adjectives and nouns into phrases, and pass every other token through."""
+    """Gathers runs of adjectives and nouns into phrases, and passes other tokens through."""
     run: list[Token] = []
     has_noun = False
     for token, following in with_following(tokens):
@@ -104,7 +104,7 @@ def _joins_adjectives(token: Token, following: Token) -> bool:
 
 
 def _phrase(run: Sequence[Token], entities: Set[str]) -> _Phrase:
-    """The last noun is the head. The corpus decides what the nouns before it are."""
+    """Makes a phrase whose head is the last noun. Other nouns are `entities` or attributes."""
     nouns = [singular(token.text) for token in run if token.tag is Tag.NOUN]
     head = Concept(nouns.pop(), "entity") if nouns else None
     adjectives = [token for token in run if token.tag is Tag.ADJECTIVE]
@@ -188,7 +188,7 @@ class _Linker:
             self._join(subjects, self.fronted, self.fronted.sources)
 
     def _close_link(self, link: _Link, entity: Concept) -> None:
-        """The link stays open afterwards, for the second object of "in a hat and a coat"."""
+        """Gives `link` an object. It stays open for another, as in "in a hat and a coat"."""
         if self.verb and link.relation in lexicon.INTERACTIONS:
             self.verb = ""  # the edge already says it
         self._flush_verb()
@@ -243,7 +243,7 @@ class _Linker:
         self.link = _Link(sources, relation, words, is_passive)
 
     def _flush_verb(self) -> None:
-        if self.verb:
+        if self.verb:  # it found no object, so it describes its subjects
             self._describe(Concept(self.verb, "attribute"), "action", self.subjects)
             self.verb = ""
 

@@ -1,4 +1,4 @@
-"""Give each word of a caption its part of speech, from the lexicon, its ending and its context."""
+"""Gives each word of a caption its part of speech, from the lexicon, its ending and context."""
 
 from collections.abc import Iterator, Sequence, Set
 from enum import Enum, auto
@@ -17,6 +17,8 @@ from comem_jax.concepts.parsers.words import (
 
 
 class Tag(Enum):
+    """A part of speech."""
+
     NOUN = auto()
     ADJECTIVE = auto()
     VERB = auto()  # runs, run, ran
@@ -65,7 +67,7 @@ _LONGEST_PHRASE = max(len(text.split()) for text in _KNOWN)
 
 
 def tag(words: Sequence[Word], vocabulary: Set[str]) -> list[Token]:
-    """Tag one caption. `vocabulary` holds the singular of every word in the corpus.
+    """Tags one caption. `vocabulary` holds the singular of every word in the corpus.
 
     Verbs come back in their "-ing" form; nouns keep their number.
     """
@@ -79,12 +81,12 @@ def tag(words: Sequence[Word], vocabulary: Set[str]) -> list[Token]:
 
 
 def with_following(tokens: Sequence[Token]) -> Iterator[tuple[Token, Token]]:
-    """Pair each token with the next one, and the last with a break."""
+    """Pairs each token with the next, and the last with a break."""
     return pairwise([*tokens, _EDGE])
 
 
 def _look_up(words: Sequence[Word], vocabulary: Set[str]) -> Iterator[Token]:
-    """Tag without context, taking the longest known phrase at each step."""
+    """Tags without context, taking the longest known phrase at each step."""
     texts = [word.text for word in words]
     start = 0
     while start < len(words):
@@ -94,13 +96,12 @@ def _look_up(words: Sequence[Word], vocabulary: Set[str]) -> Iterator[Token]:
                 token = Token(text, *_KNOWN[text])
                 break
         else:
-            token = _guess(text, vocabulary)
+            token = _tag_by_ending(text, vocabulary)
         yield token._replace(determiner=words[start].determiner)
         start = end
 
 
-def _guess(word: str, vocabulary: Set[str]) -> Token:
-    """Tag an unlisted word by its ending."""
+def _tag_by_ending(word: str, vocabulary: Set[str]) -> Token:
     if is_participle(word, "ing"):
         return Token(word, Tag.PARTICIPLE)
     if word.endswith("ish"):
@@ -119,7 +120,7 @@ def _guess(word: str, vocabulary: Set[str]) -> Token:
 
 
 def _drop_fillers(tokens: Sequence[Token]) -> Iterator[Token]:
-    """Remove fillers and shades. Their determiner passes on: "a very tall tree"."""
+    """Removes fillers and shades. Their determiner passes on: "a very tall tree"."""
     determiner = ""
     for token, following in with_following(tokens):
         determiner = token.determiner or determiner
@@ -132,7 +133,7 @@ def _drop_fillers(tokens: Sequence[Token]) -> Iterator[Token]:
 
 
 def _is_prose(tokens: Sequence[Token]) -> bool:
-    """Titles and tag lists have no finite verbs: "steel diving watches" ends in a noun."""
+    """Whether this is a sentence, not a title or tag list such as "steel diving watches"."""
     if len(tokens) == 2 and singular(tokens[1].text) == tokens[1].text:
         return singular(tokens[0].text) != tokens[0].text  # "dogs run"
     return any(
@@ -163,7 +164,7 @@ class _Clause:
         self.previous = token
 
     def resolve(self, token: Token, following: Token) -> Token:
-        """Settle a word that can be more than one part of speech."""
+        """Settles a word that can be more than one part of speech."""
         ends_phrase = bool(following.determiner) or not _continues_phrase(following)
         if token.tag is Tag.PARTICIPLE:
             return self._resolve_ing(token, ends_phrase)
@@ -176,7 +177,7 @@ class _Clause:
         return token
 
     def _resolve_ing(self, token: Token, ends_phrase: bool) -> Token:
-        """Tell "a man painting" from "a painting" and "a smiling man"."""
+        """Tells "a man painting" from "a painting" and "a smiling man"."""
         previous = self.previous
         before_noun = previous is _EDGE or previous.tag in (Tag.ADJECTIVE, Tag.PREPOSITION)
         takes_object = token.text in lexicon.INTERACTIONS  # "a girl in red holding flowers"

@@ -45,11 +45,9 @@ class Vocabulary:
         return cls(tuple(relations), frozenset(entities), attributes, phrases, dynamic)
 
     def between(self, words: str, usual: str) -> str:
-        """The schema's name for what `words` say of two entities; empty if it has none.
+        """Returns the schema's name for what `words` say of two entities, or "" if it has none.
 
-        Args:
-            words: such as "sitting on".
-            usual: the built-in schema's name for that.
+        `words` are such as "sitting on", and `usual` is the built-in schema's name for them.
         """
         parts = words.split()
         for phrase in (words, " ".join(parts[1:]), " ".join(parts[:1]), usual):
@@ -60,7 +58,7 @@ class Vocabulary:
         return "" if self.phrases else usual
 
     def attribute_relation(self, attribute: str, usual: str) -> str:
-        """The relation of `attribute` to its entity; empty if the word is not allowed."""
+        """Returns the relation of `attribute` to its entity, or "" if the word is not allowed."""
         return self.attributes.get(attribute, "") if self.attributes else usual
 
 

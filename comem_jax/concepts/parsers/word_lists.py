@@ -43,7 +43,7 @@ class WordListParser:
         self._longest = max(map(len, self._terms))
 
     def parse(self, captions: Sequence[str]) -> list[Parse]:
-        return [_link(self._find(_units(plain(caption)))) for caption in captions]
+        return [_join_terms(self._find(_units(plain(caption)))) for caption in captions]
 
     def _find(self, units: tuple[str, ...]) -> list[_Term]:
         found, start = [], 0
@@ -60,7 +60,7 @@ def _units(text: str) -> tuple[str, ...]:
     return tuple(singular(unit) for unit in _UNIT.findall(text) if unit not in ("a", "an", "the"))
 
 
-def _link(terms: list[_Term]) -> Parse:
+def _join_terms(terms: list[_Term]) -> Parse:
     concepts, triplets = [], []
     waiting: list[_Term] = []
     latest, relation, previous = None, "", ""

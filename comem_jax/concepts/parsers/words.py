@@ -1,4 +1,4 @@
-"""Spelling: split text into words and undo their inflections, one word at a time."""
+"""Splits text into words and undoes their inflections, one word at a time."""
 
 import re
 import unicodedata
@@ -35,7 +35,7 @@ class Word(NamedTuple):
 
 
 def split_words(caption: str) -> list[Word]:
-    """Lower-case words in one spelling. Other scripts and symbols are left out."""
+    """Splits a caption into lower-case words in one spelling, without other scripts or symbols."""
     words = []
     determiner = ""
     for token in _TOKEN.findall(fold(caption)):
@@ -49,7 +49,7 @@ def split_words(caption: str) -> list[Word]:
 
 
 def fold(text: str) -> str:
-    """Remove case and accents."""
+    """Removes case and accents."""
     # One character at a time, as normalising a long run of accents takes quadratic time.
     plain = "".join(unicodedata.normalize("NFKD", character) for character in text).casefold()
     plain = plain.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").replace("_", " ")
@@ -67,7 +67,7 @@ def _is_readable(token: str) -> bool:
 
 
 def singular(word: str) -> str:
-    """dogs -> dog, boxes -> box, but glass, bus and jeans stay. Also does carries -> carry."""
+    """Undoes a final "s": dogs -> dog, carries -> carry. Glass, bus and jeans stay."""
     if word in lexicon.IRREGULAR_PLURALS:
         return lexicon.IRREGULAR_PLURALS[word]
     if word in lexicon.NOT_PLURALS or len(word) <= 3 or word.endswith(("ss", "us", "is")):
@@ -80,7 +80,7 @@ def singular(word: str) -> str:
 
 
 def ing_form(verb: str) -> str:
-    """run -> running, ride -> riding, lie -> lying."""
+    """Adds "ing": run -> running, ride -> riding, lie -> lying."""
     if verb.endswith("ie"):
         return verb[:-2] + "ying"
     if verb.endswith("e") and not verb.endswith("ee"):

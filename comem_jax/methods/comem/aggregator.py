@@ -28,7 +28,7 @@ class Aggregator(nnx.Module):
         self.node_query, self.edge_query = zero_weights(rank), zero_weights(rank)
 
     def __call__(self, nodes: Array, node_mask: Array, edges: Array, edge_mask: Array) -> Summary:
-        """An empty subgraph gives zeros.
+        """Summarises each subgraph. An empty one gives zeros.
 
         Args:
             nodes: [M, K, J] unit embeddings of the concepts' prompts.

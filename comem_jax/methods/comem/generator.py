@@ -28,14 +28,14 @@ class Generator(nnx.Module):
         self.log_spread = Mlp(rank, hidden, width, rng, silent=True)
 
     def mean(self, condition: jax.Array, anchors: Array, mask: Array) -> jax.Array:
-        """The mean [M, D], from `condition` [M, rank], `anchors` [M, A, D] and `mask` [M, A]."""
+        """Returns the mean [M, D] for `condition` [M, rank], `anchors` [M, A, D], `mask` [M, A]."""
         centre, factor = _moments(anchors, mask)
         return centre + _deviation(factor) * self.shift(condition)
 
     def noise(
         self, condition: jax.Array, anchors: Array, mask: Array, key: jax.Array, samples: int
     ) -> jax.Array:
-        """Offsets [M, S, D] from the mean."""
+        """Draws offsets [M, S, D] from the mean."""
         _, factor = _moments(anchors, mask)
         subgraphs, slots, width = factor.shape
         if self.span_noise:
@@ -47,7 +47,7 @@ class Generator(nnx.Module):
 
 
 def _moments(anchors: Array, mask: Array) -> tuple[jax.Array, jax.Array]:
-    """The mean [M, D], and a factor F [M, A, D] of the covariance F^T F."""
+    """Returns the anchors' mean [M, D], and a factor F [M, A, D] of their covariance F^T F."""
     centre = masked_mean(anchors, mask[..., None], axis=1)
     offsets = jnp.where(mask[..., None], anchors - centre[:, None], 0)
     return centre, offsets / jnp.sqrt(jnp.maximum(mask.sum(1), 1))[:, None, None]

@@ -15,7 +15,7 @@ class EdgeAnchors(nnx.Module):
         self.correction = Mlp(2 * width, hidden, width, rng, silent=True)
 
     def __call__(self, ends: jax.Array) -> jax.Array:
-        """[..., 2, D] to [..., D]. It starts as the midpoint."""
+        """Maps the ends' anchors [..., 2, D] to [..., D]. Untrained, it gives their midpoint."""
         return ends.mean(-2) + self.correction(ends.reshape(*ends.shape[:-2], -1))
 
 
@@ -27,14 +27,9 @@ class RelationMaps(nnx.Module):
         self.right = zero_weights(relations, width, rank)
 
     def probes(self, heads: Array, relations: Array, tails: Array) -> jax.Array:
-        """Vectors p such that <g, p> = <R_r g, t_head> + <R_r^T g, t_tail>, the score of Eq. 16.
+        """Returns p such that <g, p> = <R_r g, t_head> + <R_r^T g, t_tail>, the score of Eq. 16.
 
-        Args:
-            heads, tails: [M, E, Q, J] text embeddings: Q triplets for each edge.
-            relations: [M, E].
-
-        Returns:
-            [M, E, Q, J].
+        `heads`, `tails` and p are [M, E, Q, J], for Q triplets an edge. `relations` is [M, E].
         """
         left, right = self.left[...][relations], self.right[...][relations]
         return heads + tails + (heads @ left) @ right.mT + (tails @ right) @ left.mT

@@ -1,4 +1,4 @@
-"""Groups of runs side by side, as plots."""
+"""Plots groups of runs side by side."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _TITLES = {"last": "Last score", "forgetting": "Forgetting"}
 
 
 def comparison_plots(groups: Groups) -> dict[str, bytes]:
-    """Image files by name. Bars and bands are one standard deviation over the seeds."""
+    """Draws the plots as named files. Bars and bands are one standard deviation over seeds."""
     with drawing.styled():
         plots = {key: _dots(groups, key) for key in _TITLES} | {"progress": _progress(groups)}
         firsts = [members[0] for members in groups.values()]
@@ -55,7 +55,7 @@ def _progress(groups: Groups) -> Axes:
 
 
 def _curves(groups: Groups, key: str, setting: str) -> Axes:
-    """A line for each set of groups that differ in `setting` alone."""
+    """Plots `key` against `setting`, with a line for the groups that differ in that alone."""
     others = [k for k in differing([runs[0] for runs in groups.values()]) if k != setting]
     lines = defaultdict(list)
     for runs in groups.values():

@@ -33,7 +33,7 @@ _STYLE: Any = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Plots are drawn and saved within this."""
+    """Applies the plots' style. Draw and save them within this block."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
         yield
@@ -50,7 +50,7 @@ def colour(index: int) -> str:
 
 
 def label(text: str, width: int = 22) -> str:
-    """Short enough to leave room for the plot."""
+    """Shortens a name enough to leave room for the plot."""
     text = printable(text)
     return text if len(text) <= width else text[: width - 1] + "…"
 
@@ -60,14 +60,14 @@ def wrapped(text: str) -> str:
 
 
 def legend(axes: Axes, names: Sequence[str], lines: Sequence[Any] | None = None) -> None:
-    """Beside the plot. With more lines than colours, it would tell nothing apart."""
+    """Puts a legend beside the plot, unless there are more lines than colours."""
     if 0 < len(names) <= len(COLOURS):
         place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1), "handlelength": 1.2}
         axes.legend(lines or axes.lines[: len(names)], names, **place)
 
 
 def rendered(plots: Mapping[str, Axes], suffixes: Sequence[str]) -> dict[str, bytes]:
-    """Image files by name."""
+    """Returns each plot in each format, by file name."""
     files = {}
     for name, axes in plots.items():
         figure: Any = axes.figure

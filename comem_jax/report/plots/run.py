@@ -1,4 +1,4 @@
-"""One run, as plots."""
+"""Plots one run's scores, losses, gates, memory and speed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,10 +19,7 @@ _GATES = {"confidence": "claims", "entropy": "images", "replay": "replayed"}
 def run_plots(
     results: Results, logged: Logged, budget_mb: float, suffixes: Sequence[str]
 ) -> dict[str, bytes]:
-    """Image files by name, from `results.json` and the lines of `metrics.jsonl`.
-
-    A plot that would be empty is left out.
-    """
+    """Draws the plots that have data, from `results.json` and `metrics.jsonl`, as named files."""
     with drawing.styled():
         plots = {"curves": _curves(results), "losses": _losses(logged), "gates": _gates(results)}
         plots |= {"memory": _memory(logged, budget_mb), "speed": _speed(logged)}
@@ -32,12 +29,12 @@ def run_plots(
 
 
 def score_rows(results: Results) -> tuple[list[str], np.ndarray]:
-    """Each model's label, and [models, tasks] its scores, with NaN where there is none."""
+    """Returns each model's label, and the scores [models, tasks], with NaN for none."""
     return model_labels(results), np.array([results["zero_shot"], *results["scores"]], float)
 
 
 def gains(scores: np.ndarray) -> np.ndarray:
-    """Each score less its task's zero-shot one, scaled to lie from -1 to 1."""
+    """Returns each score less its task's zero-shot one, scaled to lie from -1 to 1."""
     changes = np.nan_to_num(scores - scores[0])
     return changes / max(np.abs(changes).max(initial=0), 1)
 
@@ -122,7 +119,7 @@ def _axes_by_task(title: str, unit: str) -> Axes:
 
 
 def _series(logged: Logged, key: str) -> np.ndarray:
-    """[2, points] steps and values."""
+    """Returns the steps and values [2, points] that were logged under `key`."""
     points = np.reshape([(line["step"], line[key]) for line in logged if key in line], (-1, 2))
     if len(points) > _MOST_POINTS:
         points = np.array([part.mean(axis=0) for part in np.array_split(points, _MOST_POINTS)])

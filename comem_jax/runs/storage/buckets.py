@@ -17,7 +17,7 @@ _COMMIT = "commit_success.txt"  # Orbax's own mark, so that it can read the buck
 
 
 class BucketCheckpoints(Checkpoints):
-    """A bucket cannot rename a folder in one move, so a last file says that the rest is there."""
+    """Checkpoints that a last file marks as complete, since a bucket cannot rename a folder."""
 
     def __init__(self, folder: epath.Path) -> None:
         super().__init__(folder)
@@ -36,8 +36,7 @@ class BucketCheckpoints(Checkpoints):
             self._explaining_failure(upload.result)
 
     def revision(self) -> str:
-        """Checkpoints in a bucket are never replaced."""
-        return ""
+        return ""  # checkpoints in a bucket are never replaced
 
     def _is_complete(self, path: epath.Path) -> bool:
         return (path / _COMMIT).exists()

@@ -51,7 +51,7 @@ class Checkpoints:
 
     @hosts.from_lead
     def marks(self) -> list[Mark]:
-        """The complete checkpoints, oldest first."""
+        """Lists the complete checkpoints, oldest first."""
         found = []
         for path in self.folder.iterdir() if self.folder.exists() else ():
             match = re.fullmatch(_NAME, path.name)
@@ -74,7 +74,7 @@ class Checkpoints:
         return any(self.folder.glob("new-task-*")) or any(self.folder.glob("old-task-*"))
 
     def finish_replacing(self) -> None:
-        """Also after a `replace` that was killed at any point."""
+        """Moves rewritten checkpoints into place, even after a `replace` that was killed."""
         for new in list(self.folder.glob("new-task-*")):
             if not re.fullmatch(_NAME, name := new.name.removeprefix("new-")):
                 new.rmtree()  # Orbax had not finished it
@@ -93,7 +93,7 @@ class Checkpoints:
 
     @hosts.from_lead
     def revision(self) -> str:
-        """Changes whenever a checkpoint is replaced."""
+        """Returns a token that changes whenever a checkpoint is replaced."""
         path = self.folder / "revision"
         return path.read_text() if path.exists() else ""
 
@@ -135,7 +135,7 @@ class Checkpoints:
         return snapshot
 
     def load_newest(self, marks: list[Mark]) -> tuple[Mark, Snapshot] | None:
-        """The last of `marks` that is whole; None if there are no marks."""
+        """Loads the last of `marks` that is whole, or returns None if there are no marks."""
         for mark in reversed(marks):
             try:
                 return mark, self.load(mark)
@@ -181,7 +181,7 @@ class Checkpoints:
         self._explaining_failure(lambda: self._write(self.folder / name, items))
 
     def _is_complete(self, path: epath.Path) -> bool:
-        """Orbax renames a checkpoint into place. One with its own name is whole, or damaged."""
+        """Whether the write ended. Orbax gives a checkpoint its own name only then."""
         return path.is_dir()
 
     def _write(self, path: epath.Path, items: ocp.args.Composite) -> None:
@@ -209,7 +209,7 @@ class Checkpoints:
 
 
 def _checkpointer() -> ocp.AsyncCheckpointer:
-    """One that waits for no other host: only the lead writes, and it holds every array whole."""
+    """Builds a checkpointer that waits for no other host, since only the lead writes."""
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
@@ -243,7 +243,7 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def _failure_to_read(error: BaseException) -> str | None:
-    """What the system said, if the fault is not in the files. TensorStore passes on only that."""
+    """Returns the system's complaint if the disk or the rights are at fault, and not the files."""
     for code in errno.errorcode.keys() - _DAMAGE_CODES:
         if os.strerror(code) in str(error):
             return os.strerror(code)

@@ -9,7 +9,7 @@ FORMAT_VERSION = 2
 
 
 def _add_kinds(snapshot: Snapshot) -> Snapshot:
-    """Format 1 knew retrieval only, so its teacher was the backbone's heads and nothing more."""
+    """Adds the labels and task heads that format 1, which knew only retrieval, lacked."""
     facts = copy.deepcopy(snapshot.facts)
     facts["trainer"]["params"]["labels"] = {}
     facts["scores"]["unseen"] = []

@@ -26,16 +26,20 @@ _WRITTEN = """config.json results.json metrics.jsonl versions.json by_image.json
 
 
 class Finished(NamedTuple):
+    """A stage that was learned to its end."""
+
     name: str
     data: str  # the hash of what it trained on; empty if that is not known
 
 
 class Workdir:
+    """Reads and writes a run's files. With several hosts, only the lead touches them."""
+
     def __init__(self, path: str | os.PathLike) -> None:
         self.remote = is_remote(path)
         self.path = absolute_path(path)  # Orbax takes no other
-        kind = BucketCheckpoints if self.remote else Checkpoints
-        self.checkpoints = kind(self.path / "checkpoints")
+        store = BucketCheckpoints if self.remote else Checkpoints
+        self.checkpoints = store(self.path / "checkpoints")
         if not self.remote:  # a bucket's checkpoints are never replaced
             self._finish_editing()
 
@@ -54,7 +58,7 @@ class Workdir:
 
     @hosts.from_lead
     def _finish_editing(self) -> None:
-        """A `forget` that was killed may have left a checkpoint under another name."""
+        """Puts back in place any checkpoint that a killed `forget` left under another name."""
         if self.checkpoints.is_half_replaced():
             with self.writing():
                 pass
@@ -78,7 +82,7 @@ class Workdir:
         self.checkpoints.finish_replacing()
 
     def _claim(self) -> None:
-        """Other programs also keep a `config.json` beside a `checkpoints` folder."""
+        """Marks the folder as a run's, unless another program's files would be overwritten."""
         if (mark := self.checkpoints.folder / "comem-run").exists():
             return
         taken = [name for name in _WRITTEN if (self.path / name).exists()]
@@ -88,7 +92,7 @@ class Workdir:
         mark.write_text("")
 
     def newest(self, after: int | None = None) -> tuple[Mark, Snapshot]:
-        """The newest whole checkpoint, or the one at the end of task `after`."""
+        """Loads the newest whole checkpoint, or the one at the end of task `after`."""
         if not (marks := self.checkpoints.marks()):
             raise UserError(f"{self.path} holds no saved run. Give the workdir of one that does.")
         finished = [mark.tasks for mark in marks if not mark.steps]
@@ -103,7 +107,7 @@ class Workdir:
         return newest
 
     def finished_stages(self) -> list[Finished]:
-        """Every stage that was ever finished here, even if its checkpoint is gone."""
+        """Lists every stage that was ever finished here, even if its checkpoint is gone."""
         longest: list[Finished] = []
         for record in (self.read_json(_FINISHED), self.last_results()):
             names, data = record.get("stages", []), record.get("training_data", [])
@@ -112,14 +116,14 @@ class Workdir:
         return longest
 
     def note_finished(self, stages: list[Finished]) -> None:
-        """Outlives `results.json`, which is rewritten for whichever checkpoint is in use."""
+        """Records the stages apart from `results.json`, which follows the checkpoint in use."""
         stages = max(stages, self.finished_stages(), key=len)
         names, data = [stage.name for stage in stages], [stage.data for stage in stages]
         self.write_json(_FINISHED, {"stages": names, "training_data": data})
 
     @hosts.from_lead
     def last_results(self) -> dict[str, Any]:
-        """`results.json`, which may know of more than the newest whole checkpoint does."""
+        """Reads `results.json`, which may know of more than the newest whole checkpoint does."""
         return read_results(self.path)
 
     @hosts.from_lead
