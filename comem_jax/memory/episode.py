@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import compress
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -131,8 +131,9 @@ def packed(episodes: Sequence[Episode]) -> Snapshot:
 def unpacked(snapshot: Snapshot) -> list[Episode]:
     episodes = []
     for arrays, facts in map(snapshot.part, snapshot.facts):
-        concepts = tuple(Concept(*concept) for concept in facts["concepts"])
-        episodes.append(Episode(**facts | arrays | {"concepts": concepts}))
+        values: dict[str, Any] = facts | arrays
+        values["concepts"] = tuple(Concept(*concept) for concept in facts["concepts"])
+        episodes.append(Episode(**values))
     return sorted(episodes, key=lambda episode: episode.task)
 
 
