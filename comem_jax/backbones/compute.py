@@ -11,22 +11,14 @@ from comem_jax.common.errors import UserError
 
 @dataclass(frozen=True)
 class Compute:
-    """The defaults are the plain float32 path, which every other is tested against.
+    """How the trunks run. The defaults are the float32 path that every other is tested against."""
 
-    Attributes:
-        dtype: of activations and matrix products. Norms' statistics, softmaxes, the weights'
-            gradients and the features at the cut are float32 either way.
-        fused_attention: use cuDNN's kernel, which needs bfloat16 and an Ampere GPU or later.
-        unroll: compile each block on its own instead of scanning, which takes longer to compile.
-        remat: keep only each block's input, and run the block again for the backward pass.
-        batch_layout: how a batch's rows are spread over several devices.
-    """
-
+    # Of activations and products. Norms' statistics, softmaxes, gradients and features are float32.
     dtype: Literal["float32", "bfloat16"] = "float32"
-    fused_attention: bool = False
-    unroll: bool = False
-    remat: bool = False
-    batch_layout: NamedSharding | None = None
+    fused_attention: bool = False  # cuDNN's kernel, which needs bfloat16 and Ampere or later
+    unroll: bool = False  # compile each block on its own, which takes longer than a scan
+    remat: bool = False  # keep only each block's input, and run it again in the backward pass
+    batch_layout: NamedSharding | None = None  # how a batch's rows are spread over the devices
 
     def __post_init__(self) -> None:
         if self.dtype not in ("float32", "bfloat16"):
@@ -39,7 +31,7 @@ class Compute:
         return self.batch_layout.num_devices if self.batch_layout else 1
 
     def by_rows(self, x: jax.Array) -> jax.Array:
-        """[B, ...], held to the batch's layout.
+        """Holds `x` [B, ...] to the batch's layout over the devices.
 
         Else the layout of sharded weights spreads to the activations: every device then gathers
         the whole batch, and cuDNN is asked to split heads that the devices do not divide.
@@ -47,7 +39,7 @@ class Compute:
         return jax.lax.with_sharding_constraint(x, self.batch_layout) if self.batch_layout else x
 
     def gathered(self, weights: Any) -> Any:
-        """`weights`, whole on every device, for a layer that would else gather the batch."""
+        """Copies `weights` whole to each device, for a layer that would else gather the batch."""
         if not self.batch_layout:
             return weights
         everywhere = NamedSharding(self.batch_layout.mesh, PartitionSpec())
@@ -55,7 +47,7 @@ class Compute:
 
     @classmethod
     def for_device(cls, device: Any = None) -> Self:
-        """The default for `device`, or else for this process's first."""
+        """Returns the default for `device`, or else for this process's first."""
         device = device or jax.local_devices()[0]
         if device.platform == "tpu":
             return cls("bfloat16")

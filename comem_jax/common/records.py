@@ -19,8 +19,6 @@ import numpy as np
 
 Array = np.ndarray | jax.Array  # built on the host, then used on the device
 
-REPEATED = "repeated captions"  # a retrieval score that is there only if many are
-
 
 def kind_code(kind: str) -> int:
     """A number that stands for a kind of task on the device, where there are no strings."""

@@ -13,25 +13,30 @@ from comem_jax.common.errors import UserError
 Tree = TypeVar("Tree")
 
 
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The leaves under names such as `student.text.kernel`."""
+    leaves: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if (name := _name(path)) in leaves:
+            raise ValueError(f"Two arrays would be stored as {name}. Rename one.")
+        leaves[name] = leaf
+    return leaves
+
+
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
-    """Copies of the leaves, on the host, under names such as `student.text.kernel`."""
-    return {name: on_host(leaf) for name, leaf in _named(tree).items()}
-
-
-def array_names(tree: Any) -> dict[str, Any]:
-    """The leaves under the same names, where they are."""
-    return _named(tree)
+    """Copies of the `named_leaves`, on the host."""
+    return {name: on_host(leaf) for name, leaf in named_leaves(tree).items()}
 
 
 def on_host(array: Any) -> np.ndarray:
-    """A whole copy. Where the array is spread over several hosts, all of them must ask."""
+    """Copies a whole array to the host. If it spans several, all of them must call this."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         array = multihost_utils.process_allgather(array, tiled=True)
     return np.array(array)
 
 
 def filled_like(tree: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
-    """`tree` with each leaf replaced by the array of its name."""
+    """Returns `tree` with each leaf replaced by the array of its name."""
 
     def fetch(path: jax.tree_util.KeyPath, leaf: Any) -> np.ndarray:
         name = _name(path)
@@ -43,15 +48,6 @@ def filled_like(tree: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
         return arrays[name]
 
     return jax.tree.map_with_path(fetch, tree)
-
-
-def _named(tree: Any) -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if (name := _name(path)) in leaves:
-            raise ValueError(f"Two arrays would be stored as {name}. Rename one.")
-        leaves[name] = leaf
-    return leaves
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

@@ -6,8 +6,9 @@ from typing import get_type_hints
 
 from ml_collections import ConfigDict
 
+from comem_jax.common.dotted import flattened
 from comem_jax.common.errors import UserError
-from comem_jax.config.keys import converted, flattened
+from comem_jax.config.keys import converted
 from comem_jax.data.formats import FORMATS
 from comem_jax.data.scenes.streams import STREAMS
 from comem_jax.methods import METHODS

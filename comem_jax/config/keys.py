@@ -2,25 +2,16 @@
 
 import difflib
 import numbers
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from comem_jax.common.dotted import flattened
 from comem_jax.common.errors import UserError
 from comem_jax.presets.retrieval import DEFAULTS, all_defaults
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _ACCEPTED = {bool: bool, int: numbers.Integral, float: numbers.Real, str: Path}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-
-
-def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        is_section = isinstance(value, Mapping)
-        flat |= flattened(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
-    return flat
 
 
 SHARED = flattened(DEFAULTS)  # every default but those that a method declares itself

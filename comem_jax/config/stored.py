@@ -6,8 +6,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from comem_jax.common.dotted import flattened
 from comem_jax.common.errors import UserError
-from comem_jax.config.keys import SHARED, converted, default_of, flattened, is_of_a_method
+from comem_jax.config.keys import SHARED, converted, default_of, is_of_a_method
 from comem_jax.config.loading import add_missing, settings_of, with_absolute_paths, with_overrides
 from comem_jax.data.reading import ReadOptions
 from comem_jax.presets.retrieval import DEFAULTS, all_defaults

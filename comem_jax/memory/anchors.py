@@ -10,24 +10,18 @@ import numpy as np
 
 @dataclass
 class Supports:
-    """The images that show one concept.
+    """The images that show one concept."""
 
-    Attributes:
-        images: [n] which they are.
-        features: [n, D] what an anchor would store of each.
-        weights: [n] the verifier's confidence in each.
-        gaps: [n] each one's distance to the concept's nearest anchor; inf where it has none.
-        limit: the most anchors that the concept may take.
-    """
-
-    images: np.ndarray
-    features: np.ndarray
-    weights: np.ndarray
-    gaps: np.ndarray
-    limit: int
+    images: np.ndarray  # [n] their positions in the task
+    features: np.ndarray  # [n, D] what an anchor would store of each
+    weights: np.ndarray  # [n] the verifier's confidence in each
+    gaps: np.ndarray  # [n] the distance to the concept's nearest anchor; inf if it has none
+    limit: int  # the most anchors that the concept may take
 
 
 class Anchor(NamedTuple):
+    """The mean feature of a few similar images, which the memory keeps in their place."""
+
     feature: np.ndarray  # [D]
     images: np.ndarray  # those averaged into it
     owner: int  # which of the `Supports` it came from
@@ -36,7 +30,7 @@ class Anchor(NamedTuple):
 def decayed_gaps(
     features: np.ndarray, earlier: Sequence[tuple[np.ndarray, int]], decay: float
 ) -> np.ndarray:
-    """Each feature's distance to the nearest anchor in `earlier`: (anchors, age in tasks) pairs.
+    """Returns each feature's distance to the nearest anchor in `earlier`: (anchors, age) pairs.
 
     Distances are divided by `decay ** age`, so an old anchor covers less than a fresh one.
     """
@@ -68,9 +62,8 @@ def choose_anchors(
         if len(free) < pool_size or taken == concept.limit:
             continue
         centre = concept.features[_next_centre(concept, free)]
-        pool = free[
-            np.argsort(_distances(concept.features[free], centre), kind="stable")[:pool_size]
-        ]
+        nearest = np.argsort(_distances(concept.features[free], centre), kind="stable")
+        pool = free[nearest[:pool_size]]
         feature = concept.features[pool].mean(axis=0)
 
         unused[concept.images[pool]] = False
@@ -80,7 +73,7 @@ def choose_anchors(
 
 
 def _next_centre(concept: Supports, free: np.ndarray) -> int:
-    """The support farthest from any anchor, or the most central one if there is no anchor yet."""
+    """Picks the image farthest from any anchor, or the most central one if there is none yet."""
     if np.isinf(concept.gaps).all():
         return free[_distances(concept.features[free], concept.features.mean(axis=0)).argmin()]
     return free[(concept.weights * concept.gaps)[free].argmax()]

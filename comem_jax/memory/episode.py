@@ -35,26 +35,26 @@ class Episode:
     anchors: np.ndarray  # [A, D]
     anchor_images: np.ndarray  # [A] images averaged into each
     reservoirs: np.ndarray  # [memberships, 2] anchor, a concept that most of its images show
-    kind: str = "retrieval"  # of the task, which says what head to rehearse
+    kind: str = "retrieval"  # of the task, which says what task head to replay
 
     @property
     def vector_bytes(self) -> int:
-        """What counts against the budget."""
+        """The size of the vectors, which is what counts against the budget."""
         return self.anchors.nbytes + self.prototypes.nbytes + self.edge_embeddings.nbytes
 
     @property
     def count_bytes(self) -> int:
-        """Names and counts, which are reported beside the budget."""
+        """The size of the names and counts, which is reported beside the budget."""
         tables = (self.counts, self.cooccurrences, self.edges, self.anchor_images, self.reservoirs)
         return sum(t.nbytes for t in tables) + sum(len(c.name.encode()) for c in self.concepts)
 
     def reservoir(self, node: int) -> np.ndarray:
-        """The anchors of the concept at that position."""
+        """Returns the rows of the anchors that serve the concept at position `node`."""
         anchors, starts = self._by_concept
         return anchors[starts[node] : starts[node + 1]]
 
     def nodes_of(self, anchor: int) -> list[int]:
-        """The positions of the concepts that an anchor serves."""
+        """Returns the positions of the concepts that an anchor serves."""
         return self.reservoirs[self.reservoirs[:, 0] == anchor, 1].tolist()
 
     @cached_property
@@ -67,19 +67,13 @@ class Episode:
         arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
         return Snapshot(arrays, {name: values[name] for name in values if name not in arrays})
 
-    @classmethod
-    def from_snapshot(cls, snapshot: Snapshot) -> Self:
-        concepts = tuple(Concept(*concept) for concept in snapshot.facts["concepts"])
-        values: dict[str, Any] = {**snapshot.facts, **snapshot.arrays, "concepts": concepts}
-        return cls(**values)
-
     def without(
         self,
         concepts: Container[Concept],
         relations: Sequence[int] = (),
         anchors: Sequence[int] = (),
     ) -> Self:
-        """Less those, and every count and vector that stands for one of them."""
+        """Returns a copy without these, or any count or vector that stands for one of them."""
         stays = np.array([concept not in concepts for concept in self.concepts], bool)
         members, owners = self.reservoirs.T
         kept = ~np.isin(np.arange(len(self.anchors)), [*members[~stays[owners]], *anchors])
@@ -103,19 +97,19 @@ class Episode:
         )
 
     def within(self, budget: int, prototype_share: float, edge_share: float) -> Self:
-        """This episode cut to `budget` bytes, of which anchors get all that the others leave."""
+        """Returns a copy cut to `budget` bytes. Anchors get all that the other vectors leave."""
         if self.vector_bytes <= budget:
             return self
         spare = budget - self.anchors.nbytes - int(edge_share * budget)
-        prototypes = _fit(self.prototypes, max(int(prototype_share * budget), spare))
+        prototypes = _first_rows(self.prototypes, max(int(prototype_share * budget), spare))
         kept = len(prototypes)
 
         edge_survives = np.maximum(self.edges[:, 0], self.edges[:, 2]) < kept
         embeddings = self.edge_embeddings[edge_survives[: len(self.edge_embeddings)]]
         spare = budget - self.anchors.nbytes - prototypes.nbytes
-        embeddings = _fit(embeddings, max(int(edge_share * budget), spare))
+        embeddings = _first_rows(embeddings, max(int(edge_share * budget), spare))
 
-        anchors = _fit(self.anchors, budget - prototypes.nbytes - embeddings.nbytes)
+        anchors = _first_rows(self.anchors, budget - prototypes.nbytes - embeddings.nbytes)
         return replace(
             self,
             concepts=self.concepts[:kept],
@@ -135,20 +129,23 @@ def packed(episodes: Sequence[Episode]) -> Snapshot:
 
 
 def unpacked(snapshot: Snapshot) -> list[Episode]:
-    episodes = [Episode.from_snapshot(snapshot.part(name)) for name in snapshot.facts]
+    episodes = []
+    for arrays, facts in map(snapshot.part, snapshot.facts):
+        values: dict[str, Any] = facts | arrays
+        values["concepts"] = tuple(Concept(*concept) for concept in facts["concepts"])
+        episodes.append(Episode(**values))
     return sorted(episodes, key=lambda episode: episode.task)
 
 
-def _fit(vectors: np.ndarray, budget: int) -> np.ndarray:
+def _first_rows(vectors: np.ndarray, budget: int) -> np.ndarray:
     kept = vectors[: budget // (vectors.shape[1] * vectors.itemsize)]
     # A slice keeps the evicted rows alive, but a copy at every write would cost the whole memory.
     held = getattr(kept.base, "nbytes", np.inf)
     return kept if kept.nbytes > 0.9 * held else kept.copy()
 
 
-def allowances(episodes: Sequence[Episode], budget: int) -> list[int]:
-    """Each episode's bytes. Domains share the budget, and a domain's steps share its part, so a
-    task that comes every week cannot crowd out one that came once."""
+def byte_shares(episodes: Sequence[Episode], budget: int) -> list[int]:
+    """Gives each episode its bytes. Domains share the budget equally, however often each came."""
     sizes = defaultdict(list)
     for episode in episodes:
         sizes[episode.domain].append(episode.vector_bytes)
@@ -157,7 +154,7 @@ def allowances(episodes: Sequence[Episode], budget: int) -> list[int]:
 
 
 def _fair_share(sizes: list[int], budget: int) -> int:
-    """The largest cap that fits all `sizes` in `budget`: equal shares, and nothing left unused."""
+    """Finds the largest cap on each of `sizes` under which they all fit in `budget`."""
     for index, size in enumerate(sorted(sizes)):
         share = budget // (len(sizes) - index)
         if size > share:

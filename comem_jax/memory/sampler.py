@@ -17,7 +17,7 @@ _DISTRACTORS = 32  # slots of the vocabulary that no subgraph can take
 
 
 class Sampler:
-    """Samples from the memory as it is now. Make a new one after each write.
+    """Draws batches to replay from the memory as it is now. Make a new one after each write.
 
     Args:
         current_task: the position of the task being learned; earlier ones are finished.
@@ -48,10 +48,10 @@ class Sampler:
         self._rare_edge_count = _rarest_fifth(graph.edge_counts)
 
     def sample(self, rng: np.random.Generator) -> tuple[SubgraphBatch, dict[str, float]]:
-        """One batch, and statistics of the draw. An empty memory gives all padding."""
-        batch, seen = self._padding(), defaultdict[str, list](list)
+        """Returns one batch, and statistics of the draw. An empty memory gives all padding."""
+        batch, seen = self._empty_batch(), defaultdict[str, list](list)
         for row, task in enumerate(self._choose_tasks(rng)):
-            for name, values in self._fill(batch, row, task, rng).items():
+            for name, values in self._fill_subgraph(batch, row, task, rng).items():
                 seen[name] += values
         if batch.node_mask.any():
             self._fill_vocabulary(batch, rng)
@@ -63,7 +63,7 @@ class Sampler:
         }
 
     def _choose_tasks(self, rng: np.random.Generator) -> list[TaskGraph]:
-        """The finished domains share the batch equally, however old or large each is."""
+        """Picks each subgraph's task. Finished domains get equal shares, whatever their size."""
         total = self.settings.subgraphs
         if not self._finished:
             return self._current * total
@@ -72,13 +72,10 @@ class Sampler:
         domains = [self._finished[index] for index in order]
         return current + [steps[rng.integers(len(steps))] for steps in domains]
 
-    def _fill(
+    def _fill_subgraph(
         self, batch: Any, row: int, task: TaskGraph, rng: np.random.Generator
     ) -> dict[str, list]:
-        """Writes one subgraph, and returns Table 6's measures of it.
-
-        It grows from a random anchor, so that none goes unrehearsed.
-        """
+        """Grows a subgraph from a random anchor into `row`, and returns Table 6's measures."""
         episode = task.episode
         first = int(rng.integers(len(episode.anchors)))
         if names := episode.nodes_of(first):
@@ -122,18 +119,16 @@ class Sampler:
 
     def _fill_vocabulary(self, batch: Any, rng: np.random.Generator) -> None:
         """Lists the batch's concepts and then random others, and renumbers the nodes to match."""
-        used, batch.nodes[batch.node_mask] = np.unique(
-            batch.nodes[batch.node_mask], return_inverse=True
-        )
-        drawn = rng.choice(
-            self._concepts, min(self._concepts, len(batch.vocabulary)), replace=False
-        )
-        vocabulary = np.concatenate([used, drawn[~np.isin(drawn, used)]])[: len(batch.vocabulary)]
+        mask = batch.node_mask
+        used, batch.nodes[mask] = np.unique(batch.nodes[mask], return_inverse=True)
+        size = len(batch.vocabulary)
+        drawn = rng.choice(self._concepts, min(self._concepts, size), replace=False)
+        vocabulary = np.concatenate([used, drawn[~np.isin(drawn, used)]])[:size]
         batch.vocabulary[: len(vocabulary)] = vocabulary
         batch.vocabulary_mask[: len(vocabulary)] = True
 
     def _fill_negatives(self, batch: Any, rng: np.random.Generator) -> None:
-        """q_neg of Eq. 16: each edge with one end swapped for a concept outside the subgraph.
+        """Copies each edge with one end swapped for an outside concept (q_neg of Eq. 16).
 
         The newcomer must have had that role in that relation before, and is the likelier the
         higher its NPMI with the end that stays.
@@ -151,12 +146,11 @@ class Sampler:
         keys = np.where(allowed, keys, -np.inf).reshape(len(rows), 2 * size)
         best = np.argsort(-keys, axis=1)[:, : self.settings.negatives]
         side, newcomer = np.divmod(best, size)
-        batch.negatives[rows, slots] = np.where(
-            side[..., None] == np.arange(2), newcomer[..., None], ends[:, None]
-        )
+        swapped = side[..., None] == np.arange(2)
+        batch.negatives[rows, slots] = np.where(swapped, newcomer[..., None], ends[:, None])
         batch.negative_mask[rows, slots] = np.isfinite(np.take_along_axis(keys, best, axis=1))
 
-    def _padding(self) -> SubgraphBatch:
+    def _empty_batch(self) -> SubgraphBatch:
         settings, width = self.settings, self.width
         m, k, e = settings.subgraphs, settings.max_nodes, settings.max_edges
         a, q, v = settings.max_anchors, settings.negatives, m * k + _DISTRACTORS

@@ -12,7 +12,7 @@ _DRAWS = 4000
 
 
 class Difference(NamedTuple):
-    """In the last score, with its 95% interval."""
+    """The gap between two groups' last scores, with its 95% interval."""
 
     mean: float
     low: float
@@ -24,7 +24,7 @@ class Difference(NamedTuple):
 
 
 def difference(first: Sequence[SavedRun], second: Sequence[SavedRun]) -> Difference | None:
-    """`first` less `second`; None unless every run has scored the same images."""
+    """Returns `first` less `second`, or None unless every run has scored the same images."""
     sets = sorted(first[0].results.get("held_out_data", ()))
     for run in (*first, *second):
         same = sorted(run.results.get("held_out_data", ())) == sets
@@ -64,9 +64,7 @@ def paired_bootstrap(
     for ours, theirs in zip(first, second, strict=True):
         images = weights(ours.shape[1])
         means.append(ours.mean() - theirs.mean())
-        draws.append(
-            (images @ ours.T * our_seeds).sum(axis=1)
-            - (images @ theirs.T * their_seeds).sum(axis=1)
-        )
+        our_draws = (images @ ours.T * our_seeds).sum(axis=1)
+        draws.append(our_draws - (images @ theirs.T * their_seeds).sum(axis=1))
     low, high = np.quantile(np.average(draws, axis=0, weights=tasks), [0.025, 0.975])
     return Difference(float(np.average(means, weights=tasks)), float(low), float(high))

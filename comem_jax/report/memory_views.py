@@ -16,16 +16,15 @@ _COLUMNS = ("concept", "kind", "position", "task", "images", "anchors")
 
 
 def summary(atlas: Atlas) -> str:
-    rows: list[list[Cell]] = [
-        ["task", "images", "concepts", "edges", "anchors", "fewest in one", "MB"]
-    ]
-    words = []
+    """Describes the memory's size, and each task's share and commonest concepts."""
+    header: list[Cell] = ["task", "images", "concepts", "edges", "anchors", "fewest in one", "MB"]
+    rows, words = [header], []
     for task, e in atlas.episodes.items():
         fewest = int(e.anchor_images.min()) if len(e.anchors) else None
         sizes = (e.images, len(e.concepts), len(e.edges), len(e.anchors), fewest)
-        rows.append([_task(atlas, task), *sizes, e.vector_bytes / 1e6])
+        rows.append([_task_label(atlas, task), *sizes, e.vector_bytes / 1e6])
         common = ", ".join(concept.name for concept in e.concepts[:10]) or "no concepts"
-        words.append(printable(f"{_task(atlas, task)}: {common}"))
+        words.append(printable(f"{_task_label(atlas, task)}: {common}"))
     total = atlas.memory.summary()
     whole = (
         f"{total['concepts']:,} concepts, {total['edges']:,} edges and {total['anchors']:,} "
@@ -35,21 +34,22 @@ def summary(atlas: Atlas) -> str:
     return "\n\n".join([whole, as_text(rows), "\n".join(words)]).strip()
 
 
-def detail(atlas: Atlas, vertex: int, neighbours: int = 15) -> str:
+def detail(atlas: Atlas, vertex: int) -> str:
+    """Describes one concept: the tasks that show it, and its neighbours."""
     concept = atlas.concepts[vertex]
     tasks: list[list[Cell]] = [["task", "images", "anchors", "images in those"]]
-    for task, images, anchors in atlas.showings[vertex]:
+    for task, images, anchors in atlas.appearances[vertex]:
         pooled = int(atlas.episodes[task].anchor_images[anchors].sum())
-        tasks.append([_task(atlas, task), images, len(anchors), pooled])
+        tasks.append([_task_label(atlas, task), images, len(anchors), pooled])
     near: list[list[Cell]] = [["seen with", "images", "as"]]
-    for other, images, phrases in atlas.neighbours(vertex, neighbours):
+    for other, images, phrases in atlas.neighbours(vertex, most=15):
         near.append([atlas.concepts[other].name, images, "; ".join(phrases[:3])])
     title = printable(f"{concept.name}: an {concept.kind}, with {atlas.degree(vertex)} neighbours")
     return "\n\n".join([title, *(as_text(rows) for rows in (tasks, near) if rows[1:])])
 
 
 def subgraphs(atlas: Atlas, settings: SamplerSettings, count: int, seed: int) -> Iterator[str]:
-    """What a further task would rehearse, one subgraph a line."""
+    """Yields what a further task would replay, one subgraph a line."""
     drawable = [episode for episode in atlas.episodes.values() if len(episode.anchors)]
     if not drawable:
         return
@@ -69,16 +69,16 @@ def subgraphs(atlas: Atlas, settings: SamplerSettings, count: int, seed: int) ->
 
 
 def concept_rows(atlas: Atlas) -> Rows:
-    """A row for each concept in each task."""
+    """Builds a table with a row for each concept in each task."""
     rows: list[list[Cell]] = [list(_COLUMNS)]
-    for concept, showings in zip(atlas.concepts, atlas.showings, strict=True):
-        for task, images, anchors in showings:
+    for concept, appearances in zip(atlas.concepts, atlas.appearances, strict=True):
+        for task, images, anchors in appearances:
             rows.append([*concept, task + 1, atlas.episodes[task].domain, images, len(anchors)])
     return rows
 
 
 def graphml(atlas: Atlas) -> bytes:
-    """Concepts, typed edges from head to tail, and a `co-occurs` edge for each other link."""
+    """Exports the concepts, their typed edges, and a `co-occurs` edge for each other link."""
     graph, vertices = atlas.graph, range(len(atlas.concepts))
     plain = np.flatnonzero(graph.typed == 0)
     relations = [atlas.relations[relation] for relation in graph.edges[:, 1]]
@@ -91,7 +91,9 @@ def graphml(atlas: Atlas) -> bytes:
             "kind": [concept.kind for concept in atlas.concepts],
             "task": [printable(atlas.episodes[atlas.main_task(v)].domain) for v in vertices],
             "images": graph.counts.tolist(),
-            "anchors": [sum(len(s.anchors) for s in showings) for showings in atlas.showings],
+            "anchors": [
+                sum(len(s.anchors) for s in appearances) for appearances in atlas.appearances
+            ],
         },
         edge_attrs={
             "relation": [*map(printable, relations), *["co-occurs"] * len(plain)],
@@ -105,10 +107,10 @@ def graphml(atlas: Atlas) -> bytes:
 
 
 def is_export(content: bytes) -> bool:
-    """Whether a file is one of `concept_rows` or of `graphml`."""
+    """Whether `content` came from `concept_rows` or `graphml`."""
     is_graph = b"Created by igraph" in content and b'attr.name="npmi"' in content
     return is_graph or content.splitlines()[:1] == [",".join(_COLUMNS).encode()]
 
 
-def _task(atlas: Atlas, position: int) -> str:
+def _task_label(atlas: Atlas, position: int) -> str:
     return f"{position + 1}. {atlas.episodes[position].domain}"

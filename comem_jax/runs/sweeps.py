@@ -14,9 +14,9 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from comem_jax.common.display import printable
+from comem_jax.common.dotted import flattened
 from comem_jax.common.errors import UserError
 from comem_jax.config import loading as configs
-from comem_jax.config.keys import flattened
 from comem_jax.config.resuming import former_values, listing
 from comem_jax.config.stored import changed_settings, stored_settings
 from comem_jax.devices import hosts

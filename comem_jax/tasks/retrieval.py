@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from comem_jax.common.records import REPEATED
+from comem_jax.common.display import REPEATED
 from comem_jax.features import FeatureSet, PairBatch
 from comem_jax.losses import info_nce
 from comem_jax.model import Model, Predictor

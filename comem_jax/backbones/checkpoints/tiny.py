@@ -23,12 +23,8 @@ IMAGE_SETTINGS = {
 
 
 def config(tokenizer: Any) -> Any:
-    tower = {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
+    tower = {"hidden_size": 64, "intermediate_size": 128}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 2}
     words = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
     with quiet_transformers() as transformers:
         return transformers.SiglipConfig(
@@ -38,7 +34,7 @@ def config(tokenizer: Any) -> Any:
 
 
 def letter_pair_tokenizer(size: int = 0) -> Any:
-    """Unused tokens fill it up to `size`."""
+    """Builds a tokenizer of letters and their pairs, filled up to `size` with unused tokens."""
     letters = string.ascii_lowercase
     pieces = [*letters, *string.digits, *(a + b for a in letters for b in letters)]
     tokens = ["</s>", "<unk>", *pieces, *("##" + piece for piece in pieces)]

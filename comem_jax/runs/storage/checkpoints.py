@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _NAME = r"task-(\d+)(?:-step-(\d+))?"
 _MISPLACED = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
-_OF_DAMAGE = {errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL}
+_DAMAGE_CODES = {errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL}
 
 
 class Mark(NamedTuple):
@@ -51,7 +51,7 @@ class Checkpoints:
 
     @hosts.from_lead
     def marks(self) -> list[Mark]:
-        """The complete checkpoints, oldest first."""
+        """Lists the complete checkpoints, oldest first."""
         found = []
         for path in self.folder.iterdir() if self.folder.exists() else ():
             match = re.fullmatch(_NAME, path.name)
@@ -74,7 +74,7 @@ class Checkpoints:
         return any(self.folder.glob("new-task-*")) or any(self.folder.glob("old-task-*"))
 
     def finish_replacing(self) -> None:
-        """Also after a `replace` that was killed at any point."""
+        """Moves rewritten checkpoints into place, even after a `replace` that was killed."""
         for new in list(self.folder.glob("new-task-*")):
             if not re.fullmatch(_NAME, name := new.name.removeprefix("new-")):
                 new.rmtree()  # Orbax had not finished it
@@ -93,7 +93,7 @@ class Checkpoints:
 
     @hosts.from_lead
     def revision(self) -> str:
-        """Changes whenever a checkpoint is replaced."""
+        """Returns a token that changes whenever a checkpoint is replaced."""
         path = self.folder / "revision"
         return path.read_text() if path.exists() else ""
 
@@ -104,7 +104,7 @@ class Checkpoints:
     @hosts.from_lead
     def wait(self) -> None:
         """Blocks until the last save is on disk."""
-        self._guarded(self._checkpointer.wait_until_finished)
+        self._explaining_failure(self._checkpointer.wait_until_finished)
 
     @hosts.from_lead
     def load(self, mark: Mark) -> Snapshot:
@@ -135,7 +135,7 @@ class Checkpoints:
         return snapshot
 
     def load_newest(self, marks: list[Mark]) -> tuple[Mark, Snapshot] | None:
-        """The last of `marks` that is whole; None if there are no marks."""
+        """Loads the last of `marks` that is whole, or returns None if there are no marks."""
         for mark in reversed(marks):
             try:
                 return mark, self.load(mark)
@@ -171,20 +171,17 @@ class Checkpoints:
         arrays = snapshot.arrays
         manifest = {name: [a.dtype.name, a.shape, _checksum(a)] for name, a in arrays.items()}
         content = json.dumps({"arrays": manifest, "facts": snapshot.facts})
-        header = {
-            "format": FORMAT_VERSION,
-            "crc32": zlib.crc32(content.encode()),
-            **json.loads(content),
-        }
+        checksum = zlib.crc32(content.encode())
+        header = {"format": FORMAT_VERSION, "crc32": checksum, **json.loads(content)}
         items = ocp.args.Composite(
             header=ocp.args.JsonSave(header),
             # Orbax refuses an empty array; the manifest says all that there is to say of one.
             arrays=ocp.args.PyTreeSave({name: a for name, a in arrays.items() if a.size}),
         )
-        self._guarded(lambda: self._write(self.folder / name, items))
+        self._explaining_failure(lambda: self._write(self.folder / name, items))
 
     def _is_complete(self, path: epath.Path) -> bool:
-        """Orbax renames a checkpoint into place. One with its own name is whole, or damaged."""
+        """Whether the write ended. Orbax gives a checkpoint its own name only then."""
         return path.is_dir()
 
     def _write(self, path: epath.Path, items: ocp.args.Composite) -> None:
@@ -201,7 +198,7 @@ class Checkpoints:
         [name] = item
         return self._checkpointer.restore(path, ocp.args.Composite(**item))[name]
 
-    def _guarded(self, write: Callable[[], Any]) -> None:
+    def _explaining_failure(self, write: Callable[[], Any]) -> None:
         try:
             write()
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
@@ -212,7 +209,7 @@ class Checkpoints:
 
 
 def _checkpointer() -> ocp.AsyncCheckpointer:
-    """One that waits for no other host: only the lead writes, and it holds every array whole."""
+    """Builds a checkpointer that waits for no other host, since only the lead writes."""
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
@@ -246,8 +243,8 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def _failure_to_read(error: BaseException) -> str | None:
-    """What the system said, if the fault is not in the files. TensorStore passes on only that."""
-    for code in errno.errorcode.keys() - _OF_DAMAGE:
+    """Returns the system's complaint if the disk or the rights are at fault, and not the files."""
+    for code in errno.errorcode.keys() - _DAMAGE_CODES:
         if os.strerror(code) in str(error):
             return os.strerror(code)
     if isinstance(error, OSError) and not isinstance(error, _MISPLACED):
