@@ -2,8 +2,10 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -12,18 +14,23 @@ from comem_jax.presets import retrieval
 from comem_jax.runs import sweeps
 from tests.support import QUICK, REPOSITORY
 
-PAGES = ["README.md", "docs/commands.md", "docs/report.md", "docs/privacy.md", "docs/sweeps.md"]
-FOLDERS = {"data/shoes": "a", "data/maps": "b", "data/xrays": "c", "maps": "b"}
+FROM_NOTHING = ["README.md", "docs/preparing.md", "docs/learning.md", "docs/tasks.md"]
+FROM_NOTHING += ["docs/sweeps.md"]
+FROM_A_RUN = ["docs/search.md", "docs/export.md", "docs/resuming.md", "docs/report.md"]
+FROM_A_RUN += ["docs/privacy.md"]
+NUMBER = re.compile(r"-?\d+\.\d+")
+FOLDERS = {"data/shoes": "a", "data/maps": "b", "data/xrays": "c"}
 FOLDERS |= {"catalogue/week-01": "a", "catalogue/week-02": "b", "other-shoes": "c"}
 
 
+def split_lines(script):
+    return [shlex.split(line, comments=True) for line in script.replace("\\\n", " ").splitlines()]
+
+
 def commands(page):
-    """Less those that need `make` or a cluster."""
+    """A page's commands, less those that need `make` or a cluster."""
     blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    return [
-        shlex.split(line, comments=True) for line in lines if line.startswith(("comem", "python"))
-    ]
+    return [line for line in split_lines("".join(blocks)) if line[:1] in (["comem"], ["python"])]
 
 
 def write_files(folder, stream):
@@ -45,7 +52,7 @@ def write_files(folder, stream):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", FROM_NOTHING + FROM_A_RUN)
 def test_every_command_runs(page, stream, tmp_path, monkeypatch):
     derived, read_sweep = retrieval.derived, sweeps.read_sweep
     small = retrieval.PRESETS["smoke"] | QUICK | {"memory.budget_mb": 1.0, "gate.confidence": 0.1}
@@ -53,9 +60,47 @@ def test_every_command_runs(page, stream, tmp_path, monkeypatch):
     monkeypatch.setattr(sweeps, "read_sweep", lambda *arguments: read_sweep(*arguments)[1:3])
     monkeypatch.chdir(tmp_path)
     write_files(tmp_path, stream)
-    if page in ("docs/report.md", "docs/privacy.md"):  # these go on from the README's run
+    if page in FROM_A_RUN:
         assert cli.main(["learn", "runs/shop", "--data", "data/shoes"]) == 0
     assert commands(page)
     for program, *arguments in commands(page):
         code = cli.main(arguments) if program == "comem" else main.main(arguments[2:])
         assert code == 0, arguments
+
+
+def run_in_process(program, *arguments):
+    if program == "comem":
+        assert cli.main(arguments) == 0, arguments
+    elif program == "python":
+        runpy.run_path(*arguments)
+    else:
+        assert (program, arguments[0]) == ("rm", "-r")
+        for path in map(Path, arguments[1:]):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def assert_reads_the_same(printed, shown):
+    """The words are equal, and the numbers as close as another CPU's rounding leaves them."""
+    words = [re.sub("-{3,}", "", NUMBER.sub("#", text)).split() for text in (printed, shown)]
+    assert words[0] == words[1], printed
+    for ours, theirs in zip(NUMBER.findall(printed), NUMBER.findall(shown), strict=True):
+        is_cosine = len(theirs.partition(".")[2]) == 4
+        assert float(ours) == pytest.approx(float(theirs), abs=0.05 if is_cosine else 3), printed
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    page = (REPOSITORY / "docs/tutorial.md").read_text()
+    steps, _ = page.split("## Use the real model")
+    monkeypatch.chdir(tmp_path)
+    printed = ""
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", steps, re.DOTALL):
+        if language == "python":
+            Path("draw.py").write_text(block)
+        elif language == "sh":
+            for line in split_lines(block):
+                run_in_process(*line)
+            printed = capsys.readouterr().out
+        else:
+            assert_reads_the_same(printed, block)
+    assert Path("runs/comem/report.html").exists()
+    assert Path("models/tutorial/model.safetensors").exists()

@@ -33,9 +33,12 @@ def test_the_python_examples_run(stream, tmp_path, monkeypatch):
     names = {}
     for block in blocks("docs/python.md", "python"):
         exec(block, names)
+    names["images"][0].save("photo.jpg")
+    [use_the_export] = blocks("docs/export.md", "python")
+    exec(use_the_export, names)
     assert names["learner"].results["tasks"] == ["shoes", "colours", "maps"]
     assert names["quiz"].results["answers"] == 8
-    assert names["cosines"].shape == names["probabilities"].shape == (3, 2)
+    assert names["cosines"].shape == (3, 2) and names["probabilities"].shape == (1, 2)
 
 
 def notebook_cells():
@@ -98,6 +101,22 @@ def test_a_page_names_only_files_and_settings_that_exist(page):
     for key in re.findall(rf"(?:`|--config\.)((?:{sections})\.(?!py|csv|json)[a-z0-9_.]+)", text):
         key = key.rstrip(".")
         assert any(f"{setting}.".startswith(f"{key}.") for setting in settings), key
+
+
+@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
+def test_every_page_is_in_the_index(index):
+    linked = re.findall(r"\]\((?:docs/)?([\w-]+\.md)\)", (REPOSITORY / index).read_text())
+    assert {page.name for page in PAGES} - {"README.md", *linked} == set()
+
+
+def test_every_page_that_the_source_names_exists():
+    """Released versions print these names in their messages, so a page keeps its name."""
+    patterns = ["comem_jax/**/*.py", "benchmarks/**/*.py", "configs/**/*.toml", "configs/*.py"]
+    patterns += ["launch/*.sh", "notebooks/*.ipynb", "Makefile", "requirements.txt", ".ci/run"]
+    texts = [path.read_text() for pattern in patterns for path in REPOSITORY.glob(pattern)]
+    named = set(re.findall(r"docs/[\w-]+\.md", "\n".join(texts)))
+    assert "docs/data.md" in named
+    assert [name for name in named if not (REPOSITORY / name).exists()] == []
 
 
 def test_every_format_is_documented():
