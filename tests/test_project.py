@@ -92,6 +92,8 @@ def test_the_vocabulary_example_is_valid():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_names_only_files_and_settings_that_exist(page):
     text, settings = page.read_text(), settings_of(load_config())
+    if page.name == "extending.md":  # its example adds this setting
+        settings |= {"rivals.mapped_back.hidden": 0}
     prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", prose):
         target = page.parent / link if link else page
