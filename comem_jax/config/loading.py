@@ -12,8 +12,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from comem_jax import presets
+from comem_jax.common.dotted import flattened
 from comem_jax.common.errors import UserError
-from comem_jax.config.keys import converted, flattened
+from comem_jax.config.keys import converted
 from comem_jax.data.streams.sources import listed
 from comem_jax.presets.retrieval import all_defaults
 

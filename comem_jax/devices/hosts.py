@@ -6,10 +6,9 @@ Every host runs the same program, and so makes these calls in the same order. Th
 
 import os
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -17,6 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from comem_jax.common.errors import UserError
+from comem_jax.devices.compiling import run_prepared
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,11 +39,11 @@ def join() -> None:
         raise UserError(
             f"Cannot join the other hosts ({error}). Check or unset COMEM_COORDINATOR={address}."
         ) from error
-    _meet()  # now, since one host may then take minutes longer than another to load the model
+    _wait_for_all()  # now, as one host may take minutes longer than another to load the model
 
 
 def count() -> int:
-    """How many hosts share the work in hand."""
+    """Returns how many hosts share the work in hand."""
     return jax.process_count() if jax.distributed.is_initialized() and not _is_alone.get() else 1
 
 
@@ -66,7 +66,7 @@ def from_lead(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def from_each(function: Callable[[], T]) -> list[T]:
-    """Every host's result, in their order. An error on one host is raised on all."""
+    """Returns every host's result, in their order. An error on one host is raised on all."""
     if count() == 1:
         return [function()]
     outcome = _attempted(function)
@@ -76,26 +76,15 @@ def from_each(function: Callable[[], T]) -> list[T]:
 
 
 def in_shares(function: Callable[[Sequence[T]], Any], items: Sequence[T]) -> list[Any]:
-    """`function` of consecutive parts of `items`, one for each host. A part may be empty."""
+    """Runs `function` on each host's consecutive share of `items`, which may be empty."""
     if count() == 1:
         return [function(items)]
     share = np.array_split(np.arange(len(items)), count())[jax.process_index()]
     return from_each(lambda: function([items[index] for index in share.tolist()]))
 
 
-def divided(method: Callable[[Any, Sequence[T]], np.ndarray]) -> Callable[..., np.ndarray]:
-    """For a method that gives a row for each item: every host computes a share, and gets all."""
-
-    @wraps(method)
-    def gathered(self: Any, items: Sequence[T]) -> np.ndarray:
-        parts = in_shares(lambda share: method(self, share), items)
-        return np.concatenate(parts) if parts[1:] else parts[0]
-
-    return gathered
-
-
 def mapped(function: Callable[[Iterable[Any]], Iterable[T]], items: Iterable[Any]) -> Iterator[T]:
-    """`function(items)`, which yields once for each item, with the items dealt out to the hosts."""
+    """Runs `function`, which yields once for each item, with the items dealt out to the hosts."""
     if (hosts := count()) == 1:
         return iter(function(items))
     own = (item for index, item in enumerate(items) if index % hosts == jax.process_index())
@@ -104,32 +93,23 @@ def mapped(function: Callable[[Iterable[Any]], Iterable[T]], items: Iterable[Any
 
 
 def started_together(jitted: Any) -> Callable[..., Any]:
-    """`jitted`, where no host starts a new program before all have compiled it.
+    """Wraps `jitted` so that no host starts a new program before all have compiled it.
 
     A program's first run connects its devices, and gives up on one that is 30 s late. A host that
     has the code in its cache can be minutes ahead.
     """
     if count() == 1:
         return jitted
-    compiled = set()
 
-    def call(*arguments: Any) -> Any:
-        if (key := signature(arguments)) not in compiled:
-            jitted.trace(*arguments).lower().compile()
-            compiled.add(key)
-            _meet()
-        return jitted(*arguments)
+    def prepare(*arguments: Any) -> Any:
+        jitted.trace(*arguments).lower().compile()
+        _wait_for_all()
+        return jitted
 
-    return call
+    return partial(run_prepared, {}, prepare)
 
 
-def signature(arguments: Any) -> Hashable:
-    """Differs between any two sets of arguments that a jitted function is compiled anew for."""
-    leaves, tree = jax.tree.flatten(arguments)
-    return tree, tuple(getattr(leaf, "shape", leaf) for leaf in leaves)
-
-
-def _meet() -> None:
+def _wait_for_all() -> None:
     from_each(lambda: None)
 
 
@@ -152,21 +132,15 @@ def _given_cluster(address: str) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def _alone() -> Iterator[None]:
+def _attempted(function: Callable[[], T]) -> tuple[T | None, Exception | None]:
+    """Runs `function` as if there were no other host, and returns its result or its error."""
     token = _is_alone.set(True)
     try:
-        yield
-    finally:
-        _is_alone.reset(token)
-
-
-def _attempted(function: Callable[[], T]) -> tuple[T | None, Exception | None]:
-    try:
-        with _alone():
-            return function(), None
+        return function(), None
     except Exception as error:  # the others are waiting, and must hear of it
         return None, error
+    finally:
+        _is_alone.reset(token)
 
 
 def _unwrapped(outcome: tuple[Any, Exception | None]) -> Any:
@@ -176,7 +150,7 @@ def _unwrapped(outcome: tuple[Any, Exception | None]) -> Any:
 
 
 def _exchanged(value: Any, move: Callable[[np.ndarray], np.ndarray]) -> list[Any]:
-    """The value of each host that `move` hears from. Only a run's own hosts send pickles."""
+    """Returns the value of each host that `move` hears from. Only the run's hosts send pickles."""
     content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
     def moved(piece: bytes, size: int) -> np.ndarray:

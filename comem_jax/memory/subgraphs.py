@@ -33,11 +33,10 @@ class TaskGraph:
         self._node_of[self.vertices[self.anchored]] = self.anchored
         counts = graph.counts[self.vertices]
         self._quality = np.sqrt(counts / counts.max(initial=0))
-        self._pools: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._known_candidates: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._paths: dict[tuple[int, int], tuple[float, list[int]]] = {}
 
-    # What is costly waits for the task's first draw, which runs ahead of the device.
-
+    # These are costly, so they wait for the first draw, which runs ahead of the device.
     @cached_property
     def graph(self) -> igraph.Graph:
         ends = self._node_of[self.whole.links[self._links]].T.tolist()
@@ -45,7 +44,7 @@ class TaskGraph:
 
     @cached_property
     def costs(self) -> list[float]:
-        """Of each link of `graph`."""
+        """The cost of each link of `graph`."""
         return (1 / (1 + self.whole.typed[self._links])).tolist()
 
     @cached_property
@@ -66,7 +65,7 @@ class TaskGraph:
         return float(np.median(spread)) if len(spread) else 1.0
 
     def sample(self, seed: int, rng: np.random.Generator) -> tuple[list[int], bool]:
-        """At most `max_nodes` nodes, `seed` first, and whether the proposal was accepted.
+        """Returns at most `max_nodes` nodes, `seed` first, and whether the proposal won.
 
         The Metropolis-Hastings step is approximate. It weighs one proposal against another of the
         same seed and size, and leaves out their proposal probabilities, which are intractable.
@@ -80,7 +79,7 @@ class TaskGraph:
         return (proposal if accepted else current), bool(accepted)
 
     def log_target(self, nodes: Sequence[int]) -> float:
-        """log q(S): plausibility (Eq. 6) plus diversity (Eq. 7), as far as each is switched on."""
+        """Returns log q(S): plausibility (Eq. 6) plus diversity (Eq. 7), where each is on."""
         settings, value = self.settings, 0.0
         if settings.npmi and len(nodes) > 1:
             # NPMI(c; the others) is the mean over the others, so each pair counts twice.
@@ -92,45 +91,38 @@ class TaskGraph:
         return value
 
     def kernel(self, nodes: Sequence[int]) -> np.ndarray:
-        """The DPP kernel of Eq. 7."""
+        """Returns the kernel of the determinantal point process (DPP) of Eq. 7."""
         quality = self._quality[list(nodes)]
-        likeness = np.exp(
-            -_square_distances(self.episode.prototypes[list(nodes)]) / self._bandwidth
-        )
+        distances = _square_distances(self.episode.prototypes[list(nodes)])
+        likeness = np.exp(-distances / self._bandwidth)
         return quality[:, None] * (likeness + 1e-9 * np.eye(len(nodes))) * quality
 
     def prototype_distances(self, nodes: Sequence[int]) -> list[float]:
-        """Between every two of `nodes`, with their prototypes scaled to length 1."""
+        """Returns the distance between the unit-length prototypes of every two of `nodes`."""
         looks = self.episode.prototypes[list(nodes)].astype(np.float32)
         looks /= np.linalg.norm(looks, axis=1, keepdims=True).clip(1e-12)
         return pdist(looks).tolist()
 
     def edges(self, nodes: Sequence[int]) -> list[tuple[float, int, int, int]]:
-        """The typed edges among `nodes` as (count, head, relation, tail), most frequent first."""
+        """Lists the edges among `nodes` as (count, head, relation, tail), most frequent first."""
         rows = self.whole.edges_between(*self._pairs(nodes))
         heads, relations, tails = self.whole.edges[rows].T
-        columns = (
-            self.whole.edge_counts[rows],
-            self._node_of[heads],
-            relations,
-            self._node_of[tails],
-        )
+        counts = self.whole.edge_counts[rows]
+        columns = counts, self._node_of[heads], relations, self._node_of[tails]
         return sorted(zip(*(column.tolist() for column in columns), strict=True), reverse=True)
 
     def steiner_tree(self, terminals: Sequence[int]) -> list[int]:
-        """The terminals, then the nodes that join them in a cheap tree (Kou et al., 1981)."""
+        """Lists the terminals, then the nodes that join them cheaply (Kou et al., 1981)."""
         for index, source in enumerate(terminals):
-            self._find_paths(source, terminals[index + 1 :])
+            self._cache_paths(source, terminals[index + 1 :])
         paths = [self._paths[pair] for pair in combinations(terminals, 2)]
-        tree = igraph.Graph.Full(len(terminals)).spanning_tree(
-            [cost for cost, _ in paths], return_tree=False
-        )
-        return list(
-            dict.fromkeys([*terminals, *(node for link in tree for node in paths[link][1])])
-        )
+        costs = [cost for cost, _ in paths]
+        tree = igraph.Graph.Full(len(terminals)).spanning_tree(costs, return_tree=False)
+        joining = [node for link in tree for node in paths[link][1]]
+        return list(dict.fromkeys([*terminals, *joining]))
 
     def _propose(self, seed: int, size: int, rng: np.random.Generator) -> list[int]:
-        pool, log_weights = self._pool(seed)
+        pool, log_weights = self._candidates(seed)
         drawn = pool[np.argsort(-log_weights - rng.gumbel(size=len(pool)))[:_CANDIDATES]]
         nodes = [seed, *drawn.tolist()]
         if self.settings.dpp:
@@ -142,23 +134,22 @@ class TaskGraph:
             terminals.pop()  # the joining nodes count toward the limit
         return tree
 
-    def _pool(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The nodes that may join `seed`, and their log-weights."""
-        if seed not in self._pools:
+    def _candidates(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the nodes that may join `seed`, and their log-weights."""
+        if seed not in self._known_candidates:
             if self.settings.steiner:
                 pool = np.array(self.graph.neighborhood(seed, order=2, mindist=1), dtype=int)
             else:
                 pool = self.anchored[self.anchored != seed]
             npmi = self.whole.npmi_between(self.vertices[seed], self.vertices[pool])
-            self._pools[seed] = pool, np.log(self.settings.npmi * npmi + _NPMI_FLOOR)
-        return self._pools[seed]
+            self._known_candidates[seed] = pool, np.log(self.settings.npmi * npmi + _NPMI_FLOOR)
+        return self._known_candidates[seed]
 
     def _pairs(self, nodes: Sequence[int]) -> np.ndarray:
-        """[2, pairs] the vertices of every two of `nodes`."""
+        """Returns the vertices [2, pairs] of every two of `nodes`."""
         return self.vertices[np.array(list(combinations(nodes, 2)), int).reshape(-1, 2).T]
 
-    def _find_paths(self, source: int, targets: Sequence[int]) -> None:
-        """One search serves all the targets."""
+    def _cache_paths(self, source: int, targets: Sequence[int]) -> None:
         if missing := [target for target in targets if (source, target) not in self._paths]:
             found = self.graph.get_shortest_paths(source, missing, self.costs, output="epath")
             for target, links in zip(missing, found, strict=True):
@@ -167,7 +158,7 @@ class TaskGraph:
 
 
 def greedy_dpp(kernel: np.ndarray, size: int) -> list[int]:
-    """Up to `size` rows, row 0 first, each adding the most to the log-determinant.
+    """Picks up to `size` rows, row 0 first, each adding the most to the log-determinant.
 
     After each choice the kernel becomes its Schur complement, whose diagonal holds the gains.
     """

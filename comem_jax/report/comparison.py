@@ -24,17 +24,17 @@ _SHOULD_AGREE: dict[str, Callable[[SavedRun], Any]] = {
 }
 
 
-def last_score(runs: Sequence[SavedRun]) -> Spread | None:
-    return Spread.of([run.results["last"] for run in runs])
-
-
 def ranked(groups: Groups) -> Groups:
-    """The best first."""
-    return dict(sorted(groups.items(), key=lambda item: -(last_score(item[1]) or Spread(0)).mean))
+    """Sorts the groups by their mean last score, the best first."""
+
+    def last_score(label: str) -> float:
+        return (Spread.of([run.results["last"] for run in groups[label]]) or Spread(0)).mean
+
+    return {label: groups[label] for label in sorted(groups, key=last_score, reverse=True)}
 
 
 def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] = ()) -> Rows:
-    """A row for each group, under the zero-shot row if they share one.
+    """Builds a table with a row for each group, under the zero-shot row if they share one.
 
     Args:
         against: the label of the group that the others are tested against; by default the first.
@@ -49,19 +49,9 @@ def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] 
     alike = all(run.results["tasks"] == first["tasks"] for run in runs)
     tasks = numbered(first["tasks"]) if alike and len(first["tasks"]) <= _WIDEST else []
 
-    header = [
-        "",
-        "seeds",
-        *tasks,
-        "last",
-        "forgetting",
-        *shown,
-        "MB",
-        "difference",
-        "95%",
-        "verdict",
-    ]
-    rows: list[list[Cell]] = [list(header)]
+    header: list[Cell] = ["", "seeds", *tasks, "last", "forgetting", *shown, "MB"]
+    header += ["difference", "95%", "verdict"]
+    rows = [header]
     if alike and all(_close(run.results["zero_shot"], first["zero_shot"]) for run in runs):
         scores = first["zero_shot"]
         cells = [*scores[: len(tasks)], continual_metrics([scores], scores)["last"]]
@@ -85,7 +75,7 @@ def comparison(groups: Groups, against: str | None = None, shown: Sequence[str] 
 
 
 def figure(run: SavedRun, key: str) -> float | None:
-    """A number from a run's results; for a statistic, its mean over the tasks that have it."""
+    """Looks up a number in a run's results. A statistic is averaged over the tasks."""
     if isinstance(value := _figures(run).get(key), int | float):
         return value
     values = [stage[key] for stage in run.results["statistics"] if key in stage]
@@ -93,7 +83,7 @@ def figure(run: SavedRun, key: str) -> float | None:
 
 
 def mismatches(groups: Groups) -> Iterator[str]:
-    """Each way in which the comparison is not like for like."""
+    """Yields a warning for each way in which the comparison is not like for like."""
     runs = [run for members in groups.values() for run in members]
     for what, read in _SHOULD_AGREE.items():
         if len(values := list(dict.fromkeys(map(read, runs)))) > 1:
@@ -111,7 +101,7 @@ def mismatches(groups: Groups) -> Iterator[str]:
 
 
 def _figures(run: SavedRun) -> dict[str, Any]:
-    """The plain entries of `results.json`, and each kind's scores, such as `matching/AUROC`."""
+    """Returns the entries of `results.json`, with each kind's scores as in `matching/AUROC`."""
     summaries = run.results.get("summary", {}).items()
     return run.results | {
         f"{kind}/{name}": score

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from etils import epath
-from flax.traverse_util import flatten_dict
 
 from comem_jax.common.display import printable
+from comem_jax.common.dotted import flattened
 from comem_jax.common.errors import UserError
-from comem_jax.common.files import is_remote, read_json
+from comem_jax.common.files import absolute_path, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -23,33 +23,27 @@ _FORMS = {
     "scores": [[int | float | None]],
     "watched": [{"path": str}],
 }
-_NO_EFFECT = tuple(
-    """seed cache_gb keep_features report profile_steps deterministic checkpoint.
-    mesh. trunk.micro_batch
-    trunk.remat data.root evaluate.watch""".split()  # noqa: SIM905
+_NO_EFFECT = (  # the starts of the settings that change no result
+    *("seed", "cache_gb", "keep_features", "report", "profile_steps", "deterministic"),
+    *("checkpoint.", "mesh.", "trunk.micro_batch", "trunk.remat", "data.root", "evaluate.watch"),
 )
 
 
 class SavedRun(NamedTuple):
-    """A workdir's files.
-
-    Attributes:
-        settings: by dotted key.
-        by_image: for each held-out set's fingerprint, the last model's score on each image.
-    """
+    """What a comparison reads from one workdir."""
 
     path: epath.Path
     results: dict[str, Any]
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # by dotted key
     variant: str
-    by_image: dict[str, list[float]]
+    by_image: dict[str, list[float]]  # the last model's scores, by held-out set's fingerprint
 
 
 Groups = dict[str, list[SavedRun]]  # by label, each in the order of its seeds
 
 
 def read_results(workdir: epath.Path) -> dict[str, Any]:
-    """A run's `results.json`; empty if it is missing, or if it is not what a run writes."""
+    """Reads `results.json`. One that is missing, or that no run wrote, reads as empty."""
     results = read_json(workdir / "results.json")
     fits = (has_form(results[key], form) for key, form in _FORMS.items() if key in results)
     return results if all(fits) and results.keys() >= {"stages", "tasks", "scores"} else {}
@@ -57,7 +51,7 @@ def read_results(workdir: epath.Path) -> dict[str, Any]:
 
 @contextmanager
 def blaming_results(folders: Sequence[Any]) -> Iterator[None]:
-    """For work on what `read_results` gave, which may be damaged in any of its details."""
+    """Reports an error in the block as damage to the results or settings in `folders`."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -73,27 +67,21 @@ def is_finished(results: Mapping[str, Any]) -> bool:
 
 
 def find_runs(folders: Sequence[str], defaults: Mapping[str, Any]) -> list[SavedRun]:
-    """The finished runs in or below `folders`. A setting newer than a run has its default."""
-    roots = [
-        epath.Path(f) if is_remote(f) else epath.Path(f).expanduser().resolve() for f in folders
-    ]
+    """Reads the finished runs in or below `folders`. A setting newer than a run has its default."""
     runs: list[SavedRun] = []
-    for root in roots:
+    for root in [absolute_path(folder) for folder in folders]:
         if not (paths := list(_workdirs(root))):
             raise UserError(f"{root} holds no run. Give workdirs, or the folder of a sweep.")
         for path in paths:
             results, config = read_results(path), read_json(path / "config.json")
             if not is_finished(results) or "seed" not in config:
-                logger.warning(
-                    "%s is unfinished or damaged, and is left out.", printable(str(path))
-                )
+                shown = printable(str(path))
+                logger.warning("%s is unfinished or damaged, and is left out.", shown)
             elif all(path != run.path for run in runs):
-                shares = read_json(path / "by_image.json")
-                by_image = (
-                    shares["scores"] if shares.get("stages") == len(results["stages"]) else {}
-                )
-                settings = {**defaults, **flatten_dict(config, sep=".")}
+                saved = read_json(path / "by_image.json")
+                by_image = saved["scores"] if saved.get("stages") == len(results["stages"]) else {}
                 variant = str(read_json(path / VARIANT_FILE).get("name", ""))
+                settings = {**defaults, **flattened(config)}
                 runs.append(SavedRun(path, results, settings, variant, by_image))
     if not runs:
         raise UserError("None of these runs is finished. Run the same command again to finish one.")
@@ -101,15 +89,12 @@ def find_runs(folders: Sequence[str], defaults: Mapping[str, Any]) -> list[Saved
 
 
 def grouped(runs: Sequence[SavedRun]) -> Groups:
-    """A group is labelled with its variant or method, and what sets it apart from its namesakes."""
+    """Groups runs that differ only in seed, labelled by name and by what sets them apart."""
     groups = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.settings["seed"]):
-        data = (
-            run.results["tasks"],
-            run.results.get("held_out_data"),
-            run.results.get("training_data"),
-        )
-        groups[_name(run), json.dumps([_effective(run), data], sort_keys=True)].append(run)
+        data = [run.results.get(key) for key in ("tasks", "held_out_data", "training_data")]
+        name = run.variant or run.results["method"]
+        groups[name, json.dumps([_effective(run), data], sort_keys=True)].append(run)
     labelled: Groups = {}
     for (name, _), members in groups.items():
         keys = differing([group[0] for (other, _), group in groups.items() if other == name])
@@ -119,22 +104,18 @@ def grouped(runs: Sequence[SavedRun]) -> Groups:
 
 
 def differing(runs: Sequence[SavedRun]) -> list[str]:
-    """The settings that affect a result and are not the same in all of `runs`."""
+    """Lists the settings that affect a result and are not the same in all of `runs`."""
     first, *others = map(_effective, runs)
     return [key for key, value in first.items() if any(o.get(key) != value for o in others)]
 
 
 def has_form(value: Any, form: Any) -> bool:
-    """`form` is a type, a list of one form, or a dict of forms."""
+    """Whether `value` matches `form`: a type, a list of one form, or a dict of forms."""
     if isinstance(form, list):
         return isinstance(value, list) and all(has_form(item, form[0]) for item in value)
     if isinstance(form, dict):
         return isinstance(value, dict) and all(has_form(value.get(k), f) for k, f in form.items())
     return isinstance(value, form)
-
-
-def _name(run: SavedRun) -> str:
-    return run.variant or run.results["method"]
 
 
 def _effective(run: SavedRun) -> dict[str, Any]:

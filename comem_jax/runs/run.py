@@ -16,7 +16,7 @@ from comem_jax.backbones import Backbone
 from comem_jax.common.errors import UserError
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.snapshots import Snapshot
-from comem_jax.common.trees import array_names, filled_like
+from comem_jax.common.trees import filled_like, named_leaves
 from comem_jax.config.loading import check_config
 from comem_jax.devices import hosts
 from comem_jax.devices.compiling import require_determinism
@@ -239,4 +239,4 @@ class Run:
 
 
 def _size(weights: Any) -> int:
-    return int(count_parameters(array_names(weights)))
+    return int(count_parameters(named_leaves(weights)))

@@ -6,7 +6,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.common.snapshots import Snapshot
-from comem_jax.common.trees import array_names, filled_like, named_arrays
+from comem_jax.common.trees import filled_like, named_arrays, named_leaves
 from comem_jax.features import Encoder
 from comem_jax.model import Model, Params
 from comem_jax.tasks import KINDS
@@ -41,6 +41,6 @@ def model_in(
     }
     model = first_model(encoder)._replace(task_heads=heads, labels=labels)
     stored = {name for name in weights.arrays if name.partition(".")[0] in model.params}
-    if stored != set(array_names(model.params)):
+    if stored != set(named_leaves(model.params)):
         model = grow(model, weights.facts["position"])
     return Model.of(filled_like(model.params, weights.arrays), labels)

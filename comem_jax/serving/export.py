@@ -10,7 +10,7 @@ import numpy as np
 from comem_jax.backbones import export_model
 from comem_jax.common.errors import UserError
 from comem_jax.common.files import new_folder
-from comem_jax.common.trees import array_names
+from comem_jax.common.trees import named_leaves
 from comem_jax.devices import hosts
 from comem_jax.model import Predictor
 from comem_jax.model.calibration import fit_scale_and_bias
@@ -26,7 +26,7 @@ def export(predictor: Predictor, cosines: Sequence[np.ndarray], folder: str | os
         predictor.encoder.backbone,
         predictor.encoder.tunable,
     )
-    if array_names(model.heads).keys() != array_names(backbone.model.heads).keys():
+    if named_leaves(model.heads).keys() != named_leaves(backbone.model.heads).keys():
         raise UserError(
             "This run's method has added layers to the heads, and transformers has no place for "
             "them. Serve it from its workdir, with `Learner.load`."
