@@ -95,23 +95,27 @@ class Reading:
         self.has_unused_split = True
         self.note(text)
 
-    def drop(self, cause: str, count: int = 1, name: str = "") -> None:
-        """Counts records or files that are left out although nothing is wrong with them."""
+    def drop(self, cause: str, count: int = 1, example: str = "") -> None:
+        """Counts records or files that are sound but left out. `example` names one of them."""
         self.dropped[cause] += count
-        if name and len(named := self.names.setdefault(cause, [])) < _NAMED:
-            named.append(name)
+        if example and len(named := self.names.setdefault(cause, [])) < _NAMED:
+            named.append(example)
 
     def use(self, *files: Path | str) -> None:
         self.used.update(map(str, files))
 
-    def origin(self) -> Origin:
-        """Sums the reading up, with a further note for each cause of leaving something out."""
-        notes, ignored = list(self.notes), tuple((+self.dropped).items())
-        for cause, count in ignored:
+    def all_notes(self) -> tuple[str, ...]:
+        """Returns the notes, and then one for each cause of leaving something out."""
+        notes = list(self.notes)
+        for cause, count in (+self.dropped).items():
             named = self.names.get(cause, [])
             listing = f" ({', '.join(named)}{' and more' * (count > len(named))})" if named else ""
             notes.append(f"{cause}: {count:,}{listing}.")
-        return Origin(self.format, tuple(notes), tuple(self.skipped), ignored=ignored)
+        return tuple(notes)
+
+    def origin(self) -> Origin:
+        ignored = tuple((+self.dropped).items())
+        return Origin(self.format, self.all_notes(), tuple(self.skipped), ignored=ignored)
 
 
 class Row(NamedTuple):

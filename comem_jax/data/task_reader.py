@@ -98,7 +98,7 @@ def _read(
         account_for(entry.path, reading, layout.passed_over)
     else:  # other tasks may use the other files
         for file in sorted(layout.passed_over):
-            reading.drop(PASSED_OVER, name=file.name)
+            reading.drop(PASSED_OVER, example=file.name)
     reading.used.clear()
     return found, reading
 

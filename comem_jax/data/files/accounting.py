@@ -48,7 +48,7 @@ def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()
                 cause = f"Files not read, as they are more than {DEPTH} folders deep"
             else:
                 cause = _cause(folder / name)
-            reading.drop(cause, name=f"{below}/{name}" if below.parts else name)
+            reading.drop(cause, example=f"{below}/{name}" if below.parts else name)
 
 
 def outside_tasks(root: Path, tasks: Collection[Entry]) -> tuple[str, ...]:
@@ -71,8 +71,8 @@ def outside_tasks(root: Path, tasks: Collection[Entry]) -> tuple[str, ...]:
             is_grouped = folder == root and group_of(file) in groups
             if not (file in paths or is_dated or is_grouped):
                 cause = HIDDEN if is_hidden(name) else _IN_NO_TASK
-                reading.drop(cause, name=str(file.relative_to(root)))
-    return reading.origin().notes
+                reading.drop(cause, example=str(file.relative_to(root)))
+    return reading.all_notes()
 
 
 def _cause(file: Path) -> str:

@@ -190,7 +190,7 @@ def read_ecommerce(path: Path, reading: Reading) -> Iterator[Row]:
     table = path.with_name(_ECOMMERCE_TEXTS.sub("", path.name) + ".img.tsv")
     if not table.is_file():
         if split_of(path.name) == "test":  # its images were never released
-            reading.drop("Texts not read, as they have no table of images", name=path.name)
+            reading.drop("Texts not read, as they have no table of images", example=path.name)
             return
         raise refusal(path, "", f"its images are missing. Put {table.name} beside it.")
     reading.use(table)

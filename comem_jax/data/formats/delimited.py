@@ -51,16 +51,18 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) 
     tried: list[tuple[_Header, BadRecord]] = []
     for number, line in enumerate(lines[:_TITLE_LINES], start=1):
         for delimiter in _DELIMITERS:
-            header = _Header(number, delimiter, [name.strip() for name in _split(line, delimiter)])
+            names = [name.strip() for cells in _split([line], delimiter) for name in cells]
+            header = _Header(number, delimiter, names)
             try:
-                ways = find_columns(tuple(header.names), options)
+                ways = find_columns(tuple(names), options)
             except BadRecord as error:
                 tried.append((header, error))
                 continue
             if ways[0].image not in ways[0].texts:
                 return header._replace(ways=ways)
         if row := re.match(rf'"?[^"\t,;|]+(?:{SUFFIX_PATTERN})"?([\t,;|])', line, re.IGNORECASE):
-            if len(_split(line, row[1])) == 2 and not "".join(lines[: number - 1]).strip():
+            width = sum(map(len, _split([line], row[1])))
+            if width == 2 and not "".join(lines[: number - 1]).strip():
                 names = ["image", "caption"]
                 return _Header(number - 1, row[1], names, find_columns(tuple(names), options))
             # Rows have begun, so the header can only have been one of the lines above.
@@ -74,7 +76,9 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) 
     tried.sort(key=lambda attempt: -sum(map(bool, attempt[0].names)))
     likeliest, cause = tried[0]
     for header, fault in sorted(tried[:_TITLE_LINES], key=lambda attempt: attempt[0].lines):
-        if isinstance(fault, NoColumns) and (sample := _sample(lines, header)):
+        rows = _split(lines[header.lines :], header.delimiter)
+        if rows and isinstance(fault, NoColumns):
+            sample = [dict(zip(header.names, chain(r, repeat("")), strict=False)) for r in rows]
             try:
                 find_shape(sample, options)
                 return header
@@ -83,19 +87,11 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) 
     raise refusal(path, f"{unit} {likeliest.lines}", cause)
 
 
-def _sample(lines: list[str], header: _Header) -> list[dict[str, str]]:
-    """Returns the records that would follow `header`, if it were the right one."""
-    rows, blanks = _reader(lines[header.lines :], header.delimiter, strict=False), repeat("")
+def _split(lines: list[str], delimiter: str) -> list[list[str]]:
+    """Splits a few lines by a delimiter that may be the wrong one. It is empty if that fails."""
     try:
-        return [dict(zip(header.names, chain(row, blanks), strict=False)) for row in rows]
+        return list(_reader(lines, delimiter, strict=False))
     except csv.Error:
-        return []
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(_reader([line], delimiter, strict=False), [])
-    except csv.Error:  # a sheet's row has a line break, and this is not its delimiter
         return []
 
 

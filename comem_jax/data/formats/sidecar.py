@@ -33,7 +33,7 @@ def read_sidecars(folder: Path, reading: Reading) -> Iterator[Row]:
     for image, text in sorted(pairs.items()):
         is_twin = image.rpartition(".")[0] in stems
         if image.lower().endswith(HEIF) and (is_twin or options.is_legacy):
-            reading.drop(_LEGACY_HEIF if options.is_legacy else _TWIN, name=image)
+            reading.drop(_LEGACY_HEIF if options.is_legacy else _TWIN, example=image)
             reading.use(f"{folder}/{image}")
             continue
         lines = [line.strip() for line in read_lines(home / text, reading)] if text else []

@@ -89,7 +89,7 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
             raise refusal(path, ascii(key), error) from error
         for spare in (m for m in sample if m is not image and m is not text):
             cause = "Members of shards not read, as their sample's image or caption is another"
-            reading.drop(cause, name=spare.name)
+            reading.drop(cause, example=spare.name)
         rows.append(((image or sample[0]).offset, Row(image, captions, ascii(key), split)))
     # In the order of the images, so that a gzipped shard is only ever read forward.
     return (row for _, row in sorted(rows, key=lambda placed: placed[0]))
@@ -208,7 +208,7 @@ def _members(path: Path, reading: Reading) -> Iterator[_Member]:
                 name, size, content = member.name, member.size, None
                 if not member.isreg() or member.issparse() or name.rpartition("/")[2][:1] == ".":
                     if not member.isdir():
-                        reading.drop("Hidden files and links in shards, not read", name=name)
+                        reading.drop("Hidden files and links in shards, not read", example=name)
                     continue
                 if is_packed and name.lower().endswith(_TEXTS) and size <= MAX_LINE:
                     if (held := held + size) > MAX_TEXT:

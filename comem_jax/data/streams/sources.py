@@ -51,7 +51,7 @@ class Stream:
         if not self._options.one_task and (tasks := benchmarks.find_benchmark(download, data)):
             self._choose_among(tasks, root)
             if first := tasks.get(self.names[0]):  # the notes on the whole stream are said once
-                notes = download.origin().notes + first.origin.notes
+                notes = download.all_notes() + first.origin.notes
                 tasks[first.name] = replace(first, origin=first.origin._replace(notes=notes))
         else:
             self._find_in(root)
