@@ -1,24 +1,51 @@
-"""Training without a workdir, for tests of what happens inside a run."""
+"""Training without a workdir or scores, for tests of what happens inside a run."""
 
 import jax
 
 from comem_jax.devices.mesh import data_mesh
-from comem_jax.features.cache import ArrayCache, cache_root
-from comem_jax.features.encoder import FeatureExtractor
+from comem_jax.runs.run import Run
 from comem_jax.training.stage import Stage
-from comem_jax.training.trainer import Trainer
+from comem_jax.training.step import Trainer
 
 ALL_TERMS = {"loss__replay_contrast": 0.1, "loss__poe": 0.1, "loss__relation": 0.1}
 
 
+class Training(Run):
+    """A run that is stepped by hand, on that many devices.
+
+    Attributes:
+        history: the metrics of each step of the last task that `train` took it through.
+    """
+
+    def __init__(self, backbone, config, devices=1):
+        super().__init__(config, backbone, workdir=None)
+        self.trainer = Trainer(self.method, data_mesh(jax.devices()[:devices], config.mesh.fsdp))
+        self.history = []
+
+    @property
+    def params(self):
+        """All that trains, by optimizer group."""
+        return self.model.params | self.networks
+
+    def stage(self, *tasks):
+        """Begins the next stage."""
+        return Stage(self.trainer, self.model, self.networks, tasks, len(self.stages))
+
+    def finish(self, stage):
+        """Ends a stage, however many of its steps were taken, and gives its outcome."""
+        outcome = stage.finish()
+        record = {"name": stage.name, "data": "", "statistics": outcome.statistics}
+        self.finish_stage(outcome.model, outcome.networks, stage.done, record)
+        return outcome
+
+
 def make_trainer(backbone, config, devices=1):
-    encoder = FeatureExtractor(backbone, ArrayCache(cache_root() / "features", 10**9))
-    return Trainer(config, backbone, encoder, data_mesh(jax.devices()[:devices], config.mesh.fsdp))
+    return Training(backbone, config, devices)
 
 
-def train(trainer, tasks):
+def train(run, tasks):
     for task in tasks:
-        stage = Stage(trainer, [task], task.name)
-        trainer.history = list(stage.train())
-        stage.finish()
-    return trainer
+        stage = run.stage(task)
+        run.history = list(stage.train())
+        run.finish(stage)
+    return run
