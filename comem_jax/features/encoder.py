@@ -58,7 +58,7 @@ class Encoder:
             return self
         other = copy.copy(self)
         other._trunks, other._weights, other._is_tuned = self.tunable, weights, True
-        other._recent, other._on_devices = {} if remember else None, {}
+        other._recent, other._on_devices, other.encoded = {} if remember else None, {}, 0
         return other
 
     def images(self, sources: Sequence[ImageSource], is_query: bool = False) -> np.ndarray:
