@@ -1,15 +1,20 @@
 """Small random dual encoders, and what the plain path makes of a batch."""
 
+import os
 from functools import cache
+from pathlib import Path
 
 import jax
 import numpy as np
 from flax import nnx
 
 from comem_jax.backbones.checkpoints.loading import FAMILIES
+from comem_jax.backbones.compute import PLAIN
 from comem_jax.backbones.layers import ModelShape, TowerShape
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import TrunkInputs
+from comem_jax.features import Encoder
+from comem_jax.features.cache import ArrayCache
 
 SMALL = ModelShape(
     image=TowerShape(16, 3, 2, 24, "gelu_pytorch_tanh", 1e-6),
@@ -41,7 +46,17 @@ def random_case(kind, shape=SMALL):
 
 
 def plain_features(trunks, rules, pairs):
-    return trunks["image"](rules.normalise(pairs.images))[0], trunks["text"](pairs.tokens)
+    """The pooled features of the whole pass, which skips nothing."""
+    image, text = trunks["image"], trunks["text"]
+    return (
+        image.outputs(image.stem(rules.normalise(pairs.images), PLAIN), PLAIN).pooled,
+        text.outputs(text.stem(pairs.tokens, PLAIN), pairs.tokens, PLAIN)[0],
+    )
+
+
+def encoder_of(backbone):
+    """An encoder that caches nothing."""
+    return Encoder(backbone, ArrayCache(Path(os.devnull), 0))
 
 
 def trunks_of(model):

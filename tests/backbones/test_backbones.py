@@ -16,7 +16,9 @@ from comem_jax.backbones import export_model, image_embeddings, load_backbone, t
 from comem_jax.backbones.checkpoints.tiny import letter_pair_tokenizer
 from comem_jax.data.images import decode_image
 from comem_jax.data.scenes.captioned import scene_task
+from comem_jax.features import Feature
 from tests.backbones.checkpoints import pytorch_outputs, write_clip, write_siglip
+from tests.backbones.models import encoder_of
 
 TEXTS = ["A Red circle.", "it's 2 stars, ABOVE a heart!", "x", "a very long caption " * 30]
 AWKWARD = ["A Photo of a DOG", "ΟΔΟΣ ΚΟΣΜΟΣ.", "İKİ ЮЛЯ, 一只猫", "a </s> <eos> <|endoftext|> b"]
@@ -30,10 +32,10 @@ WRITERS = {
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, sizes = tmp_path_factory.mktemp("images"), [(301, 120), (97, 230), (224, 224), (20, 21)]
-    for (image, _), size in zip(
+    for example, size in zip(
         scene_task("mosaic", train=4, val=0, test=0).train, sizes, strict=True
     ):
-        decode_image(image).resize(size).save(folder / f"{size[0]}.jpg")
+        decode_image(example.image).resize(size).save(folder / f"{size[0]}.jpg")
     return sorted(folder.iterdir())
 
 
@@ -50,9 +52,10 @@ def folder(clip, tmp_path):
 def assert_matches_pytorch(backbone, name, files, is_export=False):
     given = TEXTS + AWKWARD * is_export
     expected = pytorch_outputs(name, [Image.open(path) for path in files], given, is_export)
-    pooled, regions = backbone.image_features([decode_image(path) for path in files])
-    images = image_embeddings(backbone.model.heads, np.asarray(pooled))
-    texts = text_embeddings(backbone.model.heads, np.asarray(backbone.text_features(given)))
+    encoder = encoder_of(backbone)
+    pooled, regions = encoder.features(files, [Feature.IMAGE, Feature.REGIONS]).values()
+    images = image_embeddings(backbone.model.heads, pooled)
+    texts = text_embeddings(backbone.model.heads, encoder.texts(given))
     np.testing.assert_allclose(images, expected["image_embeds"], atol=1e-4)
     np.testing.assert_allclose(texts, expected["text_embeds"], atol=1e-4)
     assert regions.shape == (len(files), backbone.shape.regions, backbone.shape.image.width)
@@ -99,7 +102,8 @@ def test_a_region_is_what_the_pool_would_give_for_its_patches_alone(tiny):
 
 
 def test_a_special_token_in_a_caption_is_only_text(clip):
-    first, second = load_backbone(str(clip)).text_features(["a<|endoftext|>b", "a<|endoftext|>c"])
+    encoder = encoder_of(load_backbone(str(clip)))
+    first, second = encoder.texts(["a<|endoftext|>b", "a<|endoftext|>c"])
     assert not np.allclose(first, second)
 
 
@@ -130,7 +134,7 @@ def test_shards_and_flax_files_hold_the_same_model(clip, folder):
 
 def test_half_precision_weights_load(clip, folder):
     transformers.AutoModel.from_pretrained(clip, dtype="bfloat16").save_pretrained(folder)
-    full, half = (load_backbone(str(path)).text_features(["a cat"]) for path in (clip, folder))
+    full, half = (encoder_of(load_backbone(str(path))).texts(["a cat"]) for path in (clip, folder))
     assert half.dtype == np.float32 and 0 < np.abs(full - half).max() < 0.1
 
 

@@ -8,11 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from PIL import Image
 
 from comem_jax import UserError
 from comem_jax.backbones import Compute, Tuning, precision
-from tests.backbones.models import SMALL, plain_features, random_case, relative_error, trunks_of
+from comem_jax.data.scenes.captioned import scene_task
+from comem_jax.features import Feature
+from tests.backbones.models import (
+    SMALL,
+    encoder_of,
+    plain_features,
+    random_case,
+    relative_error,
+    trunks_of,
+)
 
 
 def features_and_gradients(features, trunks):
@@ -96,10 +104,14 @@ def test_a_weight_s_gradient_is_summed_in_float32():
 
 def test_frozen_features_in_bfloat16_are_close_and_cached_apart(tiny):
     half = replace(tiny, compute=Compute("bfloat16"))
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype="u1"))
-    fast, exact = ((*b.image_features([image]), b.text_features(["a star"])) for b in (half, tiny))
-    for actual, expected in zip(fast, exact, strict=True):
-        assert actual.dtype == np.float32 and 0 < relative_error(actual, expected) < 0.02
+    images = [scene_task("mosaic", train=1, val=0, test=0).train[0].image]
+    fast, exact = (
+        encoder.features(images, [Feature.IMAGE, Feature.REGIONS])
+        | encoder.features(["a star"], [Feature.TEXT])
+        for encoder in map(encoder_of, (half, tiny))
+    )
+    for feature, actual in fast.items():
+        assert actual.dtype == feature.dtype and 0 < relative_error(actual, exact[feature]) < 0.02
     assert half.feature_fingerprint != tiny.feature_fingerprint
 
 

@@ -1,28 +1,26 @@
 """What trains below the cut, and the step that trains it."""
 
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
 from comem_jax import UserError, load_config
 from comem_jax.backbones import Compute, Tuning
 from comem_jax.backbones.tuning import lora_rank_within
-from comem_jax.common.records import PairBatch
 from comem_jax.common.trees import filled_like, named_arrays
 from comem_jax.devices.mesh import data_mesh, weight_layouts
-from comem_jax.methods.base import Method
-from comem_jax.tasks.fusion import Fusion
+from comem_jax.features import PairBatch
+from comem_jax.model import Model
 from comem_jax.training import workspace
-from comem_jax.training.step import Batch, initial_state, make_optimizers, make_step
+from comem_jax.training.step import Batch
 from tests.backbones.models import SMALL, plain_features, random_case, relative_error, trunks_of
 from tests.support import slow
+from tests.training.trainers import bare_trainer
 
 CONFIG = load_config(overrides={"trunk.learning_rate": 1e-3, "train.logit_scale": 10})
 ONE_DEVICE = data_mesh(jax.devices()[:1])
@@ -32,13 +30,15 @@ def start(kind, shape=SMALL, **settings):
     model, rules, pairs = random_case(kind, shape)
     tuning = Tuning(rules, **settings)
     trunks, frozen = tuning.split(model, np.random.default_rng(0))
-    state = initial_state(CONFIG, {"trunks": trunks, "student": model.heads}, None)
+    state = bare_trainer(CONFIG, ONE_DEVICE).initial_state(
+        Model(model.heads, trunks).params, Model(model.heads)
+    )
     return tuning, jax.tree.map(jnp.array, state), frozen, pairs
 
 
 def step_and_batch(tuning, inputs):
-    step = make_step(CONFIG, Method(CONFIG, SMALL, None, None), ONE_DEVICE, tuning)
-    return step, Batch(PairBatch(None, None, np.arange(4), np.ones(4, bool)), None, {}, 1.0, inputs)
+    pairs = PairBatch(None, None, np.arange(4), np.ones(4, bool), inputs=inputs)
+    return bare_trainer(CONFIG, ONE_DEVICE, tuning).step, Batch(pairs, None, {}, 1.0)
 
 
 @pytest.mark.parametrize("blocks", [None, 1, 2, 99])
@@ -106,31 +106,6 @@ def test_a_recycled_workspace_keeps_its_memory_and_changes_no_result(monkeypatch
     assert before and places(state) == before
     found, wanted = jax.tree.map(float, (metrics, plain(expected)[1]))
     assert found == pytest.approx(wanted, rel=1e-4)
-
-
-def test_weight_decay_reaches_matrices_only():
-    config, rng = load_config(overrides={"train.weight_decay": 1}), np.random.default_rng(0)
-    fusion = Fusion(np.ones((2, 4)), 3, False, rng).with_labels(2, rng)
-    params = start("siglip")[1].params | {"fusion": fusion}
-    for group, weights in jax.tree.map(np.ones_like, params).items():
-        optimizer, still = make_optimizers(config)[group], jax.tree.map(np.zeros_like, weights)
-        updates, _ = jax.jit(optimizer.update)(still, jax.jit(optimizer.init)(weights), weights)
-        for name, update in named_arrays(updates).items():
-            is_matrix = name.endswith(("kernel", "embedding", "probe", "image", "text", "product"))
-            assert update.any() == is_matrix, name
-
-
-def test_clipping_is_optaxs():
-    ours, limit = make_optimizers(CONFIG)["trunks"], CONFIG.train.clip_norm
-    adam = optax.adamw(1e-3, weight_decay=CONFIG.train.weight_decay)
-    weights, found = jnp.ones(3), []
-    for optimizer in (ours, optax.chain(optax.clip_by_global_norm(limit), adam)):
-        state = optimizer.init(weights)
-        for size in (0, 0.1, 30):
-            _, state = optimizer.update(size * jnp.arange(3.0), state, weights)
-        found.append(named_arrays(state))
-    assert found[0].keys() == found[1].keys()  # checkpoints name the moments by their place
-    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5), *found)
 
 
 @pytest.mark.parametrize("kind", ["siglip", "clip"])

@@ -1,37 +1,95 @@
+"""Feature sets and training sets, on features that name their own rows."""
+
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
-from comem_jax import UserError
-from comem_jax.data.images import decode_image
-from comem_jax.data.in_memory import as_examples
-from comem_jax.features.sets import Pairs
+from comem_jax.data.examples import Example
+from comem_jax.features import Feature, FeatureSet, TrainingSet
 
-
-def test_rows_in_memory_take_arrays_and_pillow_images_alike():
-    pixels = np.random.default_rng(0).integers(256, size=(5, 6, 3), dtype=np.uint8)
-    [example] = as_examples([(pixels, "one"), (Image.fromarray(pixels), ["two", "three"])])
-    assert example.captions == ("one", "two", "three")
-    np.testing.assert_array_equal(decode_image(example.image), pixels)
-    for row, message in [
-        ((pixels / 255, "x"), "uint8"),
-        ((pixels, []), "needs a caption"),
-        (pixels, "not a pair"),
-        ((3, "x"), "not int"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            as_examples([row])
+EXAMPLES = [
+    Example("10", ("1", "2"), ("a", "b")),
+    Example("20", ("3",), ("c",)),
+    Example("30", ("2", "1", "6"), ("d", "e", "f")),
+]
+COUNTS = st.lists(st.integers(1, 3), min_size=1, max_size=40)
 
 
-@given(counts=st.lists(st.integers(1, 3), min_size=1, max_size=40), size=st.integers(1, 50))
-def test_an_epoch_has_every_image_once_with_a_caption_of_its_own(counts, size):
-    owners = np.repeat(np.arange(len(counts)), counts)
-    pairs = Pairs(
-        np.arange(len(counts))[:, None], owners[:, None], np.arange(len(owners)), np.array(counts)
+def numbered(examples, needs=(), tunable=None):
+    """Images and texts are numbers, which are their pooled features; the others are negated."""
+
+    def features(items, wanted, is_query):
+        numbers = np.array(items, float)[:, None]
+        return {feature: numbers if feature.is_pooled else -numbers for feature in wanted}
+
+    return FeatureSet.encode(examples, SimpleNamespace(features=features, tunable=tunable), needs)
+
+
+def with_captions(counts):
+    """Image i has the captions i.0, i.1 and so on."""
+    return numbered(
+        Example(str(i), tuple(f"{i}.{c}" for c in range(count))) for i, count in enumerate(counts)
     )
-    batches = [pairs.batch(rows, size) for rows in pairs.epoch(size, np.random.default_rng(0))]
-    assert len(batches) == pairs.batch_count(size)
-    assert all(len(b.mask) == size and (b.images == b.texts).all() for b in batches)
+
+
+def test_there_is_a_row_for_each_image_and_for_each_distinct_text():
+    features = numbered(EXAMPLES)
+    assert features.image_count == 3 and set(features.columns) == {Feature.IMAGE, Feature.TEXT}
+    assert features.read(Feature.TEXT).ravel().tolist() == [1, 2, 3, 6]
+    assert features.read(Feature.IMAGE, np.array([2, 0, 2])).ravel().tolist() == [30, 10, 30]
+    assert features.read(Feature.IMAGE, slice(1, None)).ravel().tolist() == [20, 30]
+    assert features.pair_images.tolist() == [0, 0, 1, 2, 2, 2]
+    assert features.pair_texts.tolist() == [0, 1, 2, 1, 0, 3]
+    assert (features.texts, features.targets) == (list("123216"), list("abcdef"))
+    assert features.mean_texts().ravel().tolist() == [1.5, 3, 3]
+
+
+def test_a_batch_takes_every_feature_from_its_pairs_rows_and_marks_its_padding():
+    batch = numbered(EXAMPLES, [Feature.TOKENS, Feature.MIDDLE]).batch(np.array([4, 2, 0]), 4)
+    assert batch.images.ravel().tolist() == [30, 20, 10, 30]
+    assert batch.texts.ravel().tolist() == [1, 3, 1, 1]
+    assert batch.text_ids.tolist() == [0, 2, 0, 0] and batch.mask.tolist() == [1, 1, 1, 0]
+    np.testing.assert_equal(batch.extras, {"middle": -batch.images, "tokens": -batch.texts})
+
+
+def test_texts_may_come_from_other_pairs_and_the_targets_stay_with_the_images():
+    training = TrainingSet(numbered(EXAMPLES, [Feature.TOKENS]), {"pair": np.arange(6)})
+    batch = training.batch(np.array([2, 0]), 3, texts_from=np.array([5, 1]))
+    assert batch.images.ravel().tolist() == [20, 10, 20]
+    assert batch.texts.ravel().tolist() == (-batch.extras["tokens"]).ravel().tolist() == [6, 2, 6]
+    assert batch.targets["pair"].tolist() == [2, 0, 2]
+
+
+def test_the_images_themselves_are_kept_only_for_trunks_that_train():
+    assert not numbered(EXAMPLES).sources
+    members = numbered(EXAMPLES, tunable=True).members(np.array([5, 1, 2]))
+    assert members == (["30", "10", "20"], ["6", "2", "3"])
+
+
+@given(counts=COUNTS, size=st.integers(1, 50))
+def test_an_epoch_has_every_image_once_with_a_caption_of_its_own(counts, size):
+    training = TrainingSet(with_captions(counts))
+    epoch = training.epoch(size, np.random.default_rng(0))
+    batches = [training.batch(pairs, size) for pairs in epoch]
+    assert len(batches) == training.batch_count(size) and np.ptp(list(map(len, epoch))) <= 1
+    assert all(len(b.mask) == size and (b.images == b.texts // 1).all() for b in batches)
     assert sorted(i for b in batches for i in b.images[b.mask, 0]) == list(range(len(counts)))
+
+
+@given(counts=COUNTS, size=st.integers(1, 50))
+def test_with_targets_an_epoch_has_every_pair_once(counts, size):
+    features = with_captions(counts)
+    training = TrainingSet(features, np.array(features.texts, float))
+    batches = [training.batch(p, size) for p in training.epoch(size, np.random.default_rng(0))]
+    assert len(batches) == training.batch_count(size)
+    assert all((b.targets == b.texts[:, 0]).all() for b in batches)
+    assert sorted(t for b in batches for t in b.targets[b.mask]) == sorted(training.targets)
+
+
+def test_each_caption_of_an_image_is_as_likely_as_the_others():
+    features, rng = with_captions([1, 3, 2]), np.random.default_rng(0)
+    drawn = np.concatenate([features.one_pair_of_each_image(rng) for _ in range(1000)])
+    assert np.bincount(drawn) / 1000 == pytest.approx([1, *[1 / 3] * 3, 0.5, 0.5], abs=0.05)

@@ -1,6 +1,7 @@
 """Each rival's term against a naive oracle, and what each does to a stream."""
 
 import json
+from functools import cache
 
 import jax
 import numpy as np
@@ -10,15 +11,14 @@ from scipy.special import log_softmax, softmax
 from comem_jax import Learner, UserError
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.trees import named_arrays
-from comem_jax.data.examples import Question, Statement
+from comem_jax.data.examples import Answers, Example, Truth
 from comem_jax.data.scenes.questions import question_task
 from comem_jax.data.scenes.statements import FAMILIES, matching_task
 from comem_jax.methods import METHODS
-from comem_jax.methods.base import Step, Trained, served, through
+from comem_jax.methods.base import StageEnd, Step
 from comem_jax.methods.rivals.shared.reference import reference_examples
 from comem_jax.methods.rivals.shared.reservoir import Item, packed_texts
-from comem_jax.tasks import Model
-from comem_jax.training.stage import Stage
+from comem_jax.model import Model
 from tests.support import (
     assert_same_state,
     interrupt_at,
@@ -26,7 +26,7 @@ from tests.support import (
     quick_config,
     read_stream,
 )
-from tests.training.trainers import make_trainer, train
+from tests.training.trainers import make_trainer, resumed, train
 
 RIVALS = sorted(set(METHODS) - {"comem", "finetune", "joint"})
 FROM_THE_START = {"wise_ft", "zscl", "ctp", "cclip"}
@@ -47,6 +47,16 @@ def config_of(name, **overrides):
     return quick_config(method=name, memory__budget_mb=0.2, **overrides)
 
 
+def kind_of(name):
+    return (METHODS[name].kinds or ["retrieval"])[0]
+
+
+@pytest.fixture(scope="module")
+def after_first(tiny, streams):
+    """A method's run after its first task, which is trained once. Go on with a `resumed` copy."""
+    return cache(lambda name, kind: train(make_trainer(tiny, config_of(name)), streams[kind][:1]))
+
+
 def shaken(tree, seed, size=0.05):
     rng = np.random.default_rng(seed)
     noise = lambda x: size * rng.normal(size=x.shape).astype("f") * (np.asarray(x) != 0)  # noqa: E731
@@ -54,18 +64,18 @@ def shaken(tree, seed, size=0.05):
 
 
 @pytest.fixture
-def second_step(tiny, streams):
+def second_step(after_first, streams):
     """A method in its second task, and a step whose student has moved and whose trunks drifted."""
 
     def make(name, kind=None):
-        kind = kind or METHODS[name].kinds[0]
-        trainer = train(make_trainer(tiny, config_of(name)), streams[kind][:1])
-        stage = Stage(trainer, streams[kind][1:], "second")
+        kind = kind or kind_of(name)
+        run = resumed(after_first(name, kind))
+        stage = run.stage(streams[kind][1])
         batch, state = jax.device_get((next(stage._batches())[0], stage.state))
         before = batch.pairs._replace(mask=np.arange(16) < REAL)
         now = before._replace(images=shaken(before.images, 1), texts=shaken(before.texts, 2))
         step = Step(shaken(state.params, 0), state.teacher, kind, now, before, batch.drawn)
-        return trainer.method, step._replace(carried=state.carried)
+        return run.method, step._replace(carried=state.carried)
 
     return make
 
@@ -82,7 +92,7 @@ def cosines(model, pairs, count=REAL):
 
 
 def outputs(model, kind, pairs, count=REAL):
-    return np.asarray(model.fusions[kind](*embed(model, pairs, count)), float)
+    return np.asarray(model.task_heads[kind](*embed(model, pairs, count)), float)
 
 
 def kl(old, new):
@@ -121,46 +131,49 @@ def assert_weights(found, wanted):
 
 def test_lwf(second_step):
     method, step = second_step("lwf")
-    old, new = cosines(step.teacher, step.before), cosines(step.student, step.pairs)
+    old, new = cosines(step.teacher, step.teacher_pairs), cosines(step.student, step.pairs)
     assert_terms(method, step, distillation=4 * both_ways(SCALE * old / 2, SCALE * new / 2))
 
 
 def test_lwf_leaves_new_answers_out(second_step):
     method, step = second_step("lwf", "vqa")
-    known = int(step.teacher.fusions["vqa"].in_use.sum())
-    old, new = outputs(step.teacher, "vqa", step.before), outputs(step.student, "vqa", step.pairs)
-    assert known < step.student.fusions["vqa"].in_use.sum()
+    known = int(step.teacher.task_heads["vqa"].in_use.sum())
+    old, new = (
+        outputs(step.teacher, "vqa", step.teacher_pairs),
+        outputs(step.student, "vqa", step.pairs),
+    )
+    assert known < step.student.task_heads["vqa"].in_use.sum()
     assert_terms(method, step, distillation=4 * kl(old[:, :known] / 2, new[:, :known] / 2).mean())
 
 
 def test_ewc(second_step):
     method, step = second_step("ewc")
-    now, then = named_arrays(step.params), named_arrays(step.teacher.groups)
+    now, then = named_arrays(step.params), named_arrays(step.teacher.params)
     costs = [(f * (now[name] - then[name]) ** 2).sum() for name, f in method.importance.items()]
     assert_terms(method, step, penalty=sum(costs) / 2)
 
     earlier, gradients = dict(method.importance), [shaken(step.params, seed) for seed in (1, 2)]
-    method.consolidate(Trained(None, None, step.carried, lambda: iter(gradients)))
+    method.consolidate(StageEnd(None, None, step.carried, lambda: iter(gradients)))
     first, second = map(named_arrays, gradients)
     assert_weights(method.importance, lambda n: earlier[n] + (first[n] ** 2 + second[n] ** 2) / 2)
 
 
 def test_ewc_measures_the_task_loss_at_the_end_of_the_task(tiny, streams):
     [task, _] = streams["retrieval"]
-    trainer = make_trainer(tiny, config_of("ewc", train__batch_size=48))
-    stage = Stage(trainer, [task], "a")
+    run = make_trainer(tiny, config_of("ewc", train__batch_size=48))
+    stage = run.stage(task)
     list(stage.train())
-    stage.finish()
-    pairs = stage.splits[0].batch(stage._epoch("importance")[0][1], 48)
+    run.finish(stage)
+    pairs = stage.sets[0].batch(stage._epoch("importance")[0][1], 48)
 
     def loss(bias):
-        heads = jax.tree.map(lambda x: x, trainer.student)
+        heads = jax.tree.map(lambda x: x, run.model.heads)
         heads.text.bias.set_value(bias)
-        return nce(SCALE * cosines(Model(heads, {}), pairs, 48), pairs.text_ids)
+        return nce(SCALE * cosines(Model(heads), pairs, 48), pairs.text_ids)
 
     importance, bias = (
-        trainer.method.importance["student.text.bias"],
-        trainer.student.text.bias[...],
+        run.method.importance["student.text.bias"],
+        run.model.heads.text.bias[...],
     )
     nudge = np.float32(0.02) * (np.arange(len(bias)) == importance.argmax())
     slope = (loss(bias + nudge) - loss(bias - nudge)) / 0.04
@@ -172,13 +185,13 @@ def test_a_share_of_the_change_is_kept(tiny, name):
     method = make_trainer(tiny, config_of(name, **{f"rivals__{name}__share": 0.3})).method
     start, end = {"student": tiny.model.heads}, {"student": shaken(tiny.model.heads, 0)}
     old, new = named_arrays(start), named_arrays(end)
-    kept = method.consolidate(Trained(start, end, None, None))
+    kept = method.consolidate(StageEnd(start, end, None, None))
     assert_weights(kept, lambda name: 0.7 * old[name] + 0.3 * new[name])
 
 
 def test_modx(second_step):
     method, step = second_step("modx")
-    old, new = cosines(step.teacher, step.before), cosines(step.student, step.pairs)
+    old, new = cosines(step.teacher, step.teacher_pairs), cosines(step.student, step.pairs)
     total, kept = 0, 0
     for teacher, student in ((old, new), (old.T, new.T)):
         right = teacher.argmax(axis=1) == np.arange(REAL)
@@ -191,7 +204,7 @@ def test_modx(second_step):
 def test_cclip(second_step):
     method, step = second_step("cclip")
     old, new = (
-        np.vstack(embed(step.teacher, step.before)),
+        np.vstack(embed(step.teacher, step.teacher_pairs)),
         np.vstack(embed(step.student, step.pairs)),
     )
     new = new + np.asarray(step.params["projector"](new))
@@ -202,14 +215,14 @@ def test_cclip(second_step):
 
 def test_ctp(second_step):
     method, step = second_step("ctp")
-    first = step._replace(pairs=jax.tree.map(lambda x: x[::-1], step.before))
+    first = step._replace(pairs=jax.tree.map(lambda x: x[::-1], step.teacher_pairs))
     step = step._replace(carried=method.advance(first))
     student, teacher = named_arrays(step.student.heads), named_arrays(step.teacher.heads)
     assert_weights(step.carried["heads"], lambda name: 0.95 * teacher[name] + 0.05 * student[name])
 
     slow, queued = (
-        embed(Model(step.carried["heads"], {}), step.pairs),
-        embed(step.teacher, step.before),
+        embed(Model(step.carried["heads"]), step.pairs),
+        embed(step.teacher, step.teacher_pairs),
     )
     keys, own = (
         [np.vstack(side) for side in zip(slow, queued, strict=True)],
@@ -228,22 +241,22 @@ def test_ctp(second_step):
 
 def test_zscl(second_step, tiny):
     method, step = second_step("zscl")
-    pairs = step.drawn[0].pairs
-    images, texts = embed(Model(tiny.model.heads, {}), pairs, 16)
+    pairs = step.drawn[0]
+    images, texts = embed(Model(tiny.model.heads), pairs, 16)
     old, new = (SCALE * rows @ texts.T / 2 for rows in (images, embed(step.student, pairs, 16)[0]))
-    now, start = named_arrays(step.params), named_arrays(step.teacher.groups)
+    now, start = named_arrays(step.params), named_arrays(step.teacher.params)
     penalty = sum(((now[name] - start[name]) ** 2).sum() for name in now)
     assert_terms(method, step, distillation=8 * both_ways(old, new), penalty=penalty)
 
     for ends_epoch in (False, True, False, True):
         step = step._replace(carried=method.advance(step._replace(ends_epoch=ends_epoch)))
-    mean = method.consolidate(Trained(None, None, step.carried, None))
+    mean = method.consolidate(StageEnd(None, None, step.carried, None))
     assert_weights(mean, lambda name: (start[name] + 2 * now[name]) / 3)
 
 
 def test_zaf(second_step):
     method, step = second_step("zaf")
-    pairs = step.drawn[0].pairs
+    pairs = step.drawn[0]
     slow, fast = (
         softmax(outputs(m, "matching", pairs, 16), 1) for m in (step.teacher, step.student)
     )
@@ -257,16 +270,18 @@ def test_zaf(second_step):
 
 def test_zafs_slow_copy_runs_its_own_trunks(second_step):
     method, step = second_step("zaf")
-    pairs = step.drawn[0].pairs
-    step = step._replace(
-        params=step.params | {"trunks": 1},
-        carried=step.carried | {"trunks": 2},
-        trunks_of=lambda params: lambda _: shaken((pairs.images, pairs.texts), params["trunks"], 1),
-    )
+    pairs = step.drawn[0]
+
+    def encode(model, pairs):
+        images, texts = shaken((pairs.images, pairs.texts), model.trunks, 1)
+        return pairs._replace(images=images, texts=texts)
+
+    params, carried = step.params | {"trunks": 1}, step.carried | {"trunks": 2}
+    step = step._replace(params=params, carried=carried, encode=encode)
 
     def chance(params):
-        seen = through(step.trunks_of(params), pairs, None)
-        return softmax(outputs(Model.of(params), "matching", seen, 16), 1)[:, 1]
+        model = Model.of(params)
+        return softmax(outputs(model, "matching", encode(model, pairs), 16), 1)[:, 1]
 
     assert_terms(method, step, stability=np.abs(chance(step.params) - chance(step.carried)).mean())
 
@@ -278,22 +293,26 @@ def replay_loss(model, pairs):
 
 def test_er(second_step):
     method, step = second_step("er")
-    assert_terms(method, step, replay=replay_loss(step.student, step.drawn["retrieval"].pairs))
+    assert_terms(method, step, replay=replay_loss(step.student, step.drawn["retrieval"]))
 
 
 def test_er_keeps_the_labels(second_step, streams):
     method, step = second_step("er", "matching")
-    truth = {e.image.read_bytes(): e.captions for e in streams["matching"][0].train}
-    for image, texts in (item.example for item in method.items):
-        assert [(t, t.true) for t in texts] == [(t, t.true) for t in truth[image.read_bytes()]]
-    pairs = step.drawn["matching"].pairs
+    truth = {e.image.read_bytes(): e for e in streams["matching"][0].train}
+    assert method.items
+    for stored in (item.example for item in method.items):
+        real = truth[stored.image.read_bytes()]
+        assert [(s, t.true) for s, t in stored.pairs] == [(s, t.true) for s, t in real.pairs]
+    pairs = step.drawn["matching"]
     log_p = log_softmax(outputs(step.student, "matching", pairs, 16), axis=1)
-    assert_terms(method, step, replay=-log_p[np.arange(16), pairs.labels[:, 0]][pairs.mask].mean())
+    assert_terms(
+        method, step, replay=-log_p[np.arange(16), pairs.targets[0][:, 0]][pairs.mask].mean()
+    )
 
 
 def test_derpp(second_step):
     method, step = second_step("derpp")
-    first, second = step.drawn[0]["retrieval"].pairs, step.drawn[1].pairs
+    first, second = step.drawn[0]["retrieval"], step.drawn[1]
     assert not np.array_equal(first.images, second.images)
     old, new = (cosines(m, second, second.mask.sum()) for m in (step.teacher, step.student))
     logits = np.mean((SCALE * (new - old)) ** 2)
@@ -302,11 +321,11 @@ def test_derpp(second_step):
 
 def test_quad(second_step, streams):
     method, step = second_step("quad")
-    asked = [text for example in streams["vqa"][0].train for text in example.captions]
+    asked = [text for example in streams["vqa"][0].train for text in example.texts]
     assert {row.tobytes() for row in step.drawn} <= {
-        r.tobytes() for r in method.encoder.texts(asked)
+        r.tobytes() for r in method.pretrained.encoder.texts(asked)
     }
-    old = outputs(step.teacher, "vqa", step.before._replace(texts=step.drawn))
+    old = outputs(step.teacher, "vqa", step.teacher_pairs._replace(texts=step.drawn))
     new = outputs(step.student, "vqa", step.pairs._replace(texts=step.drawn))
     assert_terms(method, step, questions=kl(old, new).mean())
 
@@ -324,35 +343,36 @@ def test_distillation_on_feature_pairs(second_step, name):
 
 def test_the_gaussian_has_the_moments_of_its_task(second_step, streams):
     method, _ = second_step("gaussian")
-    real = method.encoder.images([example.image for example in streams["retrieval"][0].train])
+    real = method.pretrained.encoder.images(
+        [example.image for example in streams["retrieval"][0].train]
+    )
     drawn = np.concatenate([method.draw(Seeds(0, 1), step)[0].images for step in range(300)])
     wanted = np.cov(real.T, bias=True)
     assert np.linalg.norm(np.cov(drawn.T) - wanted) < 0.06 * np.linalg.norm(wanted)
     assert np.abs(drawn.mean(0) - real.mean(0)).max() < 0.1 * real.std(0).max()
 
 
+def flat(run):
+    return np.concatenate([weights.ravel() for weights in named_arrays(run.model.params).values()])
+
+
 @pytest.fixture(scope="module")
-def finetuned(tiny, streams):
-    return {kind: weights_after(tiny, "finetune", tasks)[1] for kind, tasks in streams.items()}
-
-
-def weights_after(tiny, name, tasks, **overrides):
-    trainer = make_trainer(tiny, config_of(name, **overrides))
-    history = [named_arrays(served(train(trainer, [task]).params)) for task in tasks]
-    return trainer, [np.concatenate([w.ravel() for w in weights.values()]) for weights in history]
+def after_second(after_first, streams):
+    return cache(lambda name, kind: train(resumed(after_first(name, kind)), streams[kind][1:]))
 
 
 @pytest.mark.parametrize("name", RIVALS)
-def test_a_rival_changes_the_weights_from_the_second_task_on(tiny, streams, finetuned, name):
-    kind = METHODS[name].kinds[0]
-    trainer, found = weights_after(tiny, name, streams[kind])
-    first, second = (np.abs(a - b).max() for a, b in zip(found, finetuned[kind], strict=True))
+def test_a_rival_changes_the_weights_from_the_second_task_on(after_first, after_second, name):
+    kind = kind_of(name)
+    first, second = (
+        np.abs(flat(after(name, kind)) - flat(after("finetune", kind))).max()
+        for after in (after_first, after_second)
+    )
     assert (first > 1e-3) == (name in FROM_THE_START) and second > 1e-3
 
-    fresh = make_trainer(tiny, config_of(name))
-    fresh.restore(trainer.snapshot())
-    np.testing.assert_equal(fresh.method.snapshot(), trainer.method.snapshot())
-    assert trainer.method.memory_summary()["bytes"] <= 200_000
+    run = after_second(name, kind)
+    np.testing.assert_equal(resumed(run).method.snapshot(), run.method.snapshot())
+    assert run.method.memory_summary()["bytes"] <= 200_000
 
 
 @pytest.mark.parametrize(
@@ -366,21 +386,20 @@ def test_a_rival_changes_the_weights_from_the_second_task_on(tiny, streams, fine
         ("derpp", "logits"),
     ],
 )
-def test_each_of_several_terms_matters_in_the_second_task(tiny, streams, name, term):
-    first, second = streams["retrieval"]
-    on = train(make_trainer(tiny, config_of(name)), [first])
-    off = make_trainer(tiny, config_of(name, **{f"rivals__{name}__{term}": 0}))
-    off.restore(on.snapshot())
-    off.step = on.step  # the weights are data to the step
-    kernels = [train(trainer, [second]).student.image.mlp.fc1.kernel[...] for trainer in (on, off)]
+def test_each_of_several_terms_falls_by_its_weight(after_first, after_second, streams, name, term):
+    on = after_second(name, "retrieval")
+    off = resumed(after_first(name, "retrieval"), config_of(name, **{f"rivals__{name}__{term}": 0}))
+    train(off, streams["retrieval"][1:])
+    assert 0 < on.history[-1][f"loss/{term}"] < off.history[-1][f"loss/{term}"]
+    kernels = [run.model.heads.image.mlp.fc1.kernel[...] for run in (on, off)]
     assert np.abs(kernels[0] - kernels[1]).max() > 1e-4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RIVALS)
 def test_a_rival_runs_with_tuned_trunks(tiny, streams, name):
-    trainer, weights = weights_after(tiny, name, streams[METHODS[name].kinds[0]], tune="lora")
-    assert np.isfinite(weights[1]).all() and trainer.history[-1]["gradient/trunks"] > 0
+    run = train(make_trainer(tiny, config_of(name, tune="lora")), streams[kind_of(name)])
+    assert np.isfinite(flat(run)).all() and run.history[-1]["gradient/trunks"] > 0
 
 
 @pytest.mark.parametrize("name", ["ctp", "derpp"])
@@ -396,9 +415,7 @@ def test_a_rival_resumes_bit_for_bit(stream, tmp_path, monkeypatch, name):
 
 def test_raw_images_count_at_their_real_size(second_step, streams):
     method, _ = second_step("er")
-    files = {
-        example.image.read_bytes(): example.captions for example in streams["retrieval"][0].train
-    }
+    files = {example.image.read_bytes(): example.texts for example in streams["retrieval"][0].train}
     size = sum(len(item.image) + len(json.dumps(files[item.image])) for item in method.items)
     assert 1 < len(method.items) < len(files)
     assert method.memory_summary()["bytes"] == pytest.approx(size, rel=1e-3)
@@ -408,11 +425,11 @@ def test_raw_images_count_at_their_real_size(second_step, streams):
 @pytest.mark.parametrize("name", [name for name in RIVALS if METHODS[name].stores_data])
 @pytest.mark.parametrize("budget", [10, 22_000])
 def test_a_rival_keeps_to_a_budget_that_binds(tiny, streams, caplog, name, budget):
-    trainer = make_trainer(tiny, quick_config(method=name, memory__budget_mb=budget / 1e6))
-    method, sizes = trainer.method, []
-    for position, task in enumerate(streams[method.kinds[0]]):
-        method.start_task(task, trainer.predictor, Seeds(0, position))
-        method.end_task(trainer.predictor, Seeds(0, position))
+    run = make_trainer(tiny, quick_config(method=name, memory__budget_mb=budget / 1e6))
+    method, sizes = run.method, []
+    for position, task in enumerate(streams[kind_of(name)]):
+        method.start_task(task, run.predictor, run.predictor, Seeds(0, position))
+        method.end_task(task, run.predictor, Seeds(0, position))
         sizes.append(method.memory_summary()["bytes"])
     assert max(sizes) <= budget
     assert min(sizes) > 0 or "memory.budget_mb" in caplog.text
@@ -434,9 +451,11 @@ def test_a_few_huge_files_do_not_empty_the_reservoir(tiny):
 
 
 def test_stored_texts_keep_their_labels():
-    texts = ('a "cat" 猫', Statement("no", False), Question("who?", ("me", "you")))
-    found = Item("", texts=packed_texts(*texts)).example.captions
-    assert found == texts and found[1].true is False and found[2].answers == ("me", "you")
+    for targets in ((), (Truth(False), Truth(True)), (Answers(("me", "you")), Answers(("猫",)))):
+        example = Example(None, ('a "cat" 猫', "who?"), targets)
+        found = Item("", texts=packed_texts(example.pairs)).example
+        assert found[1:] == example[1:]
+        assert list(map(type, found.targets)) == list(map(type, targets))
 
 
 def test_the_reference_set_is_the_users_or_scenes_that_no_task_has(stream, streams):

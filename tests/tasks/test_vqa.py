@@ -2,14 +2,18 @@ from itertools import combinations
 
 import pytest
 
-from comem_jax.data.examples import Question
-from comem_jax.tasks import Vqa
+from comem_jax import load_config
+from comem_jax.data.examples import Answers
 from comem_jax.tasks.answers import accuracy, credit, normalised
-from comem_jax.tasks.vqa import vqa_scores
+from comem_jax.tasks.vqa import Vqa, vqa_scores
 
 
 def asked(*answers, scoring="vqa", **types):
-    return Question("what?", answers, scoring=scoring, **types)
+    return Answers(answers, scoring=scoring, **types)
+
+
+def grown(known, questions, limit):
+    return Vqa().labels(known, questions, load_config(overrides={"fusion.new_answers": limit}))
 
 
 @pytest.mark.parametrize(
@@ -107,23 +111,30 @@ def test_scores_by_type_and_over_tasks_weigh_each_question_alike():
 def test_the_vocabulary_grows_at_its_end_and_holds_each_meaning_once():
     questions = [asked("two"), asked("a cat", "dog", "Dog"), asked("T-shirt"), asked("A")]
     questions += [asked("t-shirt")] * 2
-    assert Vqa().labels(("2",), questions, limit=9) == ("2", "t-shirt", "dog", "A")
-    assert Vqa().labels(("2",), questions, limit=1) == ("2", "t-shirt")
+    assert grown(("2",), questions, limit=9) == ("2", "t-shirt", "dog", "A")
+    assert grown(("2",), questions, limit=1) == ("2", "t-shirt")
 
 
 @pytest.mark.parametrize(("early", "usual"), [("none", "0"), ("two", "2"), ("a cat", "cat")])
 def test_an_early_spelling_does_not_keep_the_usual_one_out(early, usual):
     question = asked(*[usual] * 10, scoring="vqa")
-    labels = Vqa().labels(("dog", early), [question], limit=9)
-    assert labels == Vqa().labels(labels, [asked(early)], limit=9) == ("dog", usual)
+    labels = grown(("dog", early), [question], limit=9)
+    assert labels == grown(labels, [asked(early)], limit=9) == ("dog", usual)
     assert accuracy(labels[1], question) == 1
 
 
 def test_a_target_gives_each_known_answer_its_credit():
     question = asked(*["Two"] * 2, *["3"] * 7, "many")
-    assert list(Vqa().targets([question], ("3", "cat", "2"))) == [{2: pytest.approx(0.6), 0: 1}]
+    assert list(Vqa().credits([question], ("3", "cat", "2"))) == [{2: pytest.approx(0.6), 0: 1}]
+
+
+def test_the_target_arrays_put_the_best_answer_first_and_give_padding_no_credit():
+    questions = [asked(*["Two"] * 2, *["3"] * 7, "many"), asked("unknown")]
+    right, credits = Vqa().target_arrays(questions, ("2", "cat", "3"))
+    assert right[0, :2].tolist() == [2, 0] and credits[0, :2] == pytest.approx([1, 0.6])
+    assert not credits[0, 2:].any() and not credits[1].any()
 
 
 def test_concepts_come_from_the_question_and_its_answer():
-    said = [Vqa().asserts(Question("Is it a cat?", (a,))) for a in ("kitten", "yes", "no")]
+    said = [Vqa().claim("Is it a cat?", Answers((a,))) for a in ("kitten", "yes", "no")]
     assert said == ["Is it a cat? kitten", "Is it a cat?", ""]

@@ -26,11 +26,12 @@ from comem_jax.backbones.checkpoints.loading import FAMILIES
 from comem_jax.backbones.layers import ModelShape, TowerShape
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import Frozen, TrunkInputs
-from comem_jax.common.records import PairBatch
 from comem_jax.devices.mesh import batch_layout, data_mesh, weight_layouts
+from comem_jax.features import PairBatch
 from comem_jax.features.cache import keep_compiled_code
-from comem_jax.methods.base import Method
-from comem_jax.training.step import Batch, initial_state, make_step
+from comem_jax.model import Model
+from comem_jax.training.step import Batch
+from tests.training.trainers import bare_trainer
 
 PAIRS = 120
 # The image's width and patch, the text's width, context and vocabulary, and the embedding's width.
@@ -64,7 +65,8 @@ def traced_step(family, size, fsdp, micro_batch, remat, device):
     config, mesh = load_config(overrides={"tune": "full"}), data_mesh(fsdp=fsdp)
 
     trunks = {"image": model.image_trunk, "text": model.text_trunk}
-    state = initial_state(config, {"trunks": trunks, "student": model.heads}, None)
+    trainer = bare_trainer(config, mesh, Tuning(rules, compute, micro_batch=micro_batch))
+    state = trainer.initial_state(Model(model.heads, trunks).params, Model(model.heads))
     state = jax.tree.map(
         lambda x, layout: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout),
         state,
@@ -75,11 +77,9 @@ def traced_step(family, size, fsdp, micro_batch, remat, device):
         return jax.ShapeDtypeStruct((PAIRS, *rest), dtype, sharding=batch_layout(mesh))
 
     inputs = TrunkInputs(rows(np.uint8, 224, 224, 3), rows(np.int32, context))
-    batch = Batch(PairBatch(None, None, rows(np.int32), rows(bool)), None, {}, 1.0, inputs)
-    tuning = Tuning(rules, compute, micro_batch=micro_batch)
-    step = make_step(config, Method(config, shape, None, None), mesh, tuning)
+    batch = Batch(PairBatch(None, None, rows(np.int32), rows(bool), inputs=inputs), None, {}, 1.0)
     length = shape.patches + (family == "clip")
-    return step.trace(state, Frozen({}, {}), batch, "retrieval"), {length, context}
+    return trainer.step.trace(state, Frozen({}, {}), batch, "retrieval"), {length, context}
 
 
 def moved_activations(program, lengths):

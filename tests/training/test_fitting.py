@@ -88,10 +88,10 @@ def test_a_real_step_that_is_made_to_fit_gives_the_same_gradient(tiny, stream, m
     task, moments, room = read_stream(stream)[0], [], math.inf
     for _ in range(2):
         monkeypatch.setattr(fitting, "step_room", lambda mesh, room=room: room)
-        trainer = make_trainer(tiny, quick_config(**FULL, train__batch_size=48))
-        stage = Stage(trainer, [task], task.name)
+        run = make_trainer(tiny, quick_config(**FULL, train__batch_size=48))
+        stage = run.stage(task)
         arguments = stage.state, stage._frozen(), next(stage._batches())[0], task.kind
-        need = trainer.step.fit(*arguments, room=room)[1]
+        need = run.trainer.step.fit(*arguments, room=room)[1]
         assert sum(need) <= room
         room = need.kept + need.passing / 2
         next(stage.train())

@@ -10,19 +10,18 @@ import pytest
 from comem_jax import Learner, UserError
 from comem_jax.common.trees import named_arrays
 from comem_jax.data.examples import Example
-from comem_jax.features import cache
-from comem_jax.features import encoder as features
+from comem_jax.features import Feature, cache
 from comem_jax.training.stage import Stage
 from tests.support import python, quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 
 
 def test_the_step_compiles_once_as_the_graph_grows(tiny, stream):
-    trainer, concepts = make_trainer(tiny, quick_config(memory__budget_mb=1)), []
-    trainer.method.terms = traced = Mock(wraps=trainer.method.terms)
+    run, concepts = make_trainer(tiny, quick_config(memory__budget_mb=1)), []
+    run.method.terms = traced = Mock(wraps=run.method.terms)
     for count, task in zip((3, 48, 31), read_stream(stream), strict=True):
-        train(trainer, [replace(task, train=task.train[:count])])
-        concepts.append(len(trainer.method.memory.concepts))
+        train(run, [replace(task, train=task.train[:count])])
+        concepts.append(len(run.method.memory.concepts))
     assert concepts[0] == 0 < concepts[1] < concepts[2]
     assert traced.call_count == 1
 
@@ -42,37 +41,37 @@ AWKWARD = {
 
 @pytest.fixture(scope="module")
 def full_step(tiny):
-    return make_trainer(tiny, quick_config(**ALL_TERMS)).step
+    return make_trainer(tiny, quick_config(**ALL_TERMS)).trainer.step
 
 
 @pytest.mark.parametrize("case", AWKWARD)
 def test_awkward_tasks_train(tiny, stream, full_step, caplog, case):
     overrides, change = AWKWARD[case]
-    trainer = make_trainer(tiny, quick_config(**ALL_TERMS, **overrides, train__epochs=6))
-    trainer.step = full_step
-    train(trainer, [change(task) for task in read_stream(stream)[:2]])
-    assert trainer.history[-1]["loss/task"] < trainer.history[0]["loss/task"]
-    assert all(np.isfinite(weights).all() for weights in named_arrays(trainer.params).values())
-    assert (trainer.history[-1]["loss/distillation"] > 0) == (case != "an empty graph")
+    run = make_trainer(tiny, quick_config(**ALL_TERMS, **overrides, train__epochs=6))
+    run.trainer.step = full_step
+    train(run, [change(task) for task in read_stream(stream)[:2]])
+    assert run.history[-1]["loss/task"] < run.history[0]["loss/task"]
+    assert all(np.isfinite(weights).all() for weights in named_arrays(run.params).values())
+    assert (run.history[-1]["loss/distillation"] > 0) == (case != "an empty graph")
     assert ("Nothing of 'a' is in the memory" in caplog.text) == (case == "an empty graph")
 
 
 def test_a_task_of_one_image_trains(tiny, stream, full_step):
-    trainer = make_trainer(tiny, quick_config(**ALL_TERMS))
-    trainer.step = full_step
-    train(trainer, [replace(task, train=task.train[:1]) for task in read_stream(stream)[:2]])
-    assert trainer.steps == 4 and trainer.history[-1]["loss/total"] == 0
+    run = make_trainer(tiny, quick_config(**ALL_TERMS))
+    run.trainer.step = full_step
+    train(run, [replace(task, train=task.train[:1]) for task in read_stream(stream)[:2]])
+    assert run.steps == 4 and run.history[-1]["loss/total"] == 0
 
 
 @pytest.mark.parametrize("culprit", ["loss/task", "loss/edge"])
 def test_a_non_finite_loss_stops_the_run_and_names_the_term(tiny, stream, full_step, culprit):
-    trainer = make_trainer(tiny, quick_config(**ALL_TERMS, memory__budget_mb=1))
-    trainer.step = full_step
-    stage = Stage(trainer, read_stream(stream)[:1], "a")
+    run = make_trainer(tiny, quick_config(**ALL_TERMS, memory__budget_mb=1))
+    run.trainer.step = full_step
+    stage = run.stage(read_stream(stream)[0])
     if culprit == "loss/task":
-        stage.splits[0].images[:] = np.nan
+        stage.sets[0].features.columns[Feature.IMAGE][:] = np.nan
     else:
-        trainer.method.memory.episodes[0].edge_embeddings[:] = np.inf
+        run.method.memory.episodes[0].edge_embeddings[:] = np.inf
     with pytest.raises(UserError, match=f"Not finite at step . of 'a': {culprit}\\. Lower"):
         list(stage.train())
 
@@ -81,9 +80,9 @@ def test_a_non_finite_loss_stops_the_run_and_names_the_term(tiny, stream, full_s
 def test_each_kind_of_teacher(tiny, stream, kind):
     config = quick_config(method="finetune", teacher__kind=kind, teacher__decay=0.75)
     first, second, _ = read_stream(stream)
-    trainer = train(make_trainer(tiny, config), [first])
-    stage = Stage(trainer, [second], "b")
-    expected = (trainer.pretrained if kind == "initial" else trainer.student).text.kernel[...]
+    run = train(make_trainer(tiny, config), [first])
+    stage = run.stage(second)
+    expected = (run.pretrained.model if kind == "initial" else run.model).heads.text.kernel[...]
     for _ in stage.train():
         if kind == "ema":
             expected = 0.75 * expected + 0.25 * np.array(
@@ -93,8 +92,9 @@ def test_each_kind_of_teacher(tiny, stream, kind):
 
 
 def test_joint_draws_each_batch_from_one_task_and_mixes_the_tasks(tiny, stream):
-    stage = Stage(make_trainer(tiny, quick_config(method="joint")), read_stream(stream), "all")
-    task_of = {row.tobytes(): t for t, split in enumerate(stage.splits) for row in split.images}
+    stage = make_trainer(tiny, quick_config(method="joint")).stage(*read_stream(stream))
+    images = [some.features.read(Feature.IMAGE) for some in stage.sets]
+    task_of = {row.tobytes(): t for t, rows in enumerate(images) for row in rows}
     tasks = [
         {task_of[row.tobytes()] for row in batch.pairs.images} for batch, *_ in stage._batches()
     ]
@@ -106,17 +106,17 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
     """Neither its file nor its cached features, and nothing per image stays in memory."""
     tasks, owner = read_stream(stream), {}
     for position, task in enumerate(tasks):
-        for image, captions in task.train:
+        for image, captions, *_ in task.train:
             owner[str(image)] = position
             for content in (image.read_bytes(), *map(str.encode, captions)):
-                owner[features.content_hash(content)[2:]] = position
+                owner[cache.content_hash(content)[2:]] = position
     learner, reads, held = Learner(quick_config(stream), tmp_path), set(), []
 
     def spy(holder, name, identify):
         original = getattr(holder, name)
 
         def watched(*arguments):
-            reads.add((owner.get(identify(*arguments)), learner._run.trainer.position))
+            reads.add((owner.get(identify(*arguments)), len(learner._run.stages)))
             return original(*arguments)
 
         monkeypatch.setattr(holder, name, watched)
@@ -129,9 +129,8 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
         gc.collect()
         assert not any(array() is not None for array in held)
         sample = stage.trainer.method._sample
-        held.extend(
-            map(weakref.ref, (stage.splits[0].images, sample.image_features, sample.regions))
-        )
+        images = stage.sets[0].features.columns[Feature.IMAGE]
+        held.extend(map(weakref.ref, (images, sample.image_features, sample.regions)))
         return finish(stage)
 
     monkeypatch.setattr(Stage, "finish", finish_and_check)
@@ -147,7 +146,6 @@ ON_FOUR_DEVICES = """
 import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
-from comem_jax.training.stage import Stage
 from comem_jax.common.trees import named_arrays
 from tests.support import quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, train
@@ -158,8 +156,8 @@ config = quick_config(**ALL_TERMS, loss__warmup_epochs=0, train__batch_size=14, 
 one, four = train(make_trainer(tiny, config), [first]), make_trainer(tiny, config, devices=4)
 four.restore(one.snapshot())
 results = []
-for trainer in (one, four):
-    stage = Stage(trainer, [second], "b")
+for run in (one, four):
+    stage = run.stage(second)
     steps = stage.train()
     metrics = [next(steps), next(steps)][1]
     del metrics["pairs_per_second"], metrics["speed/host_wait"]

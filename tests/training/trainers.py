@@ -1,8 +1,11 @@
 """Training without a workdir or scores, for tests of what happens inside a run."""
 
+from types import SimpleNamespace
+
 import jax
 
 from comem_jax.devices.mesh import data_mesh
+from comem_jax.methods import Method
 from comem_jax.runs.run import Run
 from comem_jax.training.stage import Stage
 from comem_jax.training.step import Trainer
@@ -41,6 +44,21 @@ class Training(Run):
 
 def make_trainer(backbone, config, devices=1):
     return Training(backbone, config, devices)
+
+
+def bare_trainer(config, mesh, tuning=None):
+    """Fine-tunes trunks that come from no checkpoint, and so have no encoder."""
+    tunable = tuning and SimpleNamespace(tuning=tuning)
+    encoder = SimpleNamespace(backbone=SimpleNamespace(shape=None), tunable=tunable)
+    return Trainer(Method(config, SimpleNamespace(encoder=encoder)), mesh)
+
+
+def resumed(run, config=None):
+    """A new run in the state of `run`. It shares the compiled step, to which weights are data."""
+    other = Training(run.backbone, run.config if config is None else config)
+    other.restore(run.snapshot())
+    other.trainer.step = run.trainer.step
+    return other
 
 
 def train(run, tasks):
