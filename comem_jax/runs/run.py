@@ -149,7 +149,7 @@ class Run:
             write_report(self.workdir, self.config, self.snapshot())
 
     def snapshot(self) -> Snapshot:
-        """The state as a checkpoint holds it. Pretrained weights are named by a hash, not copied."""
+        """The state as a checkpoint holds it. A hash stands for the pretrained weights."""
         weights = saved.stored_weights(self.model, self.networks, len(self.stages), self.steps)
         facts = {
             "config": self.config.to_dict(),
@@ -183,7 +183,9 @@ class Run:
         self.stages, self.logged_lines = list(facts["stages"]), facts["logged_lines"]
         self.unfinished = snapshot.part("stage") if "stage" in snapshot.facts else None
 
-    def finish_stage(self, model: Model, networks: Params, steps: int, record: dict[str, Any]) -> None:
+    def finish_stage(
+        self, model: Model, networks: Params, steps: int, record: dict[str, Any]
+    ) -> None:
         """Moves on to the state that a stage of that many `steps` has left."""
         self.model, self.networks, self._restored = model, networks, None
         self.steps += steps
