@@ -201,9 +201,10 @@ class CoMem(Method):
         features = np.concatenate([sample.image_features, sample.text_features], axis=1)
         if not len(anchors):
             return {}
-        return {
-            "memory/coverage_radius": coverage_radius(features[:, : self.anchor_width], anchors)
-        }
+        # The work grows with the cube of the padded size, so a small task gets a smaller one.
+        most = next((n for n in (64, 128) if n >= max(len(features), len(anchors))), 512)
+        radius = coverage_radius(features[:, : self.anchor_width], anchors, most)
+        return {"memory/coverage_radius": radius}
 
     @hosts.from_lead
     def _replay_threshold(self, teacher: Heads, position: int) -> np.float32:
