@@ -4,7 +4,12 @@ from PIL import Image
 
 from comem_jax import UserError
 from comem_jax.data.images import decode_image
-from comem_jax.data.in_memory import as_examples
+from comem_jax.data.in_memory import rows_task
+from comem_jax.data.reading import ReadOptions
+
+
+def as_examples(rows):
+    return rows_task(rows, ReadOptions(), "rows", whole=True).train
 
 
 def test_rows_in_memory_take_arrays_and_pillow_images_alike():

@@ -316,23 +316,30 @@ def after_first(tiny, stream):
     return train(make_trainer(tiny, config), read_stream(stream)[:1])
 
 
+def on_one_draw(run, task):
+    """Each step's metrics and the last text head, where every step replays the same subgraphs."""
+    stage = run.stage(task)
+    drawn = run.method.draw(stage.seeds, 0)
+    run.method.draw = lambda seeds, step: drawn
+    return list(stage.train()), np.array(stage.state.params["student"].text.kernel[...])
+
+
 @pytest.fixture(scope="module")
 def with_every_term(after_first, stream):
-    return train(resumed(after_first), read_stream(stream)[1:2])
+    return on_one_draw(resumed(after_first), read_stream(stream)[1])
 
 
 @pytest.mark.parametrize("name", [name for name in TERMS if name != "outputs"])  # it needs a head
 def test_each_loss_weight_lowers_its_own_term(stream, after_first, with_every_term, name):
     # A weight of exactly 0 would take the term out of the step, and so out of the log.
     without = resumed(after_first, changed(after_first.config, f"loss.{name}", 1e-20))
-    runs = with_every_term, train(without, read_stream(stream)[1:2])
-    on, off = (np.mean([step[f"loss/{name}"] for step in run.history]) for run in runs)
-    assert 0 < on < off
-    assert not np.array_equal(*(run.model.heads.text.kernel[...] for run in runs))
+    (on, first), (off, second) = with_every_term, on_one_draw(without, read_stream(stream)[1])
+    assert 0 < on[-1][f"loss/{name}"] < off[-1][f"loss/{name}"]
+    assert not np.array_equal(first, second)
 
 
-def test_the_total_is_the_task_loss_and_the_weighted_terms(with_every_term):
-    last, weights = with_every_term.history[-1], with_every_term.config.loss
+def test_the_total_is_the_task_loss_and_the_weighted_terms(after_first, with_every_term):
+    last, weights = with_every_term[0][-1], after_first.config.loss
     terms = sum(weights[name] * last[f"loss/{name}"] for name in TERMS if name != "outputs")
     assert last["loss/total"] == pytest.approx(last["loss/task"] + terms, rel=1e-5)
 
