@@ -21,7 +21,7 @@ _FREE |= {"keep_features", "report", "deterministic"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
 _OF_ONE_DATASET = """format image_column caption_column label_column images encoding split_column
-    keep_splits whole_texts one_task""".split()  # noqa: SIM905
+    keep_splits whole_texts one_task template""".split()  # noqa: SIM905
 NOT_REMEMBERED = {f"data.{name}": SHARED[f"data.{name}"] for name in _OF_ONE_DATASET}
 # Nor does it bring these, which suit one machine or one start.
 NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}

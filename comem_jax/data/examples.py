@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 Scoring = Literal["vqa", "vqacl", "normalised", "tdiuc"]  # `tasks/answers.py` has each one's rules
 Triplets = tuple[tuple[str, str, str], ...]  # each is (head, relation, tail)
+CLASSIFICATION = "classification"  # the kind whose examples each have one prompt and one `Label`
 
 
 class ImageSource(Protocol):
@@ -32,6 +33,12 @@ class Answers(NamedTuple):
     question_type: str = ""
     answer_type: str = ""
     scoring: Scoring = "normalised"
+
+
+class Label(NamedTuple):
+    """The target of a prompt: the readable name of its image's class."""
+
+    name: str
 
 
 class Example(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import ImageSource, Origin, Text
+from comem_jax.data.examples import CLASSIFICATION, ImageSource, Origin, Text
 
 PICKLES = (".pkl", ".pickle", ".npy", ".pt", ".pth")
 WARNING = "Warning: "  # starts a note that is more than a choice
@@ -35,6 +35,7 @@ class ReadOptions:
     keep_splits: bool = False
     whole_texts: bool = False
     one_task: bool = False
+    template: str = ""
 
     @classmethod
     def stored_in(cls, source: Mapping[str, Any]) -> "ReadOptions":
@@ -45,7 +46,12 @@ class ReadOptions:
     @property
     def has_other_kind(self) -> bool:
         """Whether `kind` is one that the readers do not know, whose targets are read as is."""
-        return self.kind not in ("", "retrieval", "matching", "vqa")
+        return self.kind not in ("", "retrieval", "matching", "vqa", CLASSIFICATION)
+
+    @property
+    def labelled(self) -> "ReadOptions":
+        """These options, but with classes preferred to any texts."""
+        return replace(self, kind=CLASSIFICATION)
 
     @property
     def legacy(self) -> "ReadOptions":
@@ -69,6 +75,7 @@ class Reading:
     format: str = ""
     used: set[str] = field(default_factory=set)  # the files that were read or that rows name
     folders: set[str] = field(default_factory=set)  # the folders that the images are in
+    tops: list[Path] = field(default_factory=list)  # where the task's template may be
     uncaptioned: Counter[str] = field(default_factory=Counter)  # the images of skipped rows
     column_values: dict[str, set[str]] = field(default_factory=dict)  # a few of each spare column
     inferred_column: str = ""  # the spare column that turned out to hold the split

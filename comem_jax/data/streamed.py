@@ -46,6 +46,17 @@ class StreamedExamples(Sequence[Example]):
         return self._open[1][position - self._starts[shard]]
 
 
+def mapped(examples: Sequence[Example], change: Callable[[Example], Example]) -> Sequence[Example]:
+    """Returns each example after `change`. Streamed examples stay streamed."""
+    if not isinstance(examples, StreamedExamples):
+        return list(map(change, examples))
+
+    def changed(shard: Shard) -> Shard:
+        return shard._replace(read=lambda: list(map(change, shard.read())))
+
+    return StreamedExamples(list(map(changed, examples.shards)))
+
+
 def select(examples: Sequence[Example], flags: Iterable[bool]) -> Sequence[Example]:
     """Returns the examples whose flag is set. Streamed examples stay streamed."""
     if not isinstance(examples, StreamedExamples):

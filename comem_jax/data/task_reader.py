@@ -3,15 +3,25 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.collecting import NoImages, Splits, collect, folder_of, own_splits
-from comem_jax.data.examples import Task
+from comem_jax.data.examples import CLASSIFICATION, Task
 from comem_jax.data.files.accounting import PASSED_OVER, account_for
 from comem_jax.data.files.discovery import Entry, Layout, contents, discover, task_name
+from comem_jax.data.formats import CLASSES
+from comem_jax.data.labels import TEMPLATE_FILE, note_sizes, template_in, with_prompts
 from comem_jax.data.reading import LEGACY, NO_COLUMN, Reading, ReadOptions
-from comem_jax.data.splits.making import HELD_OUT, SPLITS, make_splits, split_of
+from comem_jax.data.splits.making import (
+    HELD_OUT,
+    SPLIT_WORDS,
+    SPLITS,
+    make_class_splits,
+    make_splits,
+    split_of,
+)
 from comem_jax.data.splits.names import held_out_folder, splits_of_folders
 from comem_jax.data.streamed import select
 from comem_jax.data.tables.split_column import reading_by_split_column
@@ -42,22 +52,29 @@ def read_task(
     found, reading = _read(Entry(path, years, group), Reading(options), held_out_only, listing)
     for name in beside:
         _hold_out(path.parent / name, found, reading)
+    if has_classes := reading.kind == CLASSIFICATION:
+        found = with_prompts(found, template_in(reading.tops, reading), reading)
     train, val, test = own_splits(found, reading)
     if not (train or test):
         first = f" {reading.skipped[0]}." if reading.skipped else ""
-        raise UserError(f"{path} has no image with a caption.{first} Is it the right data?")
+        raise UserError(
+            f"{path} has no image with a caption or a class.{first} Is it the right data?"
+        )
 
     why = "No split of its own is used" if reading.has_unused_split else "It has no held-out split"
     if not test and whole:
         val = test = train
         reading.note(f"{why}, so all {len(train):,} images are scored.")
     elif not test:
-        train, val, test = make_splits(train, options.held_out_share)
+        make = make_class_splits if has_classes else make_splits
+        train, val, test = make(train, options.held_out_share)
         if test:
             reading.note(
                 f"{why}, so images are held out by a hash of their names: "
                 f"{len(val):,} for val and {len(test):,} for test (data.held_out_share)."
             )
+    if has_classes and train and train is not test:
+        note_sizes(train, chain(val, test), reading)
 
     source = {"path": str(path), "options": asdict(options), "years": years, "whole": whole}
     source |= {"group": group} if group else {}
@@ -94,6 +111,9 @@ def _read(
     if again := reading_by_split_column(reading, any(map(found.get, HELD_OUT))):
         return _read(entry, again, held_out_only, listing)
     found = _split_by_folder(found, layout, reading)
+    if reading.kind == CLASSIFICATION:
+        reading.tops = _tops(layout)
+        reading.use(*(top / TEMPLATE_FILE for top in reading.tops))
     if owns_folder:
         account_for(entry.path, reading, layout.passed_over)
     else:  # other tasks may use the other files
@@ -103,10 +123,18 @@ def _read(
     return found, reading
 
 
+def _tops(layout: Layout) -> list[Path]:
+    """Lists the folders that count as the task's top, which for `birds/test` includes `birds`."""
+    inner = [f for f in layout.sources[0].path.parents[::-1] if layout.home in f.parents]
+    outer = [layout.home.parent] if layout.home.name.lower() in SPLIT_WORDS else []
+    return [layout.home, *inner, *outer]
+
+
 def _split_by_folder(found: Splits, layout: Layout, reading: Reading) -> Splits:
     """Splits examples that have no split yet, if their images are in folders such as `test`."""
     only = "train" if all(source.split == "train" for source in layout.sources) else ""
     may_split = layout.format.splits_by_path and reading.split_column not in (NO_COLUMN, LEGACY)
+    may_split &= layout.sources[0].format != CLASSES  # one may be called `test`
     if not may_split or [split for split in found if found[split]] != [only]:
         return found
     if splits := splits_of_folders(reading.folders):

@@ -29,13 +29,14 @@ DEFAULTS: dict[str, Any] = {
     "data": {
         "root": "",  # a folder with a subfolder or file per task; empty for the built-in scenes
         "tasks": "",  # which, in order, separated by commas; empty for all
-        "builtin": "retrieval",  # the scenes' stream; or "svlc", "vqacl", "clove", "mixed"
+        "builtin": "retrieval",  # or "classification", "svlc", "vqacl", "clove", "mixed"
         "scenes": {"train": 120, "val": 48, "test": 48},  # images in each built-in domain
         "format": "",  # empty to recognise it from the files; docs/data.md has the names
         "image_column": "",  # empty to look for the usual names
         "caption_column": "",  # likewise; several are separated by commas
-        "label_column": "",  # likewise, for whether a statement is true or for a question's answer
-        "kind": "",  # "matching" or "vqa", for a table whose columns fit retrieval too
+        "label_column": "",  # likewise, for a class, an answer, or whether a statement is true
+        "kind": "",  # "classification", "matching" or "vqa", for data that fits another kind too
+        "template": "",  # a class's prompt; empty for the task's template.txt or "a photo of a {}."
         "images": "",  # a folder to look for images in, before the task's own
         "encoding": "",  # empty for UTF-8, UTF-16 or Windows-1252
         "held_out_share": 0.1,  # for each of val and test, where the data has neither

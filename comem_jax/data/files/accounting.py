@@ -10,6 +10,7 @@ from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
+from comem_jax.data.examples import CLASSIFICATION
 from comem_jax.data.files.discovery import BOOKKEEPING, Entry, advice_on, group_of, in_years
 from comem_jax.data.files.folders import DEPTH, is_hidden, walk
 from comem_jax.data.formats import TABLES
@@ -43,7 +44,8 @@ def account_for(root: Path, reading: Reading, passed_over: Collection[Path] = ()
                 if row := next(filter(reading.uncaptioned.get, spellings), None):
                     reading.uncaptioned[row] -= 1  # it is among the skipped
                     continue
-                cause = "Images not read, as no caption was found for them"
+                lacks = "class" if reading.kind == CLASSIFICATION else "caption"
+                cause = f"Images not read, as no {lacks} was found for them"
             elif len(below.parts) > DEPTH:
                 cause = f"Files not read, as they are more than {DEPTH} folders deep"
             else:

@@ -8,10 +8,14 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from comem_jax.common.errors import UserError
+from comem_jax.data.examples import CLASSIFICATION
 from comem_jax.data.files.folders import has_images, other_files, subfolders
-from comem_jax.data.formats import BENCHMARKS, CONTAINERS, FORMATS, LAYOUTS, TABLES
+from comem_jax.data.files.text_files import peek
+from comem_jax.data.formats import BENCHMARKS, CLASSES, CONTAINERS, FORMATS, LAYOUTS, TABLES
+from comem_jax.data.formats.class_folders import class_folders
 from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.formats.webdataset import GZIPPED_SHARD
+from comem_jax.data.images import SUFFIX_PATTERN
 from comem_jax.data.reading import PICKLES, Format, NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits.making import HELD_OUT, SPLIT_WORDS, WORD, split_of
 from comem_jax.data.splits.names import SHARD_OF, bare_name, splits_among
@@ -85,13 +89,18 @@ def discover(entry: Entry, listing: Sequence[Path], reading: Reading) -> Layout:
     candidates = [file for file in listing if not years or in_years(file.relative_to(path), years)]
     if group:
         candidates = [f for f in candidates if f.parent == path and group_of(f) == group]
+    found = recognise(path, candidates, reading.options)
+    if not (years or group) and (classes := classes_in(path, candidates, found, reading.options)):
+        if found:
+            reading.note(f"It is read as classes, not as {found[0].format}, because of data.kind.")
+        return Layout(classes, path, frozenset(s.path for s in found if s.path.is_file()))
     # A table without the right columns is read last of all, for the sake of its reader's message.
-    found = recognise(path, candidates, reading.options) or tables(candidates, named)[:1]
+    found = found or tables(candidates, named)[:1]
     if not found:
         files = [file for file in candidates if file.is_file()]
         seen = ", ".join(file.name for file in files[:5]) or "no file other than images"
-        advice = advice_on(files) or " Add a train.csv with the columns image and caption."
-        wanted = f"{named} data" if named else "captions in a known format"
+        advice = advice_on(files) or _advice_on_folders(path)
+        wanted = f"{named} data" if named else "captions in a known format, and no classes"
         raise UserError(f"{path} has no {wanted}. It has: {seen}.{advice}")
     if len(tasks := tasks_among(found)) > 1:
         raise UserError(
@@ -167,6 +176,51 @@ def recognise(folder: Path, candidates: list[Path], options: ReadOptions) -> lis
     if not options.kind and any(table.kind == "retrieval" for table in usable):
         usable = [table for table in usable if table.kind == "retrieval" or table.path in plain]
     return found or usable
+
+
+def classes_in(
+    folder: Path,
+    candidates: list[Path],
+    found: list[Source],
+    options: ReadOptions,
+    is_task: bool = True,
+) -> list[Source]:
+    """Finds a folder's classes, if it is to be read by them. `found` are its other sources.
+
+    People sort captioned images into folders too, so any texts win unless a setting says otherwise.
+    So does a table that names images and cannot be read, since it needs its reader's message.
+    """
+    is_named, is_asked = options.format == CLASSES, options.kind == CLASSIFICATION
+    if not is_named and (options.format or options.is_legacy or (found and not is_asked)):
+        return []
+    is_one = is_named or options.one_task
+    classes = class_folders(folder, unwrap=is_task and not found, any_depth=is_task and is_one)
+    if found:  # a table of labels says more, and one in a class's folder makes that a task
+        files = [source for source in found if source.format != "sidecar"]
+        is_inside = any(not classes.keys().isdisjoint(s.path.parents) for s in files)
+        if is_inside or len(classes) < 2 or any(s.kind == CLASSIFICATION for s in files):
+            return []
+    elif not (is_named or is_asked):
+        is_alone = len(classes) == 1 and not any(classes.values())
+        if is_alone or (classes and any(_may_name_images(t) for t in tables(candidates))):
+            return []
+    return [Source(path, CLASSES, split, kind=CLASSIFICATION) for path, split in classes.items()]
+
+
+def _may_name_images(table: Source) -> bool:
+    is_text = table.format not in ("parquet", "xlsx")
+    return not is_text or bool(re.search(SUFFIX_PATTERN, peek(table.path), re.IGNORECASE))
+
+
+def _advice_on_folders(folder: Path) -> str:
+    if classes := class_folders(folder, unwrap=True):
+        return f" If {min(classes).name!r} is a class, set data.kind=classification."
+    if tasks := [each.name for each in subfolders(folder, depth=1) if class_folders(each)]:
+        return f" Its folders, such as {tasks[0]!r}, look like tasks. Give one of them."
+    return (
+        " Add a train.csv with the columns image and caption, or image and label; or put the "
+        "images in a folder for each class."
+    )
 
 
 def may_be_a_download(sources: list[Source]) -> bool:

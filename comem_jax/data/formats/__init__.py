@@ -3,6 +3,7 @@
 from comem_jax.data.files.text_files import inner_suffix
 from comem_jax.data.formats import benchmark_files as bench
 from comem_jax.data.formats import caption_datasets as captions
+from comem_jax.data.formats.class_folders import read_class
 from comem_jax.data.formats.delimited import is_delimited, read_delimited
 from comem_jax.data.formats.json_records import read_json_file, read_json_lines
 from comem_jax.data.formats.parquet import read_parquet
@@ -66,4 +67,6 @@ CONTAINERS = {
     "webdataset": Format(is_shard, read_shard, "parts", streamed=True),
     "sidecar": Format(lambda path: path.is_dir() and bool(texts_of(path)), read_sidecars, "parts"),
 }
-FORMATS = LAYOUTS | TABLES | CONTAINERS
+# No folder is a class by itself, so this claims none. `class_folders` judges them all together.
+CLASSES = "classes"
+FORMATS = LAYOUTS | TABLES | CONTAINERS | {CLASSES: Format(lambda _: False, read_class, "parts")}

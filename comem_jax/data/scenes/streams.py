@@ -8,14 +8,15 @@ from functools import lru_cache
 from typing import Any
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Task
+from comem_jax.data.examples import CLASSIFICATION, Task
 from comem_jax.data.protocols.skills import SETS
 from comem_jax.data.protocols.vqacl import arranged
 from comem_jax.data.scenes.captioned import DOMAINS, scene_task
+from comem_jax.data.scenes.objects import classification_task
 from comem_jax.data.scenes.questions import SKILLS, question_task
 from comem_jax.data.scenes.statements import FAMILIES, matching_task
 
-STREAMS = ("retrieval", "svlc", "vqacl", "clove", "mixed")
+STREAMS = ("retrieval", CLASSIFICATION, "svlc", "vqacl", "clove", "mixed")
 
 _FUNCTIONS = {
     "object": ("recognition",),
@@ -36,6 +37,8 @@ def source(data: Any, name: str) -> dict[str, Any]:
     recipe = {"scenes": name, "sizes": data.scenes.to_dict()}
     if data.builtin in ("retrieval", "mixed"):  # `arranging.py` adds the other half of "mixed"
         return recipe
+    if data.builtin == CLASSIFICATION:
+        return recipe | {"stream": data.builtin, "protocol_options": {"template": data.template}}
     options = {} if data.builtin == "svlc" else data[data.builtin].to_dict()
     return recipe | {"stream": data.builtin, "protocol_options": options}
 
@@ -55,7 +58,9 @@ def _stream(source: Mapping[str, Any]) -> dict[str, Task]:
 @lru_cache(maxsize=2)
 def _built(stream: str, settings: str) -> dict[str, Task]:
     sizes, options = json.loads(settings)
-    if stream == "svlc":
+    if stream == CLASSIFICATION:
+        tasks = [classification_task(domain, **options, **sizes) for domain in DOMAINS]
+    elif stream == "svlc":
         tasks = [matching_task(family, **sizes) for family in FAMILIES]
     elif stream == "vqacl":  # the five shapes are the object groups
         cells: dict[str, dict[int, Task]] = defaultdict(dict)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -54,6 +55,26 @@ def make_splits(examples: Sequence[Example], share: float) -> list[Sequence[Exam
     val_end = test_end + share if test_end + share <= last else test_end
     ranges = ((val_end, 1), (test_end, val_end), (0, test_end))
     return [select(examples, (low <= positions) & (positions < high)) for low, high in ranges]
+
+
+def make_class_splits(examples: Sequence[Example], share: float) -> list[Sequence[Example]]:
+    """Makes train, val and test as `make_splits` does, but within each class.
+
+    However the hashes fall, a class's first image is for train, its second for test and its third
+    for val. So every class is learned, and every class that can be is scored.
+    """
+    classes = defaultdict(list)
+    for index, example in enumerate(examples):
+        classes[example.targets[0]].append((_position(example.image.name), index))
+    places = np.zeros(len(examples), int)  # in `SPLITS`
+    for members in classes.values() if share else ():
+        positions, indices = zip(*sorted(members), strict=True)
+        test_end, val_end = np.searchsorted(positions, [share, 2 * share])
+        test_end = min(max(test_end, 1), max(len(members) - 2, 1), len(members) - 1)
+        val_end = min(max(val_end, test_end + 1), len(members) - 1)
+        places[list(indices[:val_end])] = SPLITS.index("val")
+        places[list(indices[:test_end])] = SPLITS.index("test")
+    return [select(examples, places == place) for place in range(len(SPLITS))]
 
 
 def _position(name: str) -> float:

@@ -32,16 +32,16 @@ def splits_among(paths: Sequence[PurePath], are_files: bool, legacy: bool = Fals
     names = [[*p.parts[:-1], bare_name(p.name)] if are_files else p.parts for p in paths]
     splits_on = defaultdict(set)
     for name in {name for parts in names for name in parts}:
-        splits_on[_subject(name)].add(split_of(name))
+        splits_on[subject(name)].add(split_of(name))
     words, sure = set(map(split_of, paths)), splits_on[()] - {""}
 
     def is_sure(name: str) -> bool:
-        return not _subject(name) or len(splits_on[_subject(name)] - {""}) > 1
+        return not subject(name) or len(splits_on[subject(name)] - {""}) > 1
 
     def is_likely(name: str, split: str, is_file: bool) -> bool:
         """Whether a name such as `test_hard`, `maps_test` or `final test.csv` is a split here."""
         ends_in_it = _words(name)[-1] in SPLIT_WORDS
-        if "" in splits_on[_subject(name)] or (is_file and ends_in_it):
+        if "" in splits_on[subject(name)] or (is_file and ends_in_it):
             return True
         if " " in name and not ends_in_it:  # it reads as a phrase
             return bool(sure - {split}) and (is_file or "" not in words)
@@ -79,7 +79,7 @@ def held_out_folder(folders: Collection[str]) -> str:
     """Finds a name such as `val2017` that only some of the paths have, or returns ""."""
     names = {name for parts in _below_shared(folders, str).values() for name in parts}
     held_out = (name for name in names if split_of(name) in HELD_OUT)
-    return min((name for name in held_out if not _subject(name)), default="")
+    return min((name for name in held_out if not subject(name)), default="")
 
 
 def _below_shared(folders: Collection[str], spelled: Callable[[str], str]) -> dict[str, list[str]]:
@@ -90,7 +90,7 @@ def _below_shared(folders: Collection[str], spelled: Callable[[str], str]) -> di
     return {folder: parts[shared:] for folder, parts in paths.items()}
 
 
-def _subject(name: str) -> tuple[str, ...]:
+def subject(name: str) -> tuple[str, ...]:
     """Returns what a name says besides a split, numbers and words such as "images"."""
     return tuple(word for word in _words(name) if word not in SPLIT_WORDS)
 

@@ -8,6 +8,7 @@ from comem_jax.data.files import discovery
 from comem_jax.data.files.discovery import ANNOTATIONS, Entry, Source, group_of, recognise
 from comem_jax.data.files.folders import entries, has_images, other_files, subfolders
 from comem_jax.data.formats import CONTAINERS, FORMATS, TABLES
+from comem_jax.data.formats.class_folders import class_folders
 from comem_jax.data.formats.sidecar import texts_of
 from comem_jax.data.formats.webdataset import is_shard
 from comem_jax.data.images import is_image
@@ -37,6 +38,10 @@ def find_tasks(root: Path, options: ReadOptions, below: list[Path], grouped: boo
     dated = (p for p in below if p.suffix != ".json" or FORMATS["redcaps"].claims(p))
     if steps := discovery.steps_by_year(path.relative_to(root) for path in dated):
         return {step: Entry(root, step) for step in steps}
+    if class_folders(root):
+        others = recognise(root, below, options)
+        if discovery.classes_in(root, below, others, options, is_task=False):
+            return whole
     return _several(root, below, options, grouped) or ({} if grouped else whole)
 
 
@@ -78,6 +83,9 @@ def _several(root: Path, below: list[Path], options: ReadOptions, grouped: bool)
     tasks = [f for f in inside if f not in bare and (found[f] or _may_have_data(f, inside[f]))]
     if legacy:
         return {folder.name: Entry(folder) for folder in tasks}
+    if not own and all(map(has_images, with_data)):  # or the bare folders may hold their images
+        spare = [folder for folder in bare if not Path(options.images).is_relative_to(folder)]
+        tasks = sorted([*tasks, *filter(class_folders, spare)])
     paired = _paired(tasks, is_alone=True)
     is_one = len(paired) == 1 < len(tasks) and split_of(min(paired)) == "train"
     return {} if is_one else paired
