@@ -56,6 +56,7 @@ class Run:
             require_determinism()
         if config.cache_gb:
             keep_compiled_code()
+        self.mesh = data_mesh(fsdp=config.mesh.fsdp)
         self.cache = cache = feature_cache(config.cache_gb)
         is_tuned = config.tune != "head"
         tunable = DividedTrunks.for_training(config, backbone, cache) if is_tuned else None
@@ -82,7 +83,7 @@ class Run:
     def trainer(self) -> "Trainer":
         from comem_jax.training.step import Trainer
 
-        return Trainer(self.method, data_mesh(fsdp=self.config.mesh.fsdp))
+        return Trainer(self.method, self.mesh)
 
     @property
     def predictor(self) -> Predictor:
