@@ -10,16 +10,30 @@ import pytest
 
 from comem_jax import load_config
 from comem_jax.common.records import Concept, Evidence
+from comem_jax.config.loading import settings_of
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.data.streams.sources import Stream
 from comem_jax.memory import MemorySettings, SamplerSettings
 from comem_jax.report.logs import MetricLog
 from comem_jax.runs.storage.workdir import Workdir
+from comem_jax.training.step import Trainer
 
 REPOSITORY = Path(__file__).parents[1]
 TASKS = {"a": "studio", "b": "neon", "c": "sketch"}
 # Six steps a task. Tests that keep to these shapes share one compiled step.
 QUICK = {"train.epochs": 2, "train.batch_size": 16, "verifier.fit_steps": 5, "report": False}
+# A script that begins with this starts seconds sooner, as transformers imports what it can find.
+WITHOUT_OTHER_FRAMEWORKS = """
+import sys
+from importlib.machinery import PathFinder
+
+class Without(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *rest):
+        return None if name in ("torch", "tensorflow") else super().find_spec(name, *rest)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Without
+"""
 
 
 def quick_config(root="", /, **overrides):
@@ -37,7 +51,7 @@ def quick_flags(root, workdir, **overrides):
 def write_split(folder, split, examples):
     (folder / "images").mkdir(parents=True, exist_ok=True)
     lines = []
-    for index, (image, captions) in enumerate(examples):
+    for index, (image, captions, *_) in enumerate(examples):
         name = f"images/{split}-{index}.png"
         (folder / name).write_bytes(image.read_bytes())
         lines.append(json.dumps({"image": name, "captions": captions}) + "\n")
@@ -61,6 +75,36 @@ def python(*arguments, **options):
     """Runs Python in a process of its own, from the repository's root."""
     options = {"cwd": REPOSITORY, "capture_output": True, "text": True, "timeout": 900} | options
     return subprocess.run([sys.executable, *map(str, arguments)], **options)
+
+
+class SharedSteps:
+    """Makes trainers that reuse an earlier one's compiled step, where the settings allow.
+
+    Tracing CoMem's step takes longer than all the rest of a small run.
+    """
+
+    # The host alone reads these, and whatever it makes of them reaches the step as data.
+    _ON_THE_HOST = tuple(
+        """seed report cache_gb keep_features hub_discount profile_steps data. evaluate. checkpoint.
+        gate. verifier. train.epochs concepts.vocabulary concepts.model concepts.dynamic_schema
+        memory.budget_mb memory.noise memory.secret_noise""".split()  # noqa: SIM905
+    )
+
+    def __init__(self):
+        self._steps = {}
+
+    def __call__(self, method, mesh):
+        trainer, settings = Trainer(method, mesh), settings_of(method.config)
+        key = frozenset(s for s in settings.items() if not s[0].startswith(self._ON_THE_HOST))
+        trainer.step = self._steps.setdefault((key, mesh), trainer.step)
+        return trainer
+
+
+def with_own_step(learner):
+    """Has `learner` trace its step anew, as it would after a restart."""
+    run = learner._run
+    run.trainer = Trainer(run.method, run.mesh)
+    return learner
 
 
 def interrupt_at(monkeypatch, step, action):
