@@ -20,8 +20,8 @@ from comem_jax.tasks.retrieval import retrieval_scores
 def main(workdir: str, task: str) -> None:
     learner, examples = Learner.load(workdir), read_task(Path(task)).test
     files = [Path(example.image) for example in examples]
-    texts = [caption for example in examples for caption in example.captions]
-    owners = np.repeat(np.arange(len(files)), [len(example.captions) for example in examples])
+    texts = [caption for example in examples for caption in example.texts]
+    owners = np.repeat(np.arange(len(files)), [len(example.texts) for example in examples])
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
         learner.export(folder)
         model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)

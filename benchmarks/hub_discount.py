@@ -1,6 +1,6 @@
 """Scores finished runs again with `hub_discount`, for `evidence.py`. Nothing is trained for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from comem_jax import Learner, UserError
+from comem_jax.data.examples import Example
 from comem_jax.data.streams.sources import reopen
-from comem_jax.features.sets import Pairs
 from comem_jax.report.bootstrap import paired_bootstrap
 from comem_jax.report.formats import Cell, Rows, Spread
 from comem_jax.tasks import KINDS
@@ -32,17 +32,15 @@ def rescored(workdir: Path) -> Rescored:
     tasks = [reopen(column.source) for column in run.board.tasks]
     if len(tasks) < 2 or not all(task and task.val and task.test for task in tasks):
         raise UserError("That takes two tasks or more, each with a val and a test split.")
-    val, test = (
-        [Pairs.encode(getattr(task, split), run.encoder) for task in tasks]
-        for split in ("val", "test")
-    )
+    val, test = [task.val for task in tasks], [task.test for task in tasks]
 
-    def scores(after: int, sets: list[Pairs]) -> dict[float, ByImage]:
-        model, assess = run.model_after(after), KINDS["retrieval"].assess
+    def scores(after: int, splits: list[Sequence[Example]]) -> dict[float, ByImage]:
+        model, assess = run.ranker(after), KINDS["retrieval"].assess
         if not model.hubs:
             raise UserError(f"The memory of {workdir} is empty. Raise memory.budget_mb.")
+        sets = [model.encode(examples) for examples in splits]
         models = {w: model._replace(hubs=model.hubs._replace(weight=w)) for w in (0, *WEIGHTS)}
-        return {w: [assess(models[w], pairs)[1] for pairs in sets] for w in models}
+        return {w: [assess(models[w], features)[1] for features in sets] for w in models}
 
     return Rescored(scores(len(tasks), val), scores(len(tasks), test), scores(1, test[1:]))
 

@@ -16,11 +16,8 @@ from timing import in_turns
 from comem_jax import load_config
 from comem_jax.backbones import load_backbone
 from comem_jax.data.scenes.captioned import scene_task
-from comem_jax.devices.mesh import data_mesh
-from comem_jax.features.cache import feature_cache
-from comem_jax.features.encoder import FeatureExtractor
+from comem_jax.runs.run import Run
 from comem_jax.training.stage import Stage
-from comem_jax.training.trainer import Trainer
 
 WARM_UP = 2  # steps
 
@@ -35,6 +32,7 @@ def main() -> None:
     backbone, samples = load_backbone(options.backbone), min(16, options.batch // 2)
     settings = {
         "tune": "full",
+        "cache_gb": 0,
         "train.batch_size": options.batch,
         "train.epochs": WARM_UP + options.rounds,
         "replay.samples": samples,
@@ -45,9 +43,8 @@ def main() -> None:
     task, steps = scene_task("studio", train=4 * options.batch, val=0, test=0), {}
     for method in ("finetune", "comem"):
         config = load_config("retrieval:paper", settings | {"method": method})
-        frozen = FeatureExtractor(backbone, feature_cache(0))
-        trainer = Trainer(config, backbone, frozen, data_mesh())
-        steps[method] = Stage(trainer, [task], task.name).train()
+        run = Run(config, backbone, workdir=None)
+        steps[method] = Stage(run.trainer, run.model, run.networks, [task], 0).train()
 
     jobs = {method: loop.__next__ for method, loop in steps.items()}
     seconds = in_turns(jobs, options.rounds, WARM_UP)

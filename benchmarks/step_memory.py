@@ -22,12 +22,10 @@ from comem_jax.backbones.checkpoints.loading import FAMILIES
 from comem_jax.backbones.layers import ModelShape, TowerShape
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.devices.mesh import batch_layout, data_mesh, weight_layouts
-from comem_jax.features.cache import feature_cache
-from comem_jax.features.encoder import FeatureExtractor
+from comem_jax.runs.run import Run
 from comem_jax.training.fitting import room_within
 from comem_jax.training.stage import Stage
-from comem_jax.training.step import initial_state, make_step
-from comem_jax.training.trainer import Trainer
+from comem_jax.training.step import Trainer
 
 WIDE, NARROW = (TowerShape(w, 12, w // 64, 4 * w, "gelu_new", 1e-6) for w in (768, 512))
 B16 = {
@@ -64,28 +62,30 @@ def shallow_stage(case: Case) -> Stage:
     )
     parts = {"family": FAMILIES[case.family], "shape": shape, "model": model, "image_settings": {}}
     backbone = replace(load_backbone("tiny"), **parts)
-    config = load_config(case.config, {"tune": "full"})
-    frozen = FeatureExtractor(backbone, feature_cache(0))
-    trainer = Trainer(config, backbone, frozen, data_mesh(jax.devices()[:1]))
-    return Stage(trainer, [scene_task("studio", train=16, val=0, test=0)], "studio")
+    config = load_config(case.config, {"tune": "full", "cache_gb": 0})
+    run, task = Run(config, backbone, workdir=None), scene_task("studio", train=16, val=0, test=0)
+    trainer = Trainer(run.method, data_mesh(jax.devices()[:1]))
+    return Stage(trainer, run.model, run.networks, [task], 0)
 
 
 def measured(case: Case) -> dict[str, Any]:
     stage, mesh = shallow_stage(case), data_mesh(jax.devices()[: case.devices])
     trainer, model = stage.trainer, abstract_model(case.family, B16[case.family])
-    assert trainer.tuned
-    params = trainer.params | {"trunks": {"image": model.image_trunk, "text": model.text_trunk}}
-    state = initial_state(trainer.config, params, stage.state.teacher)
+    tunable, trunks = (
+        trainer.encoder.tunable,
+        {"image": model.image_trunk, "text": model.text_trunk},
+    )
+    assert tunable
+    state = trainer.initial_state(stage.state.params | {"trunks": trunks}, stage.state.teacher)
     state = jax.tree.map(described, state, weight_layouts(state, mesh))
 
     def by_rows(x: jax.Array) -> jax.ShapeDtypeStruct:
         return described(x, batch_layout(mesh) if x.ndim and not len(x) % mesh.size else None)
 
     batch = jax.tree.map(by_rows, next(stage._batches())[0])
-    tuning = replace(trainer.tuned.tuning, compute=case.compute)
-    step: Any = make_step(trainer.config, trainer.method, mesh, tuning)
-    room = room_within(case.limit)
-    tuning, need = step.fit(state, trainer.tuned.frozen, batch, "retrieval", room=room)
+    tunable.tuning = replace(tunable.tuning, compute=case.compute)
+    step, room = Trainer(trainer.method, mesh).step, room_within(case.limit)
+    tuning, need = step.fit(state, tunable.frozen_in_step, batch, "retrieval", room=room)
     sizes = {"kept_gb": need.kept, "passing_gb": need.passing, "room_gb": room}
     return {
         "back_end": jax.default_backend(),

@@ -15,6 +15,7 @@ import json
 import os
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too
@@ -36,10 +37,11 @@ from comem_jax.backbones.flops import pair_flops, peak_tflops
 from comem_jax.backbones.model import DualEncoder
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import TrunkInputs
-from comem_jax.common.records import PairBatch
 from comem_jax.devices.mesh import data_mesh, placed, weight_layouts
+from comem_jax.features import PairBatch
 from comem_jax.methods import METHODS
-from comem_jax.training.step import Batch, initial_state, make_step
+from comem_jax.model import Model
+from comem_jax.training.step import Batch, Trainer
 
 CONFIG = load_config()
 MATRIX, PRODUCTS = "matrix products", 8
@@ -108,16 +110,17 @@ def our_contender(work: Workload, task: str, compute: Compute) -> Contender:
     if task == "encode":
         return Contender(task, "ours", lambda: encode(params, pairs))
 
-    size, method = len(pairs.tokens), METHODS["finetune"](CONFIG, work.shape, None, None)
-    step = make_step(CONFIG, method, mesh, tuning)
-    state = jax.tree.map(jnp.array, initial_state(CONFIG, params, None))
+    # The weights come from no checkpoint, so this stands in for the little that a trainer reads.
+    encoder = SimpleNamespace(backbone=work, tunable=SimpleNamespace(tuning=tuning))
+    trainer = Trainer(METHODS["finetune"](CONFIG, SimpleNamespace(encoder=encoder)), mesh)
+    state = jax.tree.map(jnp.array, trainer.initial_state(params, Model(work.ours.heads)))
     state = placed(state, weight_layouts(state, mesh))
-    labels = PairBatch(None, None, jnp.arange(size), jnp.ones(size, bool))
-    batch = Batch(labels, None, {}, jnp.float32(1), pairs)
+    ids, mask = jnp.arange(len(pairs.tokens)), jnp.ones(len(pairs.tokens), bool)
+    batch = Batch(PairBatch(None, None, ids, mask, inputs=pairs), None, {}, jnp.float32(1))
 
     def train() -> jax.Array:
         nonlocal state
-        state, metrics = step(state, frozen, batch, "retrieval")
+        state, metrics = trainer.step(state, frozen, batch, "retrieval")
         return metrics["loss/task"]
 
     return Contender(task, "ours", train)

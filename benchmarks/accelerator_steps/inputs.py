@@ -18,7 +18,8 @@ from comem_jax.backbones.checkpoints.loading import FAMILIES, model_shape
 from comem_jax.backbones.checkpoints.weights import tensor_shapes
 from comem_jax.data.examples import Example, Task
 from comem_jax.data.scenes.captioned import scene_images
-from comem_jax.training.trainer import Trainer
+from comem_jax.runs.run import Run
+from comem_jax.training.stage import Stage
 
 PHOTO_SIZE = (640, 480)
 _TINY_TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
@@ -95,7 +96,12 @@ def photo_task(folder: Path, count: int) -> Task:
     return Task("photos", examples, (), ())
 
 
-def tuned_trainer(model: Path | str, batch: int, settings: dict[str, Any]) -> Trainer:
-    """What a user's plain fine-tuning of the whole model trains with."""
+def tuned_run(model: Path | str, batch: int, settings: dict[str, Any]) -> Run:
+    """Opens the run that a user's plain fine-tuning of the whole model would."""
     plain = {"backbone": model, "method": "finetune", "tune": "full", "train.batch_size": batch}
-    return Learner(load_config(overrides=plain | settings))._run.trainer
+    return Learner(load_config(overrides=plain | settings))._run
+
+
+def next_stage(run: Run, task: Task) -> Stage:
+    """Begins the stage in which `run` would learn `task`. Nothing is scored or saved."""
+    return Stage(run.trainer, run.model, run.networks, [task], len(run.stages))

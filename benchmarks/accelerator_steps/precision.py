@@ -11,10 +11,10 @@ import numpy as np
 from comem_jax.backbones import Compute
 from comem_jax.common.trees import named_arrays
 from comem_jax.data.examples import Task
-from comem_jax.training.stage import Stage
-from comem_jax.training.trainer import Trainer
+from comem_jax.features import Feature
+from comem_jax.runs.run import Run
 
-from .inputs import photo_task, tuned_trainer
+from .inputs import next_stage, photo_task, tuned_run
 from .job import Failed, Job, Skipped, log
 
 PAIRS = 16
@@ -41,9 +41,9 @@ def run(job: Job) -> str:
     task = photo_task(job.photos, pairs)
     emulated = mock.patch.object(Compute, "for_device", return_value=Compute("bfloat16"))
     with emulated if job.platform == "cpu" else nullcontext():
-        fast = tuned_trainer(job.model, pairs, once)
-    exact = tuned_trainer(job.model, pairs, once | {"trunk.float32": True})
-    job.note(pairs=pairs, compute=str(fast.tuned.tuning.compute))
+        fast = tuned_run(job.model, pairs, once)
+    exact = tuned_run(job.model, pairs, once | {"trunk.float32": True})
+    job.note(pairs=pairs, compute=str(fast.encoder.tunable.tuning.compute))
     # Both compile at once. Over several devices, two programs in flight could wait on each other.
     with ThreadPoolExecutor(2 if jax.device_count() == 1 else 1) as pool:
         found, expected = pool.map(_first_step, (fast, exact), (task, task), (None, "highest"))
@@ -97,12 +97,14 @@ def out_of_bounds(figures: dict[str, float]) -> list[str]:
     return faults if figures["image_feature_error"] else ["bfloat16 was not used"]
 
 
-def _first_step(trainer: Trainer, task: Task, products: str | None) -> FirstStep:
+def _first_step(tuned: Run, task: Task, products: str | None) -> FirstStep:
     with jax.default_matmul_precision(products):
-        stage = Stage(trainer, [task], task.name)
+        stage = next_stage(tuned, task)
         [metrics] = stage.train()
-    log(f"{trainer.tuned.tuning.compute}: {metrics}")
-    [features], moments = stage.splits, named_arrays(stage.state.optimizer["trunks"])
+    log(f"{tuned.encoder.tunable.tuning.compute}: {metrics}")
+    features, moments = stage.sets[0].features, named_arrays(stage.state.optimizer["trunks"])
     gradient = {name: moment for name, moment in moments.items() if name.startswith("mu.")}
     loss, norm = metrics["loss/task"], metrics["gradient/trunks"]
-    return FirstStep(features.images, features.texts, loss, norm, gradient)
+    return FirstStep(
+        features.read(Feature.IMAGE), features.read(Feature.TEXT), loss, norm, gradient
+    )

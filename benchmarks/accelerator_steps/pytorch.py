@@ -32,7 +32,7 @@ def run(job: Job) -> str:
     work = versus.load_workload(str(job.model), job.batch)
     examples = photo_task(job.photos, job.batch).train
     pixels = np.stack([work.rules.pixels(Image.open(example.image)) for example in examples])
-    tokens = tokenize(tokenizer, [example.captions[0] for example in examples], context)
+    tokens = tokenize(tokenizer, [example.texts[0] for example in examples], context)
     work = work._replace(pairs=TrunkInputs(pixels, tokens))
     half = job.figures_of("setup")["compute"]["dtype"] == "bfloat16"
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from comem_jax.backbones import Compute
-from comem_jax.runs.versions import versions
+from comem_jax.runs.storage.versions import versions
 
 from .inputs import write_model, write_photos
 from .job import Failed, Job

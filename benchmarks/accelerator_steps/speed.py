@@ -14,9 +14,8 @@ from timing import in_turns
 
 from comem_jax.backbones.flops import peak_tflops
 from comem_jax.runs.profiling import profiled
-from comem_jax.training.stage import Stage
 
-from .inputs import photo_task, tuned_trainer
+from .inputs import next_stage, photo_task, tuned_run
 from .job import Failed, Job
 
 WARM_STEPS = 4  # the first compiles, and meanwhile the next few batches are read ahead
@@ -38,13 +37,14 @@ class _Watched:
 
 
 def run(job: Job) -> str:
-    trainer = tuned_trainer(job.model, job.batch, SETTINGS)
+    tuned = tuned_run(job.model, job.batch, SETTINGS)
+    trainer, trunks = tuned.trainer, tuned.encoder.tunable
     devices, trainer.step = trainer.mesh.size, (watched := _Watched(trainer.step))
     said = BufferingHandler(capacity=1000)  # what the package chooses in order to fit in memory
     logging.getLogger("comem_jax").addHandler(said)
     logging.getLogger("comem_jax").setLevel(logging.INFO)
-    stage = Stage(trainer, [photo_task(job.photos, job.batch)], "photos")
-    job.note(batch=job.batch, devices=devices, dtype=trainer.tuned.tuning.compute.dtype)
+    stage = next_stage(tuned, photo_task(job.photos, job.batch))
+    job.note(batch=job.batch, devices=devices, dtype=trunks.tuning.compute.dtype)
 
     history, clock = [], [time.perf_counter()]
     for metrics in stage.train():
@@ -63,7 +63,7 @@ def run(job: Job) -> str:
 
     figures = timed(job, step, jax.block_until_ready)
     device, rate = jax.local_devices()[0], figures["pairs_per_second"]
-    tflops, peak = rate * trainer.tuned.step_flops / devices / 1e12, peak_tflops(device.device_kind)
+    tflops, peak = rate * trunks.step_flops / devices / 1e12, peak_tflops(device.device_kind)
     used = (device.memory_stats() or {}).get("peak_bytes_in_use")
     share = peak and tflops / peak
     job.note(**figures, tflops=tflops, share_of_peak=share, peak_memory_gb=used and used / 1e9)
