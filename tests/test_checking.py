@@ -13,6 +13,9 @@ from comem_jax.runs.checking import report_text
 from tests.data.writers import picture, put, put_images, put_tar, table
 from tests.support import python, quick_config
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
+
 CHINESE = {"red": "红色", "blue": "蓝色", "green": "绿色", "circle": "圆形", "square": "方形"}
 
 
@@ -127,7 +130,9 @@ def test_a_bad_later_task_stops_the_run_before_any_training(root):
 
 
 def test_chinese_shards_without_a_split_are_learned_scored_and_remembered(tmp_path, stream, caplog):
-    for n, (image, [caption, _]) in enumerate(scene_task("studio", train=60, val=0, test=0).train):
+    for n, (image, [caption, _], *_) in enumerate(
+        scene_task("studio", train=60, val=0, test=0).train
+    ):
         text = "".join(CHINESE.get(word, "") for word in caption.split()) + "图" * n
         put_tar(tmp_path / f"zh/{n:05}.tar", [(f"{n}.png", image.read_bytes()), (f"{n}.txt", text)])
     learner = Learner(quick_config())
@@ -149,14 +154,14 @@ def test_supplied_triplets_and_a_growing_schema_reach_the_memory_and_outlive_a_r
                 "caption": captions,
                 "triplets": [[f"p{n % 2}", relation, f"q{n % 2}"]],
             }
-            for n, (image, captions) in enumerate(task.train)
+            for n, (image, captions, *_) in enumerate(task.train)
         ]
         put(tmp_path / f"{name}.json", rows)
     config = quick_config(concepts__dynamic_schema=True, gate__confidence=0.1, memory__budget_mb=1)
     Learner(config, tmp_path / "run").learn(tmp_path / "a.json")
     learner = Learner.load(tmp_path / "run")
     learner.learn(tmp_path / "b.json")
-    method = learner._run.trainer.method
+    method = learner._run.method
     names = [relation.name for relation in method.extractor.relations]
     assert [{names[r] for r in e.edges[:, 1]} for e in method.memory.episodes] == [
         {"orbits"},

@@ -22,7 +22,7 @@ from tests.support import quick_config
 learner = Learner(quick_config(tune=sys.argv[1], hub_discount=0.5, data__tasks="studio,neon"))
 learner.learn_stream()
 questions = question_task("color", "studio", ["color"], train=16, val=0, test=0).train
-rows = [(decode_image(image), text, text.answers[0]) for image, [text, *_] in questions]
+rows = [(decode_image(e.image), e.texts[0], e.targets[0].given[0]) for e in questions]
 learner.learn(rows, test=rows)
 learner.export(sys.argv[2])
 """
@@ -56,6 +56,7 @@ def test_products_are_exact_unless_the_user_says_otherwise(users, expected):
         assert jax.config.jax_default_matmul_precision == users
 
 
+@pytest.mark.usefixtures("quick_runs")
 def test_determinism_reaches_a_function_that_was_compiled_before(monkeypatch):
     monkeypatch.setattr(compiling, "_options", {})
     given, jit = [], jax.jit

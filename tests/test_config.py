@@ -5,8 +5,9 @@ import pytest
 from ml_collections import ConfigDict
 
 from comem_jax import UserError, load_config
-from comem_jax.config.loading import changed_settings, check_config, settings_of
-from comem_jax.data.examples import Example, Origin, Statement, Task
+from comem_jax.config.loading import check_config, settings_of
+from comem_jax.config.stored import changed_settings
+from comem_jax.data.examples import Example, Origin, Task
 from comem_jax.training.epochs import epochs_of
 from tests.support import REPOSITORY
 
@@ -60,6 +61,14 @@ def test_loading_twice_shares_nothing():
         ("method", "sgd", "Choose from: comem, finetune, joint"),
         ("gate.confidence", "60", "at most 1"),
         ("replay.samples", "1", "at least 2"),
+        ("rivals.lwf.temperatur", "1", "Did you mean rivals.lwf.temperature"),
+        ("rivals.lwf.temperature", "0", "above 0"),
+        ("rivals.cclip.hidden", "0", "above 0"),
+        *((f"rivals.{key}", 10**9, "at most 1,048,576") for key in ("ctp.queue", "cclip.hidden")),
+        *(
+            (f"rivals.{key}", "2", r"at most 1\.")
+            for key in ("wise_ft.share", "cclip.share", "zaf.rate")
+        ),
         ("memory.edge_share", "0.9", "sum to less than 1"),
         ("sampler.max_anchors", "3", "at least sampler.max_nodes"),
     ],
@@ -152,8 +161,8 @@ def test_the_paper_preset_is_appendix_a_1_2(name, scale, tokens, epochs):
     assert (config.tune, config.trunk.blocks, config.verifier.temperature) == ("full", 0, 0.07)
     assert (config.train.batch_size, config.sampler.subgraphs * config.replay.samples) == (256, 128)
     for format_, count in epochs.items():
-        text = Statement("a star", True) if format_ == "vl_checklist" else "a star"
-        task = Task("mine", [Example(None, (text,))], [], [], origin=Origin(format_))
+        kind = "matching" if format_ == "vl_checklist" else "retrieval"
+        task = Task("mine", [Example(None, ("a star",))], [], [], origin=Origin(format_), kind=kind)
         assert epochs_of(task, config.train) == count
 
 

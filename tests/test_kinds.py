@@ -13,14 +13,23 @@ from comem_jax import Learner, UserError, cli, load_config
 from comem_jax.data.scenes.questions import question_task
 from comem_jax.data.scenes.statements import matching_task
 from comem_jax.data.splits.making import split_by_hash
-from comem_jax.features.sets import Pairs
 from comem_jax.main import main
 from comem_jax.methods.comem.objective import replay_terms
-from comem_jax.tasks import Model, Vqa
-from comem_jax.training.stage import Stage
+from comem_jax.model import Model
+from comem_jax.tasks.vqa import Vqa
 from tests.data.benchmark_writers import construct_vl
-from tests.support import assert_same_state, interrupt_at, last_checkpoint, quick_config, slow
+from tests.support import (
+    assert_same_state,
+    interrupt_at,
+    last_checkpoint,
+    quick_config,
+    slow,
+    with_own_step,
+)
 from tests.training.trainers import make_trainer, train
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 
 SIZES = {"train": 48, "val": 0, "test": 24}
 COUNT, COLOUR = (question_task(s, "studio", [s], **SIZES) for s in ("count", "color"))
@@ -34,15 +43,15 @@ def write_task(folder, task):
     folder.mkdir(parents=True)
     for split in ("train", "test"):
         rows = []
-        for index, (image, texts) in enumerate(getattr(task, split)):
-            (folder / (name := f"{split}-{index}.png")).write_bytes(image.read_bytes())
-            rows += [(name, text) for text in texts]
+        for index, example in enumerate(getattr(task, split)):
+            (folder / (name := f"{split}-{index}.png")).write_bytes(example.image.read_bytes())
+            rows += [(name, *pair) for pair in example.pairs]
         if task.kind == "vqa":
-            records = ({"image": i, "question": q, "answer": q.answers[0]} for i, q in rows)
+            records = ({"image": i, "question": q, "answer": a.given[0]} for i, q, a in rows)
             (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, records)))
         else:
             with (folder / f"{split}.csv").open("w", newline="") as file:
-                pairs = [(i, s, s.foil) for i, s in rows if s.true]
+                pairs = [(i, s, truth.foil) for i, s, truth in rows if truth.true]
                 csv.writer(file).writerows([("image", "positive", "negative"), *pairs])
 
 
@@ -87,7 +96,7 @@ def test_stopped_in_a_task_of_any_kind_it_ends_the_same(root, workdir, tmp_path,
     interrupt_at(monkeypatch, step, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(KeyboardInterrupt):
         Learner(mixed(root), tmp_path).learn_stream()
-    assert Learner.load(tmp_path).learn_stream() == Learner.load(workdir).results
+    assert with_own_step(Learner.load(tmp_path)).learn_stream() == Learner.load(workdir).results
     assert_same_state(last_checkpoint(tmp_path), last_checkpoint(workdir))
 
 
@@ -97,7 +106,7 @@ def test_the_commands_answer_match_and_evaluate(root, workdir, capsys):
         return capsys.readouterr().out.splitlines()
 
     learner, image = Learner.load(workdir), root / "colour/test-0.png"
-    question = COLOUR.test[0].captions[0]
+    question = COLOUR.test[0].texts[0]
     assert printed("answer", "--image", image, "--question", question) == [
         learner.answer(image, question)
     ]
@@ -118,15 +127,15 @@ def test_the_scores_are_those_of_the_answers_that_a_user_gets(root, workdir):
 
     def rows(name, task):
         images = (root / f"{name}/test-{index}.png" for index in range(len(task.test)))
-        return [(i, text) for i, e in zip(images, task.test, strict=True) for text in e.captions]
+        return [(i, *pair) for i, e in zip(images, task.test, strict=True) for pair in e.pairs]
 
     questions, statements = rows("colour", COLOUR), rows("match", MATCH)
-    answered = np.mean([learner.answer(i, q) == q.answers[0] for i, q in questions])
-    matched = np.mean([(learner.match(i, s) > 0.5) == s.true for i, s in statements])
+    answered = np.mean([learner.answer(i, q) == a.given[0] for i, q, a in questions])
+    matched = np.mean([(learner.match(i, s) > 0.5) == truth.true for i, s, truth in statements])
     assert learner.results["scores"][-1][2:] == pytest.approx([100 * matched, 100 * answered])
-    as_rows = learner.evaluate([(i, q, q.answers) for i, q in questions])
+    as_rows = learner.evaluate([(i, q, a.given) for i, q, a in questions])
     assert as_rows["VQA accuracy"] == pytest.approx(100 * answered)
-    as_rows = learner.evaluate([(i, s, s.true) for i, s in statements])
+    as_rows = learner.evaluate([(i, s, truth.true) for i, s, truth in statements])
     assert as_rows["accuracy"] == pytest.approx(100 * matched)
 
 
@@ -148,9 +157,8 @@ def test_mistakes_are_named(root, workdir, tmp_path, caplog):
 def test_replay_keeps_new_answers_from_taking_over_old_questions(tiny):
     def kept(**overrides):
         config = quick_config(train__epochs=8, fusion__learning_rate=3e-3, **LIGHT, **overrides)
-        trainer = train(make_trainer(tiny, config), [COUNT, COLOUR])
-        pairs = Pairs.encode(COUNT.test, trainer.encoder)
-        return np.mean([a.isdigit() for a in Vqa().answers(trainer.predictor, pairs)])
+        model = train(make_trainer(tiny, config), [COUNT, COLOUR]).predictor
+        return np.mean([a.isdigit() for a in Vqa().answers(model, model.encode(COUNT.test))])
 
     assert kept() > 0.9 and kept(method="finetune") < 0.1
 
@@ -160,11 +168,11 @@ def test_output_distillation_is_the_kl_on_the_finished_tasks_of_the_heads_own_ki
     config = quick_config(memory__paired=paired, memory__budget_mb=1, **LIGHT)
     trainer = make_trainer(tiny, config)
     for task in (MATCH, COUNT):
-        stage = Stage(trainer, [task], task.name)
+        stage = trainer.stage(task)
         replay, _ = trainer.method.draw(stage.seeds, 0)
         params, teacher = stage.state.params, stage.state.teacher
-        stage.finish()
-    term = jax.jit(lambda *inputs: replay_terms(*inputs, config, 64)[0]["outputs"])
+        trainer.finish(stage)
+    term = jax.jit(lambda *inputs: replay_terms(*inputs, trainer.method.objective)[0]["outputs"])
 
     def biased(kind):
         """The student, with that head's first label made e times likelier."""

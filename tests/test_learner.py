@@ -15,6 +15,7 @@ from comem_jax.model.hubs import QUERIES_PER_TASK
 from comem_jax.tasks.retrieval import retrieval_scores
 from tests.backbones.checkpoints import pytorch_outputs, write_clip
 from tests.support import (
+    WITHOUT_OTHER_FRAMEWORKS,
     assert_same_state,
     last_checkpoint,
     python,
@@ -23,24 +24,17 @@ from tests.support import (
     slow,
 )
 
-WITHOUT_OTHER_FRAMEWORKS = """
-import runpy, sys
-from importlib.machinery import PathFinder
+pytestmark = pytest.mark.usefixtures("quick_runs")
 
-class Without(PathFinder):
-    @classmethod
-    def find_spec(cls, name, *rest):
-        return None if name in ("torch", "tensorflow") else super().find_spec(name, *rest)
 
-sys.meta_path[sys.meta_path.index(PathFinder)] = Without
+MAIN_JOB = f"""{WITHOUT_OTHER_FRAMEWORKS}
+import runpy
 runpy.run_module("comem_jax.main", run_name="__main__")
 """
 
 
 def test_the_smoke_preset_learns_with_no_pytorch_or_tensorflow(tmp_path):
-    process = python(
-        "-c", WITHOUT_OTHER_FRAMEWORKS, "--config=configs/retrieval.py:smoke", "--workdir", tmp_path
-    )
+    process = python("-c", MAIN_JOB, "--config=configs/retrieval.py:smoke", "--workdir", tmp_path)
     assert process.returncode == 0, process.stderr
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["tasks"] == ["studio", "sketch", "neon", "mosaic"]
@@ -95,9 +89,7 @@ def comem(capsys):
 
 
 def rows_of(path):
-    return [
-        (Image.open(image), list(captions)) for image, captions in read_task(path, whole=True).test
-    ]
+    return [(Image.open(e.image), list(e.texts)) for e in read_task(path, whole=True).test]
 
 
 def test_joint_has_one_row_and_cannot_go_on(stream):
@@ -234,7 +226,7 @@ def test_a_saved_run_can_rank_with_its_hubs_discounted(stream, saved, learner, t
     flag, images = "--config.hub_discount=1", stream / "a/images"
     (labels := tmp_path / "texts.txt").write_text("a red circle\na blue star")
     discounting = Learner.load(saved, overrides={"hub_discount": 1})
-    hubs, picture = discounting._run.trainer.ranker.hubs, images / "test-0.png"
+    hubs, picture = discounting._run.newest_ranker.hubs, images / "test-0.png"
     assert len(hubs.images) == learner.results["memory"]["anchors"]
     assert discounting.evaluate(stream / "a")["mAP"] != learner.evaluate(stream / "a")["mAP"]
 
@@ -261,7 +253,7 @@ def test_each_model_is_discounted_by_the_memory_that_it_had(stream, tmp_path, me
     then = learner.evaluate(stream / "c")
     learner.learn(stream / "b")
     assert learner.learn(stream / "c")["details"][2][1] == then
-    assert learner._run.trainer.ranker.hubs.counts.sum() == pytest.approx(3 * QUERIES_PER_TASK)
+    assert learner._run.newest_ranker.hubs.counts.sum() == pytest.approx(3 * QUERIES_PER_TASK)
     plain = Learner.load(tmp_path, after=1, overrides={"hub_discount": 0})
     assert plain.evaluate(stream / "c") != then
 
@@ -269,7 +261,7 @@ def test_each_model_is_discounted_by_the_memory_that_it_had(stream, tmp_path, me
 def test_only_what_is_still_remembered_counts_as_queries(saved, tmp_path, comem, caplog):
     def hubs_without(task):
         comem("forget", copy, "--task", task)
-        return Learner.load(copy, overrides={"hub_discount": 1})._run.trainer.ranker.hubs
+        return Learner.load(copy, overrides={"hub_discount": 1})._run.newest_ranker.hubs
 
     copy = shutil.copytree(saved, tmp_path / "run")
     assert hubs_without("a").counts.sum() == pytest.approx(QUERIES_PER_TASK)

@@ -17,6 +17,8 @@ from comem_jax.runs.storage.checkpoints import Checkpoints
 from comem_jax.runs.storage.workdir import Workdir
 from tests.support import last_checkpoint, quick_config, slow
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 
 @pytest.fixture(scope="module")
 def saved(stream, tmp_path_factory):
@@ -55,7 +57,7 @@ def test_it_is_still_missed_after_an_attempt_to_learn_it_again(run, stream, monk
     shutil.rmtree(run / "checkpoints/task-0002")
     (run / "checkpoints/finished.json").unlink()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("comem_jax.runs.run.Stage", lambda *_: 1 / 0)
+        patch.setattr("comem_jax.runs.stepping.Stage", lambda *_: 1 / 0)
         Learner.load(run).learn(stream / "b")
     with pytest.raises(UserError, match="after 'b' is damaged or missing"):
         Learner.load(run).learn(stream / "c")
@@ -195,7 +197,8 @@ def test_other_preprocessing_has_another_fingerprint_and_is_refused_by_a_run(
     Learner.load(saved).export(model := tmp_path / "model")
     (learner := Learner(quick_config(backbone=str(model)))).save(run := tmp_path / "run")
     released = {"kind": "texts", "names": ["a"], "embeddings": learner.embed_texts(["a"])}
-    np.savez(tmp_path / "old.npz", **released, fingerprint=learner._weights_fingerprint)
+    weights_alone = learner._run.predictor.weights_fingerprint
+    np.savez(tmp_path / "old.npz", **released, fingerprint=weights_alone)
     comem("search", run, "--index", tmp_path / "old.npz", "--text=a")
 
     for name, old, new in (

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 from scipy import special
 
-from benchmarks.accelerator_steps.inputs import tuned_trainer, write_model
+from benchmarks.accelerator_steps.inputs import next_stage, tuned_run, write_model
 from comem_jax import load_config
 from comem_jax.backbones import Compute, load_backbone
 from comem_jax.backbones.attention import attend
 from comem_jax.common.trees import named_arrays
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.data.scenes.statements import FAMILIES, matching_task
-from comem_jax.training.stage import Stage
+from comem_jax.features import Feature
 from tests.backbones.models import relative_error
 from tests.training.trainers import ALL_TERMS, make_trainer, train
 
@@ -71,12 +71,12 @@ def one_step_config(**overrides):
 def scenes(domain="studio", count=PAIRS):
     """With one caption each, so that a batch is known but for its order."""
     task = scene_task(domain, train=count, val=0, test=0)
-    return replace(task, train=[e._replace(captions=e.captions[:1]) for e in task.train])
+    return replace(task, train=[e._replace(texts=e.texts[:1]) for e in task.train])
 
 
-def one_step(trainer, task):
+def one_step(run, task):
     """The stage, its step's metrics, and the gradient by the weights' names."""
-    stage = Stage(trainer, [task], task.name)
+    stage = next_stage(run, task)
     [metrics] = stage.train()
     moments = named_arrays(stage.state.optimizer)
     return stage, metrics, {n.replace(".mu.", "."): 10 * moments[n] for n in moments if ".mu." in n}
@@ -124,7 +124,7 @@ def test_every_term_of_comem_has_float32_products(backbone, assert_within):
     at_once = {"teacher__kind": "initial", "loss__warmup_epochs": 0, "gate__confidence": 0.5}
     config = one_step_config(method="comem", **at_once, **ALL_TERMS)
     trainer = train(make_trainer(backbone("siglip"), config), [scenes()])
-    stage = Stage(trainer, [scenes("neon")], "neon")
+    stage = trainer.stage(scenes("neon"))
     start, [found] = stage.snapshot(), stage.train()
     stage.restore(start)
     with jax.default_matmul_precision("highest"):
@@ -176,10 +176,10 @@ def test_clip_in_micro_batches_with_remat_takes_the_float32_step(backbone, asser
 def test_embeddings_the_loss_and_its_gradient_match_float64(backbone, assert_within):
     trainer = make_trainer(backbone("clip"), one_step_config())
     stage, metrics, gradient = one_step(trainer, scenes())
-    [pairs], heads = stage.splits, named_arrays(trainer.student)
+    pairs, heads = stage.sets[0].features, named_arrays(trainer.model.heads)
     oracle = partial(
         contrastive_oracle,
-        (pairs.images, pairs.texts[pairs.caption_texts]),
+        (pairs.read(Feature.IMAGE), pairs.read(Feature.TEXT, pairs.pair_texts)),
         (heads["image.kernel"], heads["text.kernel"]),
         trainer.config.train.logit_scale,
     )
@@ -187,7 +187,7 @@ def test_embeddings_the_loss_and_its_gradient_match_float64(backbone, assert_wit
     found = [gradient[f"student.{tower}.kernel"] for tower in ("image", "text")]
     assert_within(
         FLOAT32_ERROR,
-        embeddings=relative_error(trainer.predictor.embedded(pairs), embeddings),
+        embeddings=relative_error(trainer.predictor.embeddings(pairs), embeddings),
         loss=abs(metrics["loss/task"] / loss - 1),
         gradient=relative_error(found, gradients),
     )
@@ -198,21 +198,21 @@ def test_embeddings_the_loss_and_its_gradient_match_float64(backbone, assert_wit
 
 def test_a_fusion_head_s_scores_match_float64(backbone, assert_within):
     task = matching_task(next(iter(FAMILIES)), train=PAIRS, val=0, test=0)
-    stage = Stage(trainer := make_trainer(backbone("clip"), one_step_config()), [task], task.name)
-    stage.finish()
-    [pairs], predictor = stage.splits, trainer.predictor
+    trainer = make_trainer(backbone("clip"), one_step_config())
+    trainer.finish(stage := trainer.stage(task))
+    pairs, predictor = stage.sets[0].features, trainer.predictor
     head = {
-        n: w.astype(float) for n, w in named_arrays(predictor.model.fusions["matching"]).items()
+        n: w.astype(float) for n, w in named_arrays(predictor.model.task_heads["matching"]).items()
     }
-    images, texts = predictor.embedded(pairs)
-    images = images[pairs.caption_images] - head["centres"][0]
-    texts = 2.5 * (texts[pairs.caption_texts] - head["centres"][1])
+    images, texts = predictor.embeddings(pairs)
+    images = images[pairs.pair_images] - head["centres"][0]
+    texts = 2.5 * (texts[pairs.pair_texts] - head["centres"][1])
     products = (images * texts).sum(axis=1, keepdims=True)
     mixed = 1.25 * images @ head["image"] + texts @ head["text"] + products @ head["product"]
     x = mixed * images.shape[1] ** 0.5 + head["hidden_bias"]
     hidden = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
     expected = hidden @ head["output"][:-1] + head["output"][-1]
-    found = np.concatenate(list(predictor.logits("matching", pairs)))
+    found = np.concatenate(list(predictor.outputs("matching", pairs)))
     assert_within(FLOAT32_ERROR, logits=relative_error(found, expected))
 
 
@@ -221,8 +221,8 @@ def test_a_deterministic_step_repeats_bit_for_bit(backbone, monkeypatch):
     """Captions share words, so the token embeddings' gradient is a scatter with many collisions."""
     monkeypatch.setattr("comem_jax.devices.compiling._options", {})  # the setting outlasts its run
     settings = {"deterministic": True, "train.epochs": 1}
-    trainer = tuned_trainer(backbone("siglip").name, PAIRS, settings)
-    first, *others = (one_step(trainer, scenes())[2] for _ in range(3))
+    run = tuned_run(backbone("siglip").name, PAIRS, settings)
+    first, *others = (one_step(run, scenes())[2] for _ in range(3))
     assert all(np.any(first[name]) for name in first if name.endswith(("kernel", "embedding")))
     assert not {
         name for o in others for name in first if o[name].tobytes() != first[name].tobytes()

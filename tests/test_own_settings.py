@@ -9,11 +9,15 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from comem_jax import Learner, UserError, load_config
-from comem_jax.config.loading import changed_settings, naming_all, settings_of
+from comem_jax.config.loading import naming_all, settings_of
 from comem_jax.config.resuming import former_values, with_own_settings
+from comem_jax.config.stored import changed_settings
 from comem_jax.main import main
 from comem_jax.runs.sweeps import as_begun, differences, read_sweep
 from tests.support import REPOSITORY, slow
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 
 STORED = REPOSITORY / "tests/fixtures/format-2-commands"  # never regenerate these
 RELEASED = json.loads((STORED / "presets.json").read_text())

@@ -27,6 +27,9 @@ from tests.support import (
     unrelated_prompts,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
+
 RNG = np.random.default_rng
 ROOMY = {"gate__confidence": 0.1, "memory__budget_mb": 1}
 VECTORS = ("anchors", "prototypes", "edge_embeddings")
@@ -139,7 +142,7 @@ def test_nothing_stored_stands_for_fewer_images_than_a_pool(seed, pool_size):
 
 
 def test_a_rare_name_is_in_no_file(stream, tmp_path):
-    rows = [(Path(image), list(texts)) for image, texts in read_stream(stream)[0].train]
+    rows = [(Path(e.image), list(e.texts)) for e in read_stream(stream)[0].train]
     for name, some in (("zebulon", rows[:4]), ("quentin", rows[4:24])):
         for _, texts in some:
             texts += [f"{name} near a star"] * 3

@@ -13,7 +13,7 @@ import sys
 import filelock
 import pytest
 
-from comem_jax import Learner, UserError
+from comem_jax import Learner, UserError, cli
 from comem_jax.cli.terminal import run_command
 from comem_jax.main import main
 from comem_jax.runs.storage import checkpoints
@@ -21,6 +21,7 @@ from comem_jax.runs.storage.checkpoints import Mark
 from comem_jax.runs.storage.workdir import Workdir
 from tests.support import (
     REPOSITORY,
+    WITHOUT_OTHER_FRAMEWORKS,
     assert_same_state,
     interrupt_at,
     last_checkpoint,
@@ -29,6 +30,9 @@ from tests.support import (
     quick_flags,
     slow,
 )
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 
 OFTEN = {"checkpoint__every_steps": 2}
 
@@ -61,7 +65,7 @@ def files_of(folder):
 
 
 # Runs the main job, and signals itself `delay` seconds into the n-th call of one function.
-VICTIM = """
+VICTIM = f"""{WITHOUT_OTHER_FRAMEWORKS}
 import os, pkgutil, signal, sys, threading
 from comem_jax.main import main
 
@@ -152,7 +156,7 @@ def test_a_signal_saves_that_very_step(
 
 
 # Runs the main job, and never gets through the second task's call of one function.
-STUCK = """
+STUCK = f"""{WITHOUT_OTHER_FRAMEWORKS}
 import pkgutil, sys, time
 from comem_jax.main import main
 from comem_jax.training.stage import Stage
@@ -200,23 +204,24 @@ def test_a_learner_that_failed_in_mid_task_can_try_again(stream, unbroken, monke
     interrupt_at(monkeypatch, 3, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         learner.learn_stream()
+    interrupt_at(monkeypatch, 9, lambda: 1 / 0)  # this time there is a checkpoint to go back to
+    with pytest.raises(ZeroDivisionError):
+        learner.learn_stream()
     learner.learn_stream()
     assert_same_run(tmp_path, unbroken)
 
 
-def test_a_task_added_after_the_data_is_gone_gives_the_same_model(stream, unbroken, tmp_path):
+def test_a_task_added_after_the_data_is_gone_gives_the_same_model(
+    stream, unbroken, tmp_path, monkeypatch, capsys
+):
     data = shutil.copytree(stream, tmp_path / "data")
     assert main(quick_flags(data, tmp_path / "run", data__tasks="a,b")) == 0
     shutil.rmtree(data / "a")
     shutil.rmtree(data / "b")
-    empty_cache = os.environ | {
-        "COMEM_CACHE": str(tmp_path / "cache"),
-        "PYTHONPATH": str(REPOSITORY),
-    }
-    process = python(
-        "-m", "comem_jax", "learn", "run", "--data", "data/c", cwd=tmp_path, env=empty_cache
-    )
-    assert process.returncode == 0, process.stderr
+    monkeypatch.setenv("COMEM_CACHE", str(tmp_path / "empty cache"))
+    monkeypatch.chdir(tmp_path)
+    capsys.readouterr()
+    assert cli.main(["learn", "run", "--data", "data/c"]) == 0
     assert_same_state(last_checkpoint(tmp_path / "run"), last_checkpoint(unbroken))
 
     expected, found = (
@@ -224,7 +229,7 @@ def test_a_task_added_after_the_data_is_gone_gives_the_same_model(stream, unbrok
     )
     assert found["scores"] == [*expected["scores"][:2], [None, None, expected["scores"][2][2]]]
     assert found["zero_shot"] == expected["zero_shot"] and found["last"] is None
-    assert process.stdout.splitlines()[5].split()[:4] == ["after", "c", "n/a", "n/a"]
+    assert capsys.readouterr().out.splitlines()[5].split()[:4] == ["after", "c", "n/a", "n/a"]
 
 
 @pytest.mark.parametrize(("tasks", "gone"), [("", "a"), ("a,b,c", "a"), ("", "a/images")])
@@ -297,7 +302,7 @@ def test_two_runs_cannot_share_a_workdir(stream, workdir):
 
 def test_a_full_disk_is_one_message_and_the_run_goes_on_later(stream, unbroken, tmp_path):
     assert main(quick_flags(stream, tmp_path, data__tasks="a")) == 0
-    limited = (
+    limited = WITHOUT_OTHER_FRAMEWORKS + (
         "import resource, sys; from comem_jax.main import main; "
         "resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000)); sys.exit(main(sys.argv[1:]))"
     )
@@ -318,7 +323,7 @@ def test_only_the_failures_that_orbax_abandons_are_hidden(module, is_shown, capl
     async def abandon():
         await asyncio.wait([asyncio.create_task(scope["write"]())])
 
-    assert run_command(lambda: asyncio.run(abandon())) == 0
+    assert run_command(lambda: asyncio.run(abandon()), {}) == 0
     gc.collect()
     assert ("never retrieved" in caplog.text) == is_shown
 

@@ -13,6 +13,9 @@ from comem_jax.config.loading import settings_of
 from comem_jax.runs.sweeps import differences, part_of, read_sweep
 from tests.support import REPOSITORY, interrupt_at, quick_flags
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
+
 SWEEP = """
 seeds = [1, 2]
 [settings]
@@ -118,7 +121,7 @@ def test_a_sweep_resumes_and_ends_in_a_table(stream, tmp_path, monkeypatch, caps
     assert (first / "checkpoints/task-0001").stat().st_mtime_ns == written
 
     file.write_text(file.read_text().replace('"zaf", ', ""))
-    monkeypatch.setattr("comem_jax.runs.sweeps.Learner", None)  # nothing is left to train
+    monkeypatch.setattr("comem_jax.runs.sweeps.OpenRun", None)  # nothing is left to train
     assert cli.main([*command, "--discard-models"]) == 0
     table = capsys.readouterr().out
     assert all(word in table for word in ("zero-shot", "finetune", "joint", "reference"))

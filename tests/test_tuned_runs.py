@@ -1,5 +1,6 @@
 """Runs whose trunks train, as a user meets them."""
 
+import gc
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ import pytest
 from comem_jax import Learner, UserError
 from comem_jax.common.randomness import Seeds
 from comem_jax.data.scenes.questions import question_task
-from comem_jax.features.sets import Pairs
+from comem_jax.features import Encoder, Feature
 from comem_jax.methods.rivals.shared.base import blend
 from comem_jax.training.stage import Stage
 from tests.support import (
@@ -23,8 +24,12 @@ from tests.support import (
     python,
     quick_config,
     read_stream,
+    with_own_step,
 )
-from tests.training.trainers import make_trainer, train
+from tests.training.trainers import make_trainer, resumed, train
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 
 LIGHT = {"loss__generator": 0, "loss__hull": 0, "loss__edge": 0, "trunk__learning_rate": 1e-3}
 FULL = {"tune": "full", **LIGHT}
@@ -43,7 +48,7 @@ def test_stopped_in_mid_task_it_ends_the_same(run, tmp_path, monkeypatch):
     interrupt_at(monkeypatch, 8, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(KeyboardInterrupt):
         Learner(config, tmp_path).learn_stream()
-    assert Learner.load(tmp_path).learn_stream() == learner.results
+    assert with_own_step(Learner.load(tmp_path)).learn_stream() == learner.results
     assert_same_state(last_checkpoint(tmp_path), last_checkpoint(workdir))
 
 
@@ -81,11 +86,11 @@ def test_the_trunks_count_as_trainable(run):
 def test_the_trunk_term_is_the_drift_since_the_task_began_and_holds_it_down(tiny, stream):
     first, second, _ = read_stream(stream)
     trainer = train(make_trainer(tiny, quick_config(**FULL)), [first])
-    saved, drift = trainer.snapshot(), {}
+    drift = {}
     for weight in (0, 100):
-        trainer.restore(saved)
-        trainer.config.loss.trunk = weight
-        history = train(trainer, [second]).history
+        history = train(
+            resumed(trainer, quick_config(**FULL, loss__trunk=weight)), [second]
+        ).history
         assert history[0]["loss/trunk"] < 1e-9
         drift[weight] = history[-1]["loss/trunk"]
     assert 0 < drift[100] < drift[0] / 2
@@ -93,26 +98,42 @@ def test_the_trunk_term_is_the_drift_since_the_task_began_and_holds_it_down(tiny
 
 def test_the_trunks_see_an_image_once_before_a_task_and_once_after(tiny, stream, monkeypatch):
     task, trainer, seen = read_stream(stream)[0], make_trainer(tiny, quick_config(**FULL)), []
-    expected, fill = Pairs.encode(task.train, trainer.encoder), trainer.tuned._fill
+    expected, encode = trainer.pretrained.encode(task.train).read(Feature.IMAGE), Encoder._run
 
-    def counting(results, upper, inputs, items, unit):
-        seen.extend(items if unit == "images" else ())
-        fill(results, upper, inputs, items, unit)
+    def counting(encoder, items, wanted, *rest):
+        seen.extend(items if Feature.IMAGE in wanted else ())
+        return encode(encoder, items, wanted, *rest)
 
-    monkeypatch.setattr(trainer.tuned, "_fill", counting)
-    stage = Stage(trainer, [task], task.name)
+    monkeypatch.setattr(Encoder, "_run", counting)
+    stage = trainer.stage(task)
     assert len(seen) == len(task.train)
-    np.testing.assert_allclose(stage.splits[0].images, expected.images, atol=1e-5)
+    np.testing.assert_allclose(stage.sets[0].features.read(Feature.IMAGE), expected, atol=1e-5)
     list(stage.train())
-    stage.finish()
+    trainer.finish(stage)
     assert len(seen) == 2 * len(task.train)
-    assert np.abs(stage.current_split(0).images - expected.images).max() > 1e-3
+    assert np.abs(stage.split_for(trainer.predictor, 0).read(Feature.IMAGE) - expected).max() > 1e-3
+
+
+def test_no_encoder_keeps_tuned_trunks_on_the_device_while_they_train(
+    run, stream, tmp_path, monkeypatch
+):
+    def holders():
+        encoders = (x for x in gc.get_objects() if type(x) is Encoder)
+        return sum(e.tunable is tunable and e._is_tuned and bool(e._on_devices) for e in encoders)
+
+    (learner := Learner.load(run[1])).save(tmp_path)
+    tunable, counts = learner._run.encoder.tunable, []
+    learner.embed_texts(["a red star"])
+    assert holders() == 1
+    interrupt_at(monkeypatch, 13, lambda: counts.append(holders()))
+    learner.learn(stream / "c")
+    assert counts == [0]
 
 
 def test_a_fusion_head_trains_through_the_trunks(tiny):
     task = question_task("color", "studio", ["color"], train=16, val=0, test=0)
     config = quick_config(method="finetune", fusion__hidden=8, **FULL)
-    stage = Stage(make_trainer(tiny, config), [task], task.name)
+    stage = make_trainer(tiny, config).stage(task)
     assert next(stage.train())["gradient/trunks"] > 0
 
 
@@ -121,29 +142,27 @@ def test_a_teacher_sees_the_pairs_through_its_own_trunks(tiny, stream, kind):
     config = quick_config(**FULL, method="modx", teacher__kind=kind, teacher__decay=0.75)
     first, second, _ = read_stream(stream)
     trainer = make_trainer(tiny, config)
-    trainer.method.terms = lambda step: ({}, {"seen": step.before.images.std(axis=0).sum()})
-    stage = Stage(train(trainer, [first]), [replace(second, train=second.train[:16])], "b")
+    trainer.method.terms = lambda step: ({}, {"seen": step.teacher_pairs.images.std(axis=0).sum()})
+    stage = train(trainer, [first]).stage(replace(second, train=second.train[:16]))
 
     def seen_by(trunks):
         images = [example.image for example in second.train[:16]]
-        return trainer.tuned.with_weights(trunks).images(images).std(axis=0).sum()
+        return trainer.encoder.with_trunks(trunks).images(images).std(axis=0).sum()
 
-    teacher = trainer.tuned.initial if kind == "initial" else trainer.params["trunks"]
+    teacher = trainer.encoder.tunable.initial if kind == "initial" else trainer.model.trunks
     for metrics in stage.train():
         assert metrics["seen"] == pytest.approx(seen_by(teacher), rel=1e-5)
         if kind == "ema":
             teacher = blend(teacher, stage.state.params["trunks"], 0.25)
-    assert metrics["seen"] != pytest.approx(seen_by(trainer.params["trunks"]), rel=1e-4)
+    assert metrics["seen"] != pytest.approx(seen_by(trainer.model.trunks), rel=1e-4)
 
 
 def test_the_initial_teacher_verifies_and_reads_prompts_with_the_pretrained_trunks(tiny, stream):
     task, samples, replays = read_stream(stream)[0], [], []
     for weights in (1, 2):
         trainer = make_trainer(tiny, quick_config(**FULL, teacher__kind="initial"))
-        moved = jax.tree.map(partial(np.multiply, weights), trainer.params["trunks"])
-        trainer.take(trainer.params | {"trunks": moved})
-        trainer.position = 1
-        Stage(trainer, [task], task.name)
+        moved = jax.tree.map(partial(np.multiply, weights), trainer.model.trunks)
+        Stage(trainer.trainer, trainer.model._replace(trunks=moved), trainer.networks, [task], 1)
         samples.append(trainer.method._sample)
         replays.append(trainer.method.draw(Seeds(0, 1), 0)[0])
     np.testing.assert_array_equal(replays[0].for_teacher, replays[1].for_teacher)
@@ -171,9 +190,6 @@ ON_EIGHT_DEVICES = """
 import sys
 import jax, numpy as np
 from comem_jax.backbones import load_backbone
-from comem_jax.methods.rivals.shared.base import blend
-from comem_jax.common.randomness import Seeds
-from comem_jax.training.stage import Stage
 from comem_jax.common.trees import named_arrays
 from tests.support import quick_config, read_stream
 from tests.training.trainers import make_trainer
@@ -183,7 +199,7 @@ for devices, micro_batch in ((1, 0), (8, 8)):
     config = quick_config(
         method="finetune", tune="full", mesh__fsdp=devices, trunk__micro_batch=micro_batch
     )
-    stage = Stage(make_trainer(tiny, config, devices), [task], "a")
+    stage = make_trainer(tiny, config, devices).stage(task)
     next(stage.train())
     moments.append(named_arrays(stage.state.optimizer))
     leaves = jax.tree.leaves((stage.state.params, stage.state.optimizer))

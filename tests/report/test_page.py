@@ -22,6 +22,8 @@ from comem_jax.runs.inspecting import saved_memory
 from comem_jax.runs.storage.workdir import Workdir
 from tests.support import REPOSITORY, memory_settings, quick_config
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 NAMES = ['</script><img src="x" onerror="window.broken=1">', "=SUM(A1) & 'b' $^$"]
 CONCEPTS = ['<b id="odd">"x" & y</b>', "=1+1", "</script><!--"]
 
