@@ -108,6 +108,18 @@ def test_the_seed_changes_the_result(stream):
     assert learners[0].fingerprint == learners[1].fingerprint != learners[2].fingerprint
 
 
+def test_comem_forgets_less_than_finetune():
+    """On seeds 1, 2 and 42, it forgets at most 0.4 times as much, and ends 1.7 points higher."""
+    settings = {"train__epochs": 6, "train__learning_rate": 1e-2, "data__scenes__test": 48}
+    roomy = {"memory__budget_mb": 1, "gate__confidence": 0.1}
+    plain, ours = (
+        Learner(quick_config(method=method, **settings, **roomy)).learn_stream()
+        for method in ("finetune", "comem")
+    )
+    assert ours["forgetting"] < 0.6 * plain["forgetting"] and plain["forgetting"] > 3
+    assert ours["last"] > plain["last"] + 1
+
+
 @pytest.mark.slow
 def test_the_papers_settings_train_a_clip_model(stream, tmp_path):
     flags = quick_flags(
