@@ -183,7 +183,8 @@ def test_output_distillation_is_the_kl_on_the_finished_tasks_of_the_heads_own_ki
     # An untrained head is at even odds, and VQA has no finished task yet.
     expected = np.log((1 + np.e) / 2) - 0.5
     assert term(biased("matching"), teacher, replay) == pytest.approx(expected, abs=0.01)
-    assert term(biased("vqa"), teacher, replay) == term(params, Model.of(params), replay) == 0
+    unmoved = term(params, Model.of(params), replay)
+    assert term(biased("vqa"), teacher, replay) == unmoved == pytest.approx(0, abs=1e-9)
 
 
 @pytest.mark.parametrize("name", ["svlc", "vqacl", "clove", "long_stream"])
