@@ -1,0 +1,1 @@
+"""Classifiers that are solved for, with no gradient step, on the pretrained model's features."""

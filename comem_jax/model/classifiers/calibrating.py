@@ -1,0 +1,96 @@
+"""Measures how far to trust a domain's prototypes and its prompts, by cross-validation.
+
+It uses the training images alone, so a task needs no `val` split.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+from comem_jax.model.classifiers import discriminant
+from comem_jax.model.classifiers.domains import Calibration, Domain, positions
+
+_FOLDS, _ENOUGH_ROWS = 5, 1024
+_USUAL_VARIANCE = 0.1  # of a descriptor's squared length, for an image with none to compare it to
+_REACH_QUANTILE, _REACH_MARGIN, _LEAST_REACH = 0.95, 1.2, 1.5
+# What to expect before looking, which is all that there is to go by with one image a class.
+_SHARPNESS_PER_IMAGE, _MOST_IMAGES = 4.0, 16
+_SHARPNESS_DOUBT, _WEIGHT_DOUBT = 0.5, 0.1  # deviations of the first's logarithm, and of the second
+
+
+class Batch(NamedTuple):
+    """The images that a task adds to a domain."""
+
+    points: np.ndarray  # [N, W] descriptors
+    labels: np.ndarray  # [N] class names
+    logits: np.ndarray  # [N, C] the pretrained model's, for each of `names`
+    names: Sequence[str]
+
+
+def calibrated(before: Domain, after: Domain, batch: Batch, others: np.ndarray) -> Calibration:
+    """The calibration of `after`, which is `before` with the images of `batch`.
+
+    Args:
+        others: [R, W] the other domains' `directions`.
+    """
+    rows = positions(batch.labels.tolist(), after.classes)
+    logits = batch.logits[:, positions(after.classes, batch.names)]
+    nearest = _nearest_without_itself(after, batch.points, rows)
+    usual = _USUAL_VARIANCE * float(np.square(batch.points).sum(axis=1).mean())
+    variance = max(float(np.median(nearest)), 1e-4 * usual) if len(nearest) else usual
+    reach = _REACH_MARGIN * np.quantile(nearest, _REACH_QUANTILE) / variance if len(nearest) else 0
+    trust = optimize.minimize_scalar(lambda t: _loss(t * logits, rows), bounds=(0, 1)).x
+    trust *= len(after.classes) > 1
+
+    images = float(np.median(after.counts[rows]))
+    expected = np.log(_SHARPNESS_PER_IMAGE * min(images, _MOST_IMAGES)), trust / np.cbrt(images)
+    held, distances = _cross_validated(before, after, batch, others)
+
+    def cost(fit: np.ndarray) -> float:
+        scores = fit[1] * logits[held] - np.exp(fit[0]) * distances / variance
+        doubt = np.square((fit - expected) / (_SHARPNESS_DOUBT, _WEIGHT_DOUBT)).sum() / 2
+        return _loss(scores, rows[held]) + doubt
+
+    log_sharpness, weight = optimize.minimize(cost, expected, bounds=[(-5, 10), (0, 1)]).x
+    new = variance, max(reach, _LEAST_REACH), np.exp(log_sharpness), trust, weight
+    share = len(rows) / after.counts.sum()
+    return Calibration(*(share * np.array(new) + (1 - share) * np.array(before.calibration)).tolist())
+
+
+def _nearest_without_itself(domain: Domain, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Each image's distance to the nearest prototype, had that image been left out of its own."""
+    plain, _ = discriminant.measured(points, domain.prototypes, domain.counts)
+    counts = domain.counts[rows].astype(float)
+    own = plain[np.arange(len(rows)), rows] * (counts + 1) / np.maximum(counts - 1, 1)
+    plain[np.arange(len(rows)), rows] = np.where(counts > 1, own, np.inf)
+    return (nearest := plain.min(axis=1))[np.isfinite(nearest)]
+
+
+def _cross_validated(
+    before: Domain, after: Domain, batch: Batch, others: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Some images, and their whitened distances [n, K] to prototypes made without them."""
+    rows = positions(batch.labels.tolist(), after.classes)
+    order = np.argsort(rows, kind="stable")
+    turns = np.empty(len(rows), int)  # each image's place among those of its class
+    turns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    folds = np.where(after.counts[rows] > 1, turns % _FOLDS, -1)  # a class's only image stays in
+    held, distances = [np.zeros(0, int)], [np.zeros((0, len(after.classes)))]
+    for fold in range(folds.max() + 1):
+        if sum(map(len, held)) >= _ENOUGH_ROWS:
+            break
+        rest = before.with_images(batch.points[folds != fold], batch.labels[folds != fold].tolist(), 0)
+        held.append(np.flatnonzero(folds == fold))
+        whitening = discriminant.whitening_of(np.concatenate([others, rest.directions]))
+        _, found = discriminant.measured(batch.points[held[-1]], rest.prototypes, rest.counts, whitening)
+        distances.append(found[:, positions(after.classes, rest.classes)])
+    return np.concatenate(held), np.concatenate(distances)
+
+
+def _loss(logits: np.ndarray, rows: np.ndarray) -> float:
+    """The summed cross-entropy."""
+    if not len(rows):
+        return 0.0
+    return -special.log_softmax(logits, axis=1)[np.arange(len(rows)), rows].sum(dtype=float)
