@@ -20,7 +20,10 @@ _HOMES = ["learner", "common.errors", "runs.checking", "config.loading"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[__all__.index(name)]}"), name)
+    try:
+        return getattr(import_module(f"{__name__}.{_HOMES[__all__.index(name)]}"), name)
+    except AttributeError as error:  # Python would drop it, and say that there is no such name
+        raise ImportError(f"{name} cannot be imported: {error}") from error
 
 
 def __dir__() -> list[str]:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from comem_jax.backbones import precision
@@ -133,11 +135,22 @@ class Encoder(nnx.Module):
 
     def __init__(self, shape: TowerShape, causal: bool, rngs: nnx.Rngs) -> None:
         keys = jax.random.split(rngs.params(), shape.depth)
-        self.layers = nnx.vmap(lambda key: Block(shape, causal, nnx.Rngs(key)))(keys)
+        self.layers: Any = nnx.vmap(lambda key: Block(shape, causal, nnx.Rngs(key)))(keys)
 
     @property
     def depth(self) -> int:
-        return len(jax.tree.leaves(self.layers)[0])
+        is_stacked = isinstance(self.layers, Block)
+        return len(jax.tree.leaves(self.layers)[0] if is_stacked else self.layers)
+
+    def unstacked(self) -> Self:
+        """A copy with a list of blocks, for `Compute.unroll`. On a CPU it shares the memory.
+
+        Taking a block out of the stack copies it, which on one input costs as much as running it.
+        """
+        stack, other = jax.tree.map(np.asarray, self.layers), jax.tree.map(lambda x: x, self)
+        blocks = [jax.tree.map(itemgetter(index), stack) for index in range(self.depth)]
+        other.layers = nnx.List(blocks)
+        return other
 
     def __call__(self, x: jax.Array, compute: Compute = PLAIN) -> jax.Array:
         """States [B, L, D] through every block."""
@@ -176,7 +189,9 @@ def _run_blocks(
     return jax.lax.scan(lambda x, block: (y := run(block, x), note(y)), x, blocks)
 
 
-def _unstacked(stacked: Block) -> list[Block]:
+def _unstacked(stacked: Any) -> list[Block]:
+    if not isinstance(stacked, Block):
+        return list(stacked)
     # The gradient of `unstack` is one concatenation, where indexing would pad and add each layer.
     leaves, structure = jax.tree.flatten(stacked)
     layers = zip(*map(jnp.unstack, leaves), strict=True)

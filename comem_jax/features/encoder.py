@@ -46,7 +46,7 @@ class Encoder:
         )
         self._weights, self._is_tuned = self._trunks.initial, False
         self._recent: dict[str, np.ndarray] | None = None
-        self._on_devices: dict[bool, Any] = {}
+        self._on_devices: dict[str | bool, Any] = {}
 
     def with_trunks(self, weights: TrunkWeights | None, remember: bool = False) -> Self:
         """An encoder for the trained part of the trunks; this one, if there is no such part.
@@ -131,15 +131,18 @@ class Encoder:
                 trunks.image_inputs(batch, padded(contents, size), cached)
             )
 
-        if cached not in self._on_devices:
+        run, tower = (text_pass, "text") if are_texts else (image_pass, "image")
+        if (layout := tower if is_short else cached) not in self._on_devices:
             frozen = trunks.frozen_in_step if cached else trunks.frozen
-            self._on_devices[cached] = devices.copies((self._weights, frozen))
-        run, unit = (text_pass, "texts") if are_texts else (image_pass, "images")
-        fixed = trunks.tuning, self.backbone.shape, pooled_only, self._on_devices[cached]
+            tuning, weights = trunks.tuning, (self._weights, frozen)
+            if is_short:
+                tuning, weights = trunks.for_queries(self._weights, tower)
+            self._on_devices[layout] = tuning, devices.copies(weights)
+        tuning, weights = self._on_devices[layout]
         batches = (prepared(items[start : start + size]) for start in range(0, len(items), size))
-        with progress_bar(f"encoding {unit}", len(items), hidden=is_short) as bar:
+        with progress_bar(f"encoding {tower}s", len(items), hidden=is_short) as bar:
             for contents, inputs in ahead(batches):
-                outputs = run(*fixed, inputs)
+                outputs = run(tuning, self.backbone.shape, pooled_only, weights, inputs)
                 kept = {
                     f: np.asarray(outputs[f], f.dtype)
                     for f in outputs

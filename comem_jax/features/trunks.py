@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.backbones import Backbone, Compute, Tuning
 from comem_jax.backbones.flops import pair_flops
 from comem_jax.backbones.preprocess import tokenize
-from comem_jax.backbones.tuning import Frozen, TrunkInputs, lora_rank_within
+from comem_jax.backbones.tuning import Frozen, TrunkInputs, TrunkWeights, lora_rank_within
 from comem_jax.common.randomness import Seeds
 from comem_jax.data.examples import ImageSource
 from comem_jax.data.images import decode_bytes, read_image_bytes
@@ -69,6 +70,14 @@ class DividedTrunks:
         whole, upper = (pair_flops(shape, model_type, n)[1] for n in (None, self.tuning.blocks))
         backward = 1 if self.tuning.lora_rank else 2  # under LoRA the weights need no gradient
         return (upper if self.caches_lower_blocks else whole) + backward * upper
+
+    def for_queries(self, trained: TrunkWeights, tower: str) -> tuple[Tuning, Any]:
+        """One whole trunk, laid out to run a few inputs quickly, and the `Tuning` that runs it."""
+        model = self.tuning.merged(trained, self.frozen, self.backbone.model.heads)
+        trunk = jax.tree.map(lambda x: x, getattr(model, f"{tower}_trunk"))
+        trunk.encoder = trunk.encoder.unstacked()
+        compute = replace(self.tuning.compute, unroll=True, remat=False)
+        return Tuning(self.tuning.rules, compute), ({tower: trunk}, Frozen({}, {}))
 
     def inputs(self, sources: Sequence[ImageSource], texts: Sequence[str]) -> TrunkInputs:
         """What a training step needs to encode these pairs itself."""
