@@ -35,7 +35,7 @@ def main(workdir: str, task: str) -> None:
     ours = learner.embed_images(files), learner.embed_texts(texts)
     differences = [np.abs(a - b).max() for a, b in zip(theirs, ours, strict=True)]
     print("largest difference: images {:.1e}, texts {:.1e}".format(*differences))
-    print(f"mR: PyTorch {retrieval_scores(*theirs, owners)['mR']:.2f}", end=", ")
+    print(f"mR: PyTorch {retrieval_scores(*theirs, owners)[0]['mR']:.2f}", end=", ")
     print(f"ours {learner.evaluate(task)['mR']:.2f}")
     probabilities = outputs.logits_per_text.sigmoid().numpy()
     matched = owners[:, None] == np.arange(len(files))

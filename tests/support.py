@@ -11,6 +11,7 @@ import pytest
 from comem_jax import load_config
 from comem_jax.common.records import Concept, Evidence
 from comem_jax.config.loading import settings_of
+from comem_jax.data.images import decode_bytes, read_image_bytes
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.data.streams.sources import Stream
 from comem_jax.memory import MemorySettings, SamplerSettings
@@ -177,3 +178,7 @@ def unrelated_prompts(concepts):
 def slow(*values):
     """A case of a parametrised test that only the slow tier runs."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def decode_image(source):
+    return decode_bytes(read_image_bytes(source), source)

@@ -15,7 +15,6 @@ from tests.support import REPOSITORY, python, quick_config, slow
 A_RUN = """
 import sys
 from comem_jax import Learner
-from comem_jax.data.images import decode_image
 from comem_jax.data.scenes.questions import question_task
 from tests.support import quick_config
 

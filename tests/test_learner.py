@@ -297,7 +297,7 @@ def test_the_export_gives_the_same_embeddings_and_recall_in_pytorch(
     outputs = pytorch_outputs(tmp_path / "out", list(images), texts)
     np.testing.assert_allclose(outputs["image_embeds"], learner.embed_images(images), atol=1e-4)
     np.testing.assert_allclose(outputs["text_embeds"], learner.embed_texts(texts), atol=1e-4)
-    recall = retrieval_scores(outputs["image_embeds"], outputs["text_embeds"], owners)
+    recall = retrieval_scores(outputs["image_embeds"], outputs["text_embeds"], owners)[0]
     assert recall == pytest.approx(learner.evaluate(stream / "a"))
     # This model is barely better than chance, and a calibrated one says so.
     probabilities = 1 / (1 + np.exp(-outputs["logits_per_image"]))

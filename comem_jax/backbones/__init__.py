@@ -9,17 +9,3 @@ from comem_jax.backbones.embedding import image_embeddings, text_embeddings
 from comem_jax.backbones.layers import ModelShape
 from comem_jax.backbones.model import Heads
 from comem_jax.backbones.tuning import Tuning
-
-__all__ = [
-    "Backbone",
-    "Compute",
-    "Heads",
-    "ModelShape",
-    "Tuning",
-    "export_model",
-    "image_embeddings",
-    "load_backbone",
-    "load_tokenizer",
-    "text_coverage",
-    "text_embeddings",
-]

@@ -1,5 +1,3 @@
 """The `comem` command."""
 
 from comem_jax.cli.flags import main
-
-__all__ = ["main"]

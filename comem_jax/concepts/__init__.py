@@ -6,20 +6,3 @@ from comem_jax.concepts.extraction import ConceptSettings, Extractor, parser_war
 from comem_jax.concepts.gates import GateSettings, entropy_threshold, warn_of_idle_gates
 from comem_jax.concepts.parsers.rules import Parser, RuleParser
 from comem_jax.concepts.verifier import Verifier, VerifierSettings
-
-__all__ = [
-    "ConceptSettings",
-    "Extractor",
-    "GateSettings",
-    "Parser",
-    "RuleParser",
-    "Sample",
-    "Verdict",
-    "Verifier",
-    "VerifierSettings",
-    "entropy_threshold",
-    "parser_warning",
-    "prompt",
-    "triplet_share",
-    "warn_of_idle_gates",
-]

@@ -79,10 +79,6 @@ def read_image_bytes(source: ImageSource) -> bytes:
         raise BadImage(source, getattr(error, "strerror", None) or str(error)) from error
 
 
-def decode_image(source: ImageSource) -> Image.Image:
-    return decode_bytes(read_image_bytes(source), source)
-
-
 def decode_bytes(content: bytes, source: object, draft: bool = False) -> Image.Image:
     """Decodes an image `as_viewed`. A `draft` is quicker, and only shows that the file is whole."""
     too_large = f"more than the limit of {MAX_PIXELS:,} pixels"

@@ -3,5 +3,3 @@
 from comem_jax.features.encoder import Encoder
 from comem_jax.features.passes import Feature
 from comem_jax.features.sets import FeatureSet, PairBatch, TrainingSet
-
-__all__ = ["Encoder", "Feature", "FeatureSet", "PairBatch", "TrainingSet"]

@@ -1,6 +1,5 @@
 """The paper's losses, as pure functions of arrays. Each ignores padding."""
 
-# ruff: noqa: F401
 from comem_jax.losses.classification import cross_entropy
 from comem_jax.losses.composition import product_of_experts, relation_contrast
 from comem_jax.losses.contrastive import info_nce

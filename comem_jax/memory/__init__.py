@@ -4,5 +4,3 @@ from comem_jax.memory.episode import Episode
 from comem_jax.memory.memory import ConceptMemory
 from comem_jax.memory.sampler import Sampler
 from comem_jax.memory.settings import MemorySettings, SamplerSettings
-
-__all__ = ["ConceptMemory", "Episode", "MemorySettings", "Sampler", "SamplerSettings"]

@@ -4,9 +4,8 @@ docs/extending.md has a worked example.
 """
 
 from comem_jax.methods.base import Method
+from comem_jax.methods.bounds import Finetune, Joint
 from comem_jax.methods.comem.method import CoMem
-from comem_jax.methods.finetune import Finetune
-from comem_jax.methods.joint import Joint
 from comem_jax.methods.rivals import (
     cclip,
     ctp,
@@ -41,5 +40,3 @@ METHODS: dict[str, type[Method]] = {
     "zaf": zaf.ZAF,
     "quad": quad.QUAD,
 }
-
-__all__ = ["METHODS", "Method"]

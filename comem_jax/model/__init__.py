@@ -2,5 +2,3 @@
 
 from comem_jax.model.model import Model, Params
 from comem_jax.model.predictor import Predictor
-
-__all__ = ["Model", "Params", "Predictor"]

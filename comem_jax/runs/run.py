@@ -125,7 +125,8 @@ class Run:
 
     def results(self) -> dict[str, Any]:
         """The content of `results.json`."""
-        memory = self.method.memory_summary()
+        memory, groups = self.method.memory_summary(), self.model.params | self.networks
+        sizes = {name: int(count_parameters(named_leaves(groups[name]))) for name in groups}
         return {
             "method": self.config.method,
             "stages": [stage["name"] for stage in self.stages],
@@ -133,8 +134,8 @@ class Run:
             **self.board.results(len(self.stages), self.method.all_at_once),
             "memory_bytes": memory.pop("bytes"),
             "memory": memory,
-            "trainable_parameters": _size(self.model.params),
-            "other_parameters": {group: _size(part) for group, part in self.networks.items()},
+            "trainable_parameters": sum(sizes[group] for group in self.model.params),
+            "other_parameters": {group: sizes[group] for group in self.networks},
             "answers": len(self.model.labels.get("vqa", ())),
             "statistics": [stage["statistics"] for stage in self.stages],
         }
@@ -237,7 +238,3 @@ class Run:
             return self.method.grow(model, stages, np.random.default_rng(0))
 
         return saved.model_in(stored.part("params"), self.config, self.encoder, grow)
-
-
-def _size(weights: Any) -> int:
-    return int(count_parameters(named_leaves(weights)))

@@ -8,5 +8,3 @@ KINDS: dict[str, Kind] = {
     "matching": matching.Matching(),
     "vqa": vqa.Vqa(),
 }
-
-__all__ = ["KINDS", "Kind", "Scores"]

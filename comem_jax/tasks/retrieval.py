@@ -32,15 +32,20 @@ class Retrieval(Kind):
     def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:
         images, texts = predictor.embeddings(features)
         words = [text.lower() for text in features.texts]  # as the tokenizer reads them
-        return _assessed(
-            images, texts[features.pair_texts], features.pair_images, predictor.hubs, words
-        )
+        owners, texts = features.pair_images, texts[features.pair_texts]
+        return retrieval_scores(images, texts, owners, words, predictor.hubs)
 
 
 def retrieval_scores(
-    images: np.ndarray, texts: np.ndarray, owners: np.ndarray, words: Any = None
-) -> Scores:
+    images: np.ndarray,
+    texts: np.ndarray,
+    owners: np.ndarray,
+    words: Any = None,
+    hubs: Hubs | None = None,
+) -> tuple[Scores, np.ndarray]:
     """R@1, R@5, R@10 and mAP in both directions, and their means mR and mAP, as percentages.
+
+    The second result is each image's share of mR.
 
     An image's query is a hit when a text that equals one of its captions is in the top K. A text's
     query is a hit only with its own image, as in the published protocol. A wrong item that ties
@@ -52,16 +57,6 @@ def retrieval_scores(
         owners: [captions] the image of each.
         words: [captions] values that are equal where the captions are; by default none is.
     """
-    return _assessed(images, texts, owners, words=words)[0]
-
-
-def _assessed(
-    images: np.ndarray,
-    texts: np.ndarray,
-    owners: np.ndarray,
-    hubs: Hubs | None = None,
-    words: Any = None,
-) -> tuple[Scores, np.ndarray]:
     numbers: dict[Any, int] = {}
     words = range(len(texts)) if words is None else words
     ids = np.array([numbers.setdefault(word, len(numbers)) for word in words])

@@ -76,7 +76,7 @@ class Fitted:
 
     def fit(self, *arguments: Any, room: float) -> tuple[Tuning, Need]:
         """Finds the fastest way to run within `room` bytes or, failing that, the smallest."""
-        tuning, pairs = self._asked, len(arguments[2].inputs.tokens)
+        tuning, pairs = self._asked, len(arguments[2].pairs.inputs.tokens)
         while True:
             # Every host must choose alike, and none may start before all have compiled.
             measured = partial(Need.of, self._build(tuning).trace(*arguments))

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from comem_jax.backbones.tuning import Frozen, TrunkInputs, Tuning
+from comem_jax.backbones.tuning import Frozen, Tuning
 from comem_jax.devices import hosts
 from comem_jax.devices.compiling import Jitted
 from comem_jax.devices.mesh import batch_layout, weight_layouts
@@ -41,10 +41,6 @@ class Batch(NamedTuple):
     weights: dict[str, np.float32]  # from `Method.weights`
     rate: np.float32  # the share of each group's peak learning rate
     ends_epoch: bool = False
-
-    @property
-    def inputs(self) -> TrunkInputs | None:
-        return self.pairs.inputs
 
 
 class Trainer:

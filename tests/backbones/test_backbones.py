@@ -14,11 +14,11 @@ from PIL import Image
 from comem_jax import UserError
 from comem_jax.backbones import export_model, image_embeddings, load_backbone, text_embeddings
 from comem_jax.backbones.checkpoints.tiny import letter_pair_tokenizer
-from comem_jax.data.images import decode_image
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.features import Feature
 from tests.backbones.checkpoints import pytorch_outputs, write_clip, write_siglip
 from tests.backbones.models import encoder_of
+from tests.support import decode_image
 
 TEXTS = ["A Red circle.", "it's 2 stars, ABOVE a heart!", "x", "a very long caption " * 30]
 AWKWARD = ["A Photo of a DOG", "ΟΔΟΣ ΚΟΣΜΟΣ.", "İKİ ЮЛЯ, 一只猫", "a </s> <eos> <|endoftext|> b"]

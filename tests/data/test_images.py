@@ -12,11 +12,11 @@ from PIL import Image, ImageCms
 
 from comem_jax import UserError
 from comem_jax.data import images
-from comem_jax.data.images import decode_image
 from comem_jax.data.in_memory import as_image_source
 from comem_jax.data.screening import admitted
 from comem_jax.data.task_reader import read_task
 from tests.data.writers import put, put_images, table
+from tests.support import decode_image
 
 GREYS = np.kron([[0, 60, 120], [180, 240, 255]], np.ones((16, 16))).astype(np.uint8)
 COLOURS = np.stack([GREYS, GREYS[::-1], 255 - GREYS], axis=-1)

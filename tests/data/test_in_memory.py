@@ -9,12 +9,11 @@ import pytest
 from PIL import Image
 
 from comem_jax import Learner, UserError
-from comem_jax.data.images import decode_image
 from comem_jax.data.in_memory import table_task
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import screened
 from tests.data.writers import picture, put_images
-from tests.support import quick_config
+from tests.support import decode_image, quick_config
 
 
 class NAType:

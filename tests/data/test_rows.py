@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from comem_jax import UserError
-from comem_jax.data.images import decode_image
 from comem_jax.data.in_memory import rows_task
 from comem_jax.data.reading import ReadOptions
+from tests.support import decode_image
 
 
 def as_examples(rows):

@@ -11,14 +11,13 @@ import transformers
 
 from comem_jax.backbones import Compute, Tuning, load_backbone
 from comem_jax.backbones.preprocess import tokenize
-from comem_jax.data.images import decode_image
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.features import Encoder, Feature
 from comem_jax.features.cache import ArrayCache
 from comem_jax.features.trunks import DividedTrunks
 from tests.backbones.checkpoints import write_clip, write_siglip
 from tests.backbones.models import encoder_of
-from tests.support import slow
+from tests.support import decode_image, slow
 
 IMAGES = [example.image for example in scene_task("mosaic", train=3, val=0, test=0).train]
 TEXTS = ["a red circle", "two stars above a heart", "x"]

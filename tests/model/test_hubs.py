@@ -5,7 +5,7 @@ import pytest
 
 from comem_jax.model import hubs as module
 from comem_jax.model.hubs import Hubs
-from comem_jax.tasks.retrieval import _assessed
+from comem_jax.tasks.retrieval import retrieval_scores
 from tests.support import unit_vectors
 
 
@@ -45,5 +45,5 @@ def test_a_hub_stops_outranking_the_true_matches(direction):
     items[0] = unit(items[0] + 2 * np.eye(13)[-1])
     pairs = (queries, items) if direction == "image_to_text" else (items, queries)
     hubs, key = Hubs(*pairs, np.full(12, 40), 40.0, 1.0), f"{direction}/R@1"
-    assert _assessed(*pairs, np.arange(12))[0][key] == pytest.approx(100 / 12)
-    assert _assessed(*pairs, np.arange(12), hubs)[0][key] == 100
+    assert retrieval_scores(*pairs, np.arange(12))[0][key] == pytest.approx(100 / 12)
+    assert retrieval_scores(*pairs, np.arange(12), hubs=hubs)[0][key] == 100

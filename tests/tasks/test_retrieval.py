@@ -4,8 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comem_jax.report.table import scores_text
-from comem_jax.tasks.retrieval import retrieval_scores
+from comem_jax.tasks import retrieval
 from tests.support import unit_vectors
+
+
+def retrieval_scores(*arguments, **options):
+    return retrieval.retrieval_scores(*arguments, **options)[0]
 
 
 def naive(similarities, relevant):
