@@ -90,6 +90,7 @@ class Origin(NamedTuple):
     skipped: tuple[str, ...] = ()  # each image or row that cannot be used, with the cause
     usable: int = 0  # how many images were opened and found whole
     ignored: tuple[tuple[str, int], ...] = ()  # how many files and records each cause leaves out
+    template: str = ""  # what made the prompts, in a task of classes
 
 
 @dataclass(frozen=True)

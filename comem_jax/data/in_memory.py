@@ -4,7 +4,9 @@ import io
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,18 +15,28 @@ from PIL import Image
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.collecting import IN_MEMORY, Grouped, as_examples, own_splits, usable
-from comem_jax.data.examples import Annotated, Answers, ImageSource, Task, Text, Truth, example_of
+from comem_jax.data.examples import (
+    CLASSIFICATION,
+    Annotated,
+    Answers,
+    ImageSource,
+    Task,
+    Text,
+    Truth,
+    example_of,
+)
 from comem_jax.data.files.locating import ImageLocator, Place
 from comem_jax.data.images import BadImage, as_viewed
-from comem_jax.data.reading import Reading, ReadOptions
+from comem_jax.data.labels import as_spelled, note_sizes, with_prompts
+from comem_jax.data.reading import BadRecord, NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits.making import SPLIT_WORDS
-from comem_jax.data.tables.cells import is_target, scoring_for
+from comem_jax.data.tables.cells import classes_in, is_target, scoring_for
 from comem_jax.data.tables.records import record_rows
 from comem_jax.data.tables.split_column import reading_by_split_column
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
 _Texts = str | Sequence[str]
-Captioned = Iterable[tuple[ImageLike, _Texts] | tuple[ImageLike, str, float | _Texts]]
+Captioned = Iterable[tuple[ImageLike, int | _Texts] | tuple[ImageLike, str, float | _Texts]]
 _BATCH = 256  # rows
 _TEXT = (str, bytes)
 
@@ -91,6 +103,7 @@ def rows_task(rows: Captioned, options: ReadOptions, name: str, whole: bool) -> 
     """Makes a task of rows, merging those that share an image. All have one of these forms:
 
     retrieval   (image, a caption or several)
+    classes     (image, a class's name or number), if `options.kind` is "classification"
     matching    (image, statement, True or False)
     vqa         (image, question, an answer or several)
     any other   (image, text, target), with the kind named by `options.kind`
@@ -105,8 +118,12 @@ def rows_task(rows: Captioned, options: ReadOptions, name: str, whole: bool) -> 
             raise UserError(f"Row {index} mixes {mixed}. Give each its own task.")
         merged.setdefault(as_image_source(row[0]), []).extend(texts)
     train = [example_of(image, texts) for image, texts in merged.items()]
+    reading, kind = Reading(options), min(kinds, default="retrieval")
+    if kind == CLASSIFICATION:
+        [train] = map(list, with_prompts({"": train}, reading).values())
+        note_sizes([] if whole else train, [], reading)
     held_out = train if whole else []
-    return Task(name, train, held_out, held_out, kind=min(kinds, default="retrieval"))
+    return Task(name, train, held_out, held_out, origin=reading.origin(), kind=kind)
 
 
 def table_task(
@@ -117,22 +134,38 @@ def table_task(
     No splits are made, since a table has no path by which a later call could keep its trained
     images out of a score. If `whole`, a table without held-out rows is all of each split.
     """
-    reading = Reading(options or ReadOptions(), format="table")
-    grouped = _grouped(table, reading)
+    grouped, reading = _texts_or_labels(table, options or ReadOptions())
     if again := reading_by_split_column(reading, "val" in grouped or "test" in grouped):
         grouped = _grouped(table, reading := again)
     if not grouped:
         first = f" {reading.skipped[0]}." if reading.skipped else ""
-        raise UserError(f"The table has no image with a caption.{first} Is it the right data?")
+        raise UserError(
+            f"The table has no image with a caption or a class.{first} Is it the right data?"
+        )
     located: Grouped = defaultdict(dict)
     for split, images in grouped.items():
         files = _files([image for image in images if isinstance(image, str)], split, reading)
         for image, texts in images.items():
             located[split].setdefault(files.get(image, image), []).extend(texts)
-    train, val, test = own_splits(as_examples(located, reading), reading)
+    found, has_classes = as_examples(located, reading), reading.kind == CLASSIFICATION
+    train, val, test = own_splits(with_prompts(found, reading) if has_classes else found, reading)
     if whole and not test:
         val = test = train
+    elif has_classes and train:
+        note_sizes(train, chain(val, test), reading)
     return Task(name, train, val, test, origin=reading.origin(), kind=reading.kind)
+
+
+def _texts_or_labels(table: Table, options: ReadOptions) -> tuple[Grouped, Reading]:
+    """Groups a table's texts, or its labels if it has no column of texts."""
+    try:
+        return _grouped(table, reading := Reading(options, format="table")), reading
+    except NotCaptions:
+        if not options.has_other_kind:
+            with suppress(NotCaptions):
+                reading = Reading(options.labelled, format="table")
+                return _grouped(table, reading), reading
+        raise
 
 
 def _grouped(table: Table, reading: Reading) -> Grouped:
@@ -181,6 +214,11 @@ def _texts(row: Any, index: int, options: ReadOptions) -> tuple[str, Sequence[Te
             )
         texts = _filled(row[1], f"Row {index} needs a text")
         return options.kind, [Annotated(text, target) for text in texts]
+    if len(row) == 2 and options.kind == CLASSIFICATION:
+        with suppress(BadRecord):
+            if names := classes_in(_plain(row[1])):
+                return CLASSIFICATION, as_spelled(*names)
+        raise UserError(f"Row {index} needs a class's name or number, but has {row[1]!r}.")
     if len(row) == 2:
         return "retrieval", _filled(row[1], f"Row {index} needs a caption, or a list of them")
     [text] = _filled([row[1]], f"Row {index} needs one statement or question")

@@ -2,13 +2,16 @@
 
 import re
 import unicodedata
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Annotated, Example, Label
+from comem_jax.data.examples import Annotated, Example, Label, Task
 from comem_jax.data.files.text_files import filled_lines
 from comem_jax.data.reading import WARNING, Reading, refusal
 from comem_jax.data.streamed import mapped, select
@@ -60,23 +63,11 @@ def as_spelled(*names: str) -> list[Annotated]:
     return [Annotated(name, Label(name)) for name in names]
 
 
-def template_in(folders: Iterable[Path], reading: Reading) -> str:
-    """Returns `data.template`, or else what the first template file in `folders` says."""
-    file = next(filter(Path.is_file, (folder / TEMPLATE_FILE for folder in folders)), None)
-    if reading.options.template or not file:
-        return reading.options.template or TEMPLATE
-    lines = [line for _, line in filled_lines(file, reading)]
-    if len(lines) != 1 or not _PLACE.search(lines[0]):
-        cause = f"must be one line, with {{}} in the place of the class's name, as in {TEMPLATE!r}"
-        raise refusal(file, "", cause)
-    reading.note(f"The prompts follow {file.name}: {lines[0]!r}")
-    return lines[0]
-
-
 def with_prompts(
-    splits: Mapping[str, Sequence[Example]], template: str, reading: Reading
+    splits: Mapping[str, Sequence[Example]], reading: Reading
 ) -> dict[str, Sequence[Example]]:
     """Gives each image one readable label and its prompt. An image with two labels is skipped."""
+    template = reading.template = _template(reading)
 
     @cache
     def labelled(raw: str) -> tuple[tuple[str], tuple[Label]]:
@@ -102,6 +93,26 @@ def class_sizes(examples: Iterable[Example]) -> Counter[str]:
     return Counter(example.targets[0].name for example in examples)
 
 
+def part_of_classes(task: Task, number: int, parts: int) -> Task:
+    """Returns part `number`, from 0, of a task whose classes are cut into `parts` in name order.
+
+    The held-out classes set the bounds, so a part is found again after its training files are gone.
+    """
+    names = sorted(class_sizes(chain(task.val, task.test)) or class_sizes(task.train))
+    if len(names) < parts:
+        raise UserError(
+            f"{task.name} has too few classes to be cut into {parts}. Lower data.length."
+        )
+    starts = [names[-(-part * len(names) // parts)] for part in range(1, parts)]
+
+    def taken(examples: Sequence[Example]) -> Sequence[Example]:
+        return select(examples, (bisect(starts, e.targets[0].name) == number for e in examples))
+
+    test = taken(task.test)
+    val = test if task.val is task.test else taken(task.val)
+    return replace(task, train=taken(task.train), val=val, test=test)
+
+
 def note_sizes(train: Iterable[Example], held_out: Iterable[Example], reading: Reading) -> None:
     """Notes the classes that have too few training images, or that no score will cover."""
     trained, scored = class_sizes(train), class_sizes(held_out)
@@ -118,6 +129,19 @@ def note_sizes(train: Iterable[Example], held_out: Iterable[Example], reading: R
 def listing(names: Sequence[str]) -> str:
     more = " and more" if len(names) > _NAMED else ""
     return ", ".join(repr(name[:80]) for name in names[:_NAMED]) + more
+
+
+def _template(reading: Reading) -> str:
+    """Returns `data.template`, or else what the task's template file says."""
+    file = next(filter(Path.is_file, (top / TEMPLATE_FILE for top in reading.tops)), None)
+    if reading.options.template or not file:
+        return reading.options.template or TEMPLATE
+    lines = [line for _, line in filled_lines(file, reading)]
+    if len(lines) != 1 or not _PLACE.search(lines[0]):
+        cause = f"must be one line, with {{}} in the place of the class's name, as in {TEMPLATE!r}"
+        raise refusal(file, "", cause)
+    reading.note(f"The prompts follow {file.name}: {lines[0]!r}")
+    return lines[0]
 
 
 def _note_spellings(spellings: Iterable[str], reading: Reading) -> None:

@@ -49,6 +49,11 @@ class ReadOptions:
         return self.kind not in ("", "retrieval", "matching", "vqa", CLASSIFICATION)
 
     @property
+    def unnamed_column(self) -> str:
+        """What a value beside an image's name is taken for, in a file that does not say."""
+        return "label" if self.kind == CLASSIFICATION and not self.caption_column else "caption"
+
+    @property
     def labelled(self) -> "ReadOptions":
         """These options, but with classes preferred to any texts."""
         return replace(self, kind=CLASSIFICATION)
@@ -76,6 +81,7 @@ class Reading:
     used: set[str] = field(default_factory=set)  # the files that were read or that rows name
     folders: set[str] = field(default_factory=set)  # the folders that the images are in
     tops: list[Path] = field(default_factory=list)  # where the task's template may be
+    template: str = ""  # the one that made its prompts, if it has classes
     uncaptioned: Counter[str] = field(default_factory=Counter)  # the images of skipped rows
     column_values: dict[str, set[str]] = field(default_factory=dict)  # a few of each spare column
     inferred_column: str = ""  # the spare column that turned out to hold the split
@@ -122,7 +128,8 @@ class Reading:
 
     def origin(self) -> Origin:
         ignored = tuple((+self.dropped).items())
-        return Origin(self.format, self.all_notes(), tuple(self.skipped), ignored=ignored)
+        notes, skipped = self.all_notes(), tuple(self.skipped)
+        return Origin(self.format, notes, skipped, ignored=ignored, template=self.template)
 
 
 class Row(NamedTuple):

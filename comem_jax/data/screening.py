@@ -14,7 +14,8 @@ import numpy as np
 
 from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Example, ImageSource, Task
+from comem_jax.data.examples import CLASSIFICATION, Example, ImageSource, Task
+from comem_jax.data.formats import CLASSES
 from comem_jax.data.images import BadImage, decode_bytes, is_nearly_black, read_image_bytes
 from comem_jax.data.reading import WARNING
 from comem_jax.data.splits.making import SPLITS
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _AT_ONCE = 16
 _NAMED = 10  # in a run's log; `comem check` names them all
+_CLASHES = 3  # pairs of images in a warning
 
 
 class _Whole(NamedTuple):
@@ -59,6 +61,10 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     copies = np.isin(hashes[id(task.test)], hashes[id(task.train)]).sum()
     if copies and task.test is not task.train:
         notes.append(f"Test images with a copy in train, which flatters the scores: {copies:,}.")
+    if task.kind == CLASSIFICATION:
+        notes += _on_two_labels(
+            pair for key in kept for pair in zip(kept[key], hashes[key], strict=True)
+        )
     if dark:
         notes.append(
             f"{WARNING}Images of more than 8 bits that look nearly black, to the model too: "
@@ -79,6 +85,8 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
 def unfit_to_learn(task: Task, split: str) -> str:
     """Says why a run that scores `split` cannot learn the task, or returns "" if it can."""
     if not task.train:
+        if task.origin.format == CLASSES:
+            return f"{task.name} has no training images. Add a train folder, or only evaluate it."
         return (
             f"{task.name} has no training examples. Add a train file; or give one file as the "
             "task, and it is split by image."
@@ -122,6 +130,23 @@ def tell(task: Task) -> None:
         more = [f"and {len(skipped) - _NAMED:,} more"] if len(skipped) > _NAMED else []
         listing = "\n  ".join(map(printable, [*skipped[:_NAMED], *more]))
         logger.warning("%s: skipped %d that cannot be used:\n  %s", name, len(skipped), listing)
+
+
+def _on_two_labels(hashed: Iterable[tuple[Example, int]]) -> list[str]:
+    """Warns of images whose bytes are in two classes. Only the user can say which is right."""
+    first: dict[int, Example] = {}
+    clashes = {}
+    for example, digest in hashed:
+        if (other := first.setdefault(digest, example)).targets != example.targets:
+            clashes[digest] = " and ".join(
+                f"{each.image} is {each.targets[0].name!r}" for each in (other, example)
+            )
+    if not clashes:
+        return []
+    return [
+        f"{WARNING}Images with an identical copy under another label: {len(clashes):,} "
+        f"({'; '.join(islice(clashes.values(), _CLASHES))}). Both are kept. Remove the wrong one."
+    ]
 
 
 def _opened(sources: Iterable[ImageSource]) -> Iterator[_Whole | BadImage]:

@@ -12,8 +12,8 @@ from comem_jax.data.examples import CLASSIFICATION, Task
 from comem_jax.data.files.accounting import PASSED_OVER, account_for
 from comem_jax.data.files.discovery import Entry, Layout, contents, discover, task_name
 from comem_jax.data.formats import CLASSES
-from comem_jax.data.labels import TEMPLATE_FILE, note_sizes, template_in, with_prompts
-from comem_jax.data.reading import LEGACY, NO_COLUMN, Reading, ReadOptions
+from comem_jax.data.labels import TEMPLATE_FILE, note_sizes, with_prompts
+from comem_jax.data.reading import LEGACY, NO_COLUMN, NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits.making import (
     HELD_OUT,
     SPLIT_WORDS,
@@ -49,11 +49,11 @@ def read_task(
         listing: the folder's `contents`, if the caller has already listed them.
     """
     path, options = path.expanduser().absolute(), options or ReadOptions()
-    found, reading = _read(Entry(path, years, group), Reading(options), held_out_only, listing)
+    found, reading = _texts_or_labels(Entry(path, years, group), options, held_out_only, listing)
     for name in beside:
         _hold_out(path.parent / name, found, reading)
     if has_classes := reading.kind == CLASSIFICATION:
-        found = with_prompts(found, template_in(reading.tops, reading), reading)
+        found = with_prompts(found, reading)
     train, val, test = own_splits(found, reading)
     if not (train or test):
         first = f" {reading.skipped[0]}." if reading.skipped else ""
@@ -76,11 +76,39 @@ def read_task(
     if has_classes and train and train is not test:
         note_sizes(train, chain(val, test), reading)
 
+    options = replace(options, kind=reading.options.kind)
     source = {"path": str(path), "options": asdict(options), "years": years, "whole": whole}
     source |= {"group": group} if group else {}
     source |= {"beside": list(beside)} if beside else {}
     name = years or group or task_name(path)
     return Task(name, train, val, test, source, reading.origin(), kind=reading.kind)
+
+
+def _texts_or_labels(
+    entry: Entry, options: ReadOptions, held_out_only: bool = False, listing: Sequence[Path] = ()
+) -> tuple[Splits, Reading]:
+    """Reads the labels in a task's tables or shards only if they have no texts.
+
+    Labels often lie beside captions, and trying them second means that they never change a reading.
+    """
+    fault = None
+    try:
+        found, reading = _read(entry, Reading(options), held_out_only, listing)
+        if any(found.values()):
+            return found, reading
+    except NotCaptions as error:
+        fault = error
+    if options.kind != CLASSIFICATION and not (options.has_other_kind or options.is_legacy):
+        with suppress(NotCaptions):
+            labelled, other = _read(entry, Reading(options.labelled), held_out_only, listing)
+            if other.format == CLASSES and fault:
+                hint = "To learn its folders as classes instead, set data.kind=classification."
+                fault = NotCaptions(f"{fault} {hint}")
+            elif other.kind == CLASSIFICATION:
+                return labelled, other
+    if fault:
+        raise fault
+    return found, reading
 
 
 def _read(
@@ -155,7 +183,7 @@ def _split_by_folder(found: Splits, layout: Layout, reading: Reading) -> Splits:
 def _hold_out(folder: Path, found: Splits, reading: Reading) -> None:
     """Adds all of `folder` to the split that it is named after."""
     split = split_of(folder.name)
-    held_out, other = _read(Entry(folder), Reading(reading.options))
+    held_out, other = _texts_or_labels(Entry(folder), reading.options)
     parts = [part for part in (found.get(split), *held_out.values()) if part]
     found[split] = parts[0] if len(parts) == 1 else [e for part in parts for e in part]
     reading.note(f"{folder.name!r} is taken for the {split} split. If it is not, rename it.")
@@ -165,4 +193,9 @@ def _hold_out(folder: Path, found: Splits, reading: Reading) -> None:
         named = other.names.get(cause)
         reading.drop(cause, count, f"../{folder.name}/{named[0]}" if named else "")
     reading.skipped += other.skipped
+    if CLASSIFICATION in (kinds := {*reading.kinds, *other.kinds}) and len(kinds) > 1:
+        raise UserError(
+            f"{folder} is {other.kind} data, but the task that it is held out of is {reading.kind} "
+            "data. Give both in one form, or rename the folder."
+        )
     reading.kinds = reading.kinds or other.kinds

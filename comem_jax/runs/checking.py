@@ -15,8 +15,9 @@ from comem_jax import backbones, concepts
 from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
 from comem_jax.config import loading as configs
-from comem_jax.data.examples import Example, Task
+from comem_jax.data.examples import CLASSIFICATION, Example, Task
 from comem_jax.data.images import read_image_bytes
+from comem_jax.data.labels import class_sizes
 from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
 from comem_jax.data.splits.making import SPLITS
 from comem_jax.data.streams import sources
@@ -26,6 +27,9 @@ from comem_jax.tasks.answers import normalised
 from comem_jax.tasks.vqa import Vqa
 
 logger = logging.getLogger(__name__)
+
+_NOUNS = {"matching": "statements", "vqa": "questions", CLASSIFICATION: "prompts"}
+_LISTED = 20  # classes; of more, only the largest and the smallest are shown
 
 
 def check_data(
@@ -67,10 +71,12 @@ def check_data(
         captions = [text for example in some for text in example.texts]
         supplied = [given for e in some for given in e.triplets or [None] * len(e.texts)]
         coverage = backbones.text_coverage(*tokenizer, captions) if tokenizer else None
-        share = concepts.triplet_share(parser.parse(captions, (), supplied))
+        share, few_triplets = None, ""
+        if task.kind != CLASSIFICATION:
+            share = concepts.triplet_share(parser.parse(captions, (), supplied))
+            # A question states nothing until its answer is put in.
+            few_triplets = "" if task.kind == "vqa" else concepts.parser_warning(share)
         stops = too_many_skipped(task, config.data.max_skipped_share)
-        # A question states nothing until its answer is put in.
-        few_triplets = "" if task.kind == "vqa" else concepts.parser_warning(share)
         warnings = [few_triplets, coverage.warning if coverage else ""]
         reports.append(
             {
@@ -80,6 +86,7 @@ def check_data(
                 **_counts(task),
                 **(_labels(task) if task.kind == "matching" else {}),
                 **(_answers(task, vocabulary) if task.kind == "vqa" else {}),
+                **(_classes(task) if task.kind == CLASSIFICATION else {}),
                 "skipped": list(task.origin.skipped),
                 "ignored": dict(task.origin.ignored),
                 "truncated_share": coverage.truncated if coverage else None,
@@ -97,10 +104,11 @@ def report_text(report: Mapping[str, Any]) -> str:
     rows = []
     if "format" in report:
         truncated, overlap = report["truncated_share"], report["overlap"]
-        noun = {"matching": "statements", "vqa": "questions"}.get(report["kind"], "captions")
+        noun, share = _NOUNS.get(report["kind"], "captions"), report["triplet_share"]
 
         def sizes(counts: Mapping[str, int]) -> str:
-            return f"{counts['images']:,} images, {counts['captions']:,} {noun}"
+            texts = "" if report["kind"] == CLASSIFICATION else f", {counts['captions']:,} {noun}"
+            return f"{counts['images']:,} images{texts}"
 
         rows = [
             ("format", report["format"]),
@@ -111,7 +119,7 @@ def report_text(report: Mapping[str, Any]) -> str:
             ("duplicates", sizes(report["duplicates"])),
             ("also in train", f"{overlap['val']:,} val images, {overlap['test']:,} test images"),
             ("truncated", "n/a" if truncated is None else f"{truncated:.1%} of {noun}"),
-            ("triplets", f"from {report['triplet_share']:.1%} of {noun}"),
+            *([] if share is None else [("triplets", f"from {share:.1%} of {noun}")]),
             ("skipped", f"{len(report['skipped']):,}"),
             *(("", line) for line in report["skipped"]),
         ]
@@ -129,7 +137,36 @@ def _rows_of_kind(report: Mapping[str, Any]) -> list[tuple[str, str]]:
         share = report["unanswerable_share"]
         new = "n/a" if share is None else f"{share:.1%} of test questions have no trained answer"
         return [("answers", f"{report['answers']:,} distinct in train"), ("unanswerable", new)]
+    if report["kind"] == CLASSIFICATION:
+        return [*_class_rows(report["class_sizes"]), ("template", report["template"])]
     return []
+
+
+def _class_rows(classes: Mapping[str, Mapping[str, int]]) -> list[tuple[str, str]]:
+    """Sums up the classes' sizes, and lists them with the largest first."""
+    if not classes:
+        return [("classes", "0")]
+    split = next(s for s in ("train", "test", "val") if any(c[s] for c in classes.values()))
+    names = sorted(classes, key=lambda name: -classes[name][split])
+    most, median, least = (classes[names[at]][split] for at in (0, len(names) // 2, -1))
+    sizes = f"{least:,}" if least == most else f"{least:,} to {most:,} (median {median:,})"
+    lines = [" ".join(f"{classes[name][s]:>7,}" for s in SPLITS) + f"  {name}" for name in names]
+    if (hidden := len(lines) - _LISTED) > 1:
+        lines[_LISTED // 2 : -_LISTED // 2] = [f"{'...':>7} {hidden:,} more, which --json lists"]
+    return [
+        ("classes", f"{len(names):,}, with {split} images in each: {sizes}"),
+        *(("", line) for line in (" ".join(f"{s:>7}" for s in SPLITS), *lines)),
+    ]
+
+
+def _classes(task: Task) -> dict[str, Any]:
+    sizes = {split: class_sizes(getattr(task, split)) for split in SPLITS}
+    names = sorted(set().union(*sizes.values()))
+    return {
+        "classes": len(names),
+        "class_sizes": {name: {split: sizes[split][name] for split in SPLITS} for name in names},
+        "template": task.origin.template,
+    }
 
 
 def _labels(task: Task) -> dict[str, Any]:
@@ -159,13 +196,16 @@ def _counts(task: Task) -> dict[str, Any]:
     """Counts the splits, their repeats and their overlap. Images are compared by content."""
     hashes = {split: _hashes(getattr(task, split)) for split in SPLITS}
     distinct = [hashes[s] for s in SPLITS if s != "val" or task.val is not task.test]
+    duplicates = {
+        kind: sum(len(pair[index]) - len(np.unique(pair[index])) for pair in distinct)
+        for index, kind in enumerate(("images", "captions"))
+    }
+    if task.kind == CLASSIFICATION:  # a class's images all have its prompt
+        duplicates["captions"] = 0
     return {
         "splits": {s: {"images": len(i), "captions": len(c)} for s, (i, c) in hashes.items()},
         "unseen": {"images": len(task.unseen), "captions": sum(len(e.texts) for e in task.unseen)},
-        "duplicates": {
-            kind: sum(len(pair[index]) - len(np.unique(pair[index])) for pair in distinct)
-            for index, kind in enumerate(("images", "captions"))
-        },
+        "duplicates": duplicates,
         "overlap": {s: int(np.isin(hashes[s][0], hashes["train"][0]).sum()) for s in SPLITS[1:]},
     }
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from comem_jax import concepts
 from comem_jax.backbones import text_coverage
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Task
+from comem_jax.data.examples import CLASSIFICATION, Task
 from comem_jax.data.in_memory import InMemory, in_memory
+from comem_jax.data.labels import prompt
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import admitted, screened, unfit_to_learn
 from comem_jax.data.splits.making import HELD_OUT, SPLITS
@@ -39,10 +40,13 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
     else:
         task = in_memory(data, options, f"task {len(run.stages) + 1}", whole=False)
     if held_out and task.train and tests.kind != task.kind:
+        hint = " Pairs are classes if data.kind=classification." * (task.kind == CLASSIFICATION)
         raise UserError(
             f"The data makes a {task.kind} task, and the test rows a {tests.kind} one. "
-            "Give both in one form."
+            f"Give both in one form.{hint}"
         )
+    if template := task.train and task.origin.template:  # which may be from the task's own file
+        held_out = [e._replace(texts=(prompt(template, e.targets[0].name),)) for e in held_out]
     if held_out:
         origin = task.origin._replace(
             notes=tuple(dict.fromkeys(task.origin.notes + tests.origin.notes)),

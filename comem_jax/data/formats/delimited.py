@@ -63,7 +63,7 @@ def _find_header(lines: list[str], path: Path, options: ReadOptions, unit: str) 
         if row := re.match(rf'"?[^"\t,;|]+(?:{SUFFIX_PATTERN})"?([\t,;|])', line, re.IGNORECASE):
             width = sum(map(len, _split([line], row[1])))
             if width == 2 and not "".join(lines[: number - 1]).strip():
-                names = ["image", "caption"]
+                names = ["image", options.unnamed_column]
                 return _Header(number - 1, row[1], names, find_columns(tuple(names), options))
             # Rows have begun, so the header can only have been one of the lines above.
             tried = [attempt for attempt in tried if attempt[0].lines < number] or tried

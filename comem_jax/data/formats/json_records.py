@@ -101,7 +101,7 @@ def _tables(
     if any(map(is_image, document)):
         repeated = ((k, of if type(of) is _Repeated else (of,)) for k, of in document.items())
         items = ((name, value) for name, values in repeated for value in values)
-        yield split, ((ascii(name), _named(name, value)) for name, value in items)
+        yield split, ((ascii(name), _named(name, value, reading)) for name, value in items)
         return
     lists = {k: v for k, v in document.items() if v and type(v) is list and type(v[0]) is dict}
     nested = {key: value for key, value in document.items() if value and type(value) is dict}
@@ -138,17 +138,17 @@ def _keyed(document: dict[str, Any], reading: Reading) -> list[tuple[str, Any]]:
     values = list(document.values())
     if len(values) == 1 and not (has_columns(values[0], reading) or min(document).isdigit()):
         return []  # one key is more likely an envelope
-    for records in (values, [_named(key, value) for key, value in document.items()]):
+    for records in (values, [_named(key, value, reading) for key, value in document.items()]):
         with suppress(BadRecord):
             find_shape(records[:SAMPLE], reading.options)
             return list(zip(map(ascii, document), records, strict=True))
     return []
 
 
-def _named(image: str, value: Any) -> dict[str, Any]:
+def _named(image: str, value: Any, reading: Reading) -> dict[str, Any]:
     if isinstance(value, dict):
         return {**value, "image": image}
-    return {"image": image, "caption": value}
+    return {"image": image, reading.options.unnamed_column: value}
 
 
 def _by_row(document: dict[str, Any]) -> list[Any]:

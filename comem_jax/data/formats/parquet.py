@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from comem_jax.common.errors import UserError
+from comem_jax.data.files.text_files import parse_json, read_json
 from comem_jax.data.reading import BadRecord, Reading, Records, Row, refusal
 from comem_jax.data.tables.columns import find_columns
 from comem_jax.data.tables.records import record_rows
@@ -15,6 +16,7 @@ from comem_jax.data.tables.split_column import names_a_split
 
 _BATCH = 64  # rows in memory at once
 _STATUS = "status"  # img2dataset keeps a row, without an image, for each failed download
+_UNLABELLED = -1  # as Hugging Face hides a test split's classes
 
 
 class _Cursor:
@@ -71,6 +73,8 @@ def _records(path: Path, reading: Reading) -> Records:
             reading.note(note)
         used |= {_STATUS, *_possible_splits(file, used, reading)}
         wanted = [name for name in file.schema_arrow.names if name in used]
+        [label] = columns.roles.get("class", [""])
+        classes = _class_names(file, path, label, reading) if label else []
         for group in range(file.num_row_groups):
             batches = file.iter_batches(_BATCH, [group], wanted)
             for row, record in enumerate(r for batch in batches for r in batch.to_pylist()):
@@ -79,11 +83,32 @@ def _records(path: Path, reading: Reading) -> Records:
                 if cell is None and str(record.get(_STATUS)).startswith("failed"):
                     reading.drop("Rows left out because their download failed")
                     continue
+                if classes and type(index := record[label]) is int:
+                    if index == _UNLABELLED:
+                        reading.drop(f"Rows left out because their label is {_UNLABELLED}")
+                        continue
+                    if not 0 <= index < len(classes):
+                        cause = f"the label {index} is not one of its {len(classes):,} classes."
+                        raise refusal(path, f"row {number}", f"{cause} Save the dataset again.")
+                    record[label] = classes[index]
                 if (content := _content(cell)) is not None:
                     name = hashlib.sha256(content).hexdigest()
                     saved_as = str(cell.get("path") or "") if isinstance(cell, dict) else ""
                     record[columns.image] = _Cell(name, cursor, address, number, saved_as)
                 yield f"row {number}", record
+
+
+def _class_names(file: Any, path: Path, column: str, reading: Reading) -> list[str]:
+    """Finds the names that Hugging Face keeps for a column of numbers, in the file or beside it."""
+    with suppress(KeyError, TypeError, ValueError):
+        stored = parse_json(file.schema_arrow.metadata[b"huggingface"].decode())
+        return list(stored["info"]["features"][column]["names"])
+    for info in filter(Path.is_file, (folder / "dataset_info.json" for folder in path.parents[:2])):
+        with suppress(KeyError, TypeError):
+            names = list(read_json(info, reading)["features"][column]["names"])
+            reading.use(info)
+            return names
+    return []
 
 
 def _possible_splits(file: Any, used: set[str], reading: Reading) -> list[str]:

@@ -14,10 +14,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from comem_jax.data.examples import Text
+from comem_jax.data.examples import CLASSIFICATION, Text
 from comem_jax.data.files.folders import stamp
-from comem_jax.data.files.text_files import MAX_LINE, parse_json, read_span
+from comem_jax.data.files.text_files import MAX_LINE, parse_json, read_lines, read_span
 from comem_jax.data.images import MAX_BYTES, SUFFIXES, is_image
+from comem_jax.data.labels import as_spelled
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, ReadOptions, Row, refusal
 from comem_jax.data.tables.columns import described_captions
 from comem_jax.data.tables.split_column import COLUMN_WORDS, split_in
@@ -25,6 +26,7 @@ from comem_jax.data.tables.split_column import COLUMN_WORDS, split_in
 GZIPPED_SHARD = re.compile(r"\.(tar\.gz|tgz)$", re.IGNORECASE)
 _PLAIN_TEXTS = (".txt", ".caption")
 _TEXTS = (*_PLAIN_TEXTS, ".json")
+_CLASS = ".cls"
 _GLANCE = 64  # samples of a shard, after which their JSON is only read if it has named a split
 # Images hardly compress, so a real shard is far inside these.
 _MAX_GROWTH = 20  # times its size on disk
@@ -77,11 +79,20 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
     reading.use(*marks)
     rows, options = list[tuple[int, Row]](), reading.options
     has_splits = reading.has_split_column
-    for key, sample in (s for group in _groups(_members(path, reading)) for s in _samples(*group)):
+    groups = _groups(_members(path, reading))
+    has_classes = options.kind == CLASSIFICATION and any(
+        member.name.lower().endswith(_CLASS) for _, group in groups for member in group
+    )
+    names = _class_names(path, reading) if has_classes else {}
+    lacks, kind = ("class", CLASSIFICATION) if has_classes else ("caption", "retrieval")
+    for key, sample in (sample for group in groups for sample in _samples(*group)):
         fields = {member.name[len(key) :].lower(): member for member in sample}
         image = _image(fields, options)
         try:
-            text, captions = _captions(fields, by_line, options)
+            if has_classes:
+                text, captions = _class(fields, names, options)
+            else:
+                text, captions = _captions(fields, by_line, options)
             facts = _facts(fields, options) if has_splits or len(rows) < _GLANCE else {}
             split = split_in(facts, reading) if facts or has_splits else ""
             has_splits = has_splits or any(str(v).lower() in COLUMN_WORDS for v in facts.values())
@@ -90,7 +101,8 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
         for spare in (m for m in sample if m is not image and m is not text):
             cause = "Members of shards not read, as their sample's image or caption is another"
             reading.drop(cause, example=spare.name)
-        rows.append(((image or sample[0]).offset, Row(image, captions, ascii(key), split)))
+        row = Row(image, captions, ascii(key), split, lacks, kind)
+        rows.append(((image or sample[0]).offset, row))
     # In the order of the images, so that a gzipped shard is only ever read forward.
     return (row for _, row in sorted(rows, key=lambda placed: placed[0]))
 
@@ -170,6 +182,24 @@ def _captions(fields: _Fields, by_line: bool, options: ReadOptions) -> _Captions
     return plain(texts[0]) if texts else (None, ())
 
 
+def _class(fields: _Fields, names: dict[str, str], options: ReadOptions) -> _Captions:
+    """Reads the class in a sample's `.cls`, which is its name or its number."""
+    member = fields.get(_CLASS)
+    if not (label := _text(member, options.encoding).strip() if member else ""):
+        return member, ()
+    if label.isdigit() and names and not names.get(label):
+        raise BadRecord(f"classnames.txt has no name for its class, {label}. Add a line for it.")
+    return member, as_spelled(names.get(label, label))
+
+
+def _class_names(shard: Path, reading: Reading) -> dict[str, str]:
+    """Maps numbers to names by CLIP_benchmark's `classnames.txt`, if there is one."""
+    for file in filter(Path.is_file, (folder / "classnames.txt" for folder in shard.parents[:2])):
+        reading.use(file)
+        return {str(number): line.strip() for number, line in enumerate(read_lines(file, reading))}
+    return {}
+
+
 def _facts(fields: _Fields, options: ReadOptions) -> dict[str, Any]:
     """Returns the record in a sample's JSON, which it need not have if it has a text."""
     with suppress(KeyError, ValueError):
@@ -210,7 +240,7 @@ def _members(path: Path, reading: Reading) -> Iterator[_Member]:
                     if not member.isdir():
                         reading.drop("Hidden files and links in shards, not read", example=name)
                     continue
-                if is_packed and name.lower().endswith(_TEXTS) and size <= MAX_LINE:
+                if is_packed and name.lower().endswith((*_TEXTS, _CLASS)) and size <= MAX_LINE:
                     if (held := held + size) > MAX_TEXT:
                         raise _too_large(path, f"{MAX_TEXT:,} bytes of text")
                     content = file.read(size)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import CLASSIFICATION, Example, Label, Task
+from comem_jax.data.examples import CLASSIFICATION, Example, Label, Origin, Task
 from comem_jax.data.labels import TEMPLATE, prompt
 from comem_jax.data.scenes import painting
 from comem_jax.data.scenes.captioned import DOMAINS, fixed_rng
@@ -59,6 +59,7 @@ def classification_task(domain: str, template: str = "", **sizes: int) -> Task:
 
     Each split is a fixed sequence, so it depends on no seed and on no other split's size.
     """
+    template = template or TEMPLATE
     names = [name.strip() for name in CLASSES[domain].split(",")]
     orders = {name: fixed_rng(f"{domain}/{name}").permutation(len(_LOOKS)) for name in names}
     most = len(_LOOKS) // len(SPLITS) * len(names)
@@ -68,9 +69,9 @@ def classification_task(domain: str, template: str = "", **sizes: int) -> Task:
         size, material, x, y = _LOOKS[orders[name][turn * len(SPLITS) + SPLITS.index(split)]]
         colour, shape = name.split()
         image = ObjectImage(domain, painting.Figure(size, colour, material, shape, (x, y)))
-        return Example(image, (prompt(template or TEMPLATE, name),), (Label(name),))
+        return Example(image, (prompt(template, name),), (Label(name),))
 
     for split in (split for split in SPLITS if not 0 <= sizes[split] <= most):
         raise UserError(f"Set data.scenes.{split} to a number from 0 to {most}.")
     train, val, test = ([example(s, index) for index in range(sizes[s])] for s in SPLITS)
-    return Task(domain, train, val, test, kind=CLASSIFICATION)
+    return Task(domain, train, val, test, origin=Origin(template=template), kind=CLASSIFICATION)

@@ -10,7 +10,8 @@ import numpy as np
 
 from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import Task
+from comem_jax.data.examples import CLASSIFICATION, Task
+from comem_jax.data.labels import part_of_classes
 from comem_jax.data.streamed import select
 from comem_jax.data.streams.sources import Learned, Stream
 
@@ -34,6 +35,7 @@ class ArrangedStream:
     """A `Stream` that follows `data.interleave` and `data.length` too.
 
     The parts of a task divide its training images, and are all scored on its whole held-out split.
+    Those of a classification task divide its classes, in every split.
     """
 
     def __init__(self, data: Any, learned: Learned) -> None:
@@ -80,9 +82,13 @@ class ArrangedStream:
             whole = replace(whole, unseen=())
         if part.parts == 1:
             return whole
+        source = {**whole.source, "part_of": part.whole}
+        if whole.kind == CLASSIFICATION:
+            source["class_part"] = [part.number, part.parts]
+            classes = part_of_classes(whole, part.number, part.parts)
+            return replace(classes, name=part.name, source=source)
         size = len(whole.train)
         train = select(whole.train, np.arange(size) * part.parts // max(size, 1) == part.number)
-        source = {**whole.source, "part_of": part.whole}
         return replace(whole, name=part.name, train=train, source=source)
 
 

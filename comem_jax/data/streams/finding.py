@@ -61,7 +61,10 @@ def _several(root: Path, below: list[Path], options: ReadOptions, grouped: bool)
     """Makes a task of each subfolder or table, or none if the root is itself one task."""
     inside = {f: [p for p in below if p.is_relative_to(f)] for f in subfolders(root, depth=1)}
     listings = {root: [root, *(p for p in below if p.parent == root and p.is_file())], **inside}
-    found = _preferred(root, {f: recognise(f, paths, options) for f, paths in listings.items()})
+    found = {f: recognise(f, paths, options) for f, paths in listings.items()}
+    if not (any(found.values()) or options.is_legacy):  # tables of labels come after any texts
+        found = {f: recognise(f, paths, options.labelled) for f, paths in listings.items()}
+    found = _preferred(root, found)
     own = found[root]
     # Beside a table of captions, text files among the images are more likely labels.
     with_data = [f for f in inside if found[f] and not (own and found[f][0].format in CONTAINERS)]

@@ -16,6 +16,7 @@ from comem_jax.data.files.accounting import outside_tasks
 from comem_jax.data.files.discovery import Entry, contents, recognise
 from comem_jax.data.files.folders import entries
 from comem_jax.data.images import read_image_bytes
+from comem_jax.data.labels import part_of_classes
 from comem_jax.data.protocols.assembly import Download
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.scenes import streams as builtin
@@ -160,12 +161,16 @@ def read_options(data: Any) -> ReadOptions:
 
 def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | None:
     """Reads the held-out splits of the task with this `Task.source`; None if it has gone."""
+
+    def own_part(task: Task) -> Task:
+        return part_of_classes(task, *source["class_part"]) if "class_part" in source else task
+
     if "path" not in source:
-        return builtin.task(source) if source else None
+        return own_part(builtin.task(source)) if source else None
     try:
         read = benchmarks.reopen if "protocol" in source else _read_again
         found = read(source, with_training)
-        return found and screened(found, SPLITS if with_training else HELD_OUT)
+        return found and own_part(screened(found, SPLITS if with_training else HELD_OUT))
     except UserError:
         return None
 

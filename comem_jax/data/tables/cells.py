@@ -115,6 +115,14 @@ def answers_in(value: Any) -> tuple[str, ...]:
     return tuple(map(sys.intern, texts_in(list(map(spelled, items)), "an answer")))
 
 
+def classes_in(value: Any) -> list[str]:
+    """Reads a class's name or number, or a list of them."""
+    items = value if isinstance(value, list | tuple) else [value]
+    spelled = (str(item).lower() if isinstance(item, bool) else item for item in items)
+    whole = [int(v) if isinstance(v, float) and v.is_integer() else v for v in spelled]
+    return texts_in(whole, "a class")
+
+
 def looks_like_image(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_IMAGE_END.search(value.strip()[-2000:]))

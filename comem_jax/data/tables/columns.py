@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from comem_jax.data.examples import Annotated, Text
+from comem_jax.data.examples import CLASSIFICATION, Annotated, Text
 from comem_jax.data.reading import BadRecord, NoColumns, ReadOptions
 from comem_jax.data.tables.cells import brief, texts_in, triplets_in
 
@@ -15,6 +15,8 @@ IMAGE_NAMES = """image filepath filename imagepath imagefile imagename image.*fi
     webp""".split()  # noqa: SIM905
 CAPTION_NAMES = """caption captions text texts sentences sentence caption\\d+ text\\d+
     sentence\\d+ raw title description comment alttext alt prompt txt""".split()  # noqa: SIM905
+CLASS_NAMES = """(label|class|category)(name|text) label class category labels classlabel cls
+    species breed target finelabel (label|class)(id|index)""".split()  # noqa: SIM905
 _NAMES = {
     "image": IMAGE_NAMES,
     "caption": CAPTION_NAMES,
@@ -24,6 +26,7 @@ _NAMES = {
     "negative": [r"negative(s|\d*)", "neg", "(negative|neg|false)(caption|text)", "foil"],
     "statement": ["statement", *CAPTION_NAMES],
     "label": ["label", "(is)?match", "istrue"],
+    "class": CLASS_NAMES,
     "text": [*CAPTION_NAMES, "statement", "question"],
 }
 # The roles that a table must fill, its text first, and the kind of task that it then is.
@@ -36,7 +39,7 @@ _SHAPES = {
 _SETTINGS = {
     "image": "image_column",
     **dict.fromkeys(("caption", "question", "positive", "statement", "text"), "caption_column"),
-    **dict.fromkeys(("answer", "label", "target"), "label_column"),
+    **dict.fromkeys(("answer", "label", "class", "target"), "label_column"),
 }
 _SHOWN = 100  # names in a message
 _OPTIONAL = {
@@ -110,10 +113,11 @@ def _shapes(names: Sequence[str], options: ReadOptions) -> Sequence[tuple[str, .
     """Lists the sets of roles that the settings allow, the likeliest first."""
     if options.has_other_kind:
         return [("text", "target")]
-    if not options.label_column:
-        return list(_SHAPES)
+    classes = [("class",)] if options.kind == CLASSIFICATION else []
     asks = _is_named_for(names, "question") or _is_named_for([options.label_column], "answer")
-    return [("question", "answer"), ("statement", "label")][:: 1 if asks else -1]
+    if not options.label_column:  # a question's `category` is not its image's
+        return list(_SHAPES) if asks else [*classes, *_SHAPES]
+    return [*classes, *[("question", "answer"), ("statement", "label")][:: 1 if asks else -1]]
 
 
 def _is_named_for(names: Sequence[str], role: str) -> bool:
@@ -136,15 +140,16 @@ def _choose(names: Sequence[str], role: str, options: ReadOptions) -> tuple[tupl
         missing = f"no column {wanted!r}" if wanted else f"no {role} column"
         fix = f"Name the one with data.{setting}." if setting else f"Call it {role!r}."
         if role == "caption" and not wanted:
-            fix += " For statements or questions, set data.label_column and data.kind too."
+            fix += " For classes, statements or questions, set data.label_column and data.kind."
         if role == "answer" and "question_id" in names:
             fix += " For VQA v2 or TDIUC, give the annotations file, or the folder that has both."
         raise NoColumns(f"{missing}. Found: {shown}. {fix}")
     chosen = found[0]
     if len({plain_name(name) for name in chosen}) < len(chosen):
         raise BadRecord(f"{' and '.join(map(repr, chosen))} are one name. Rename or remove one.")
-    chosen = chosen[:1] if role in ("image", "label", "target") else chosen
+    chosen = chosen[:1] if role in ("image", "label", "class", "target") else chosen
     others = dict.fromkeys(name for match in found for name in match if name not in chosen)
-    note = f"The {role}s are in {', '.join(map(repr, chosen))}, not {', '.join(map(repr, others))}"
+    plural = "classes" if role == "class" else f"{role}s"
+    note = f"The {plural} are in {', '.join(map(repr, chosen))}, not {', '.join(map(repr, others))}"
     note += f"; data.{setting} changes that." if setting else "."
     return tuple(chosen), note if others else ""

@@ -1,4 +1,4 @@
-"""Turns a table's records into rows of captions, statements or questions."""
+"""Turns a table's records into rows of captions, classes, statements or questions."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from typing import Any
 
 from comem_jax.data.examples import Annotated, Text, Truth
 from comem_jax.data.files.folders import entries, subfolders
+from comem_jax.data.labels import as_spelled
 from comem_jax.data.reading import LEGACY, BadRecord, NoColumns, Reading, Records, Row, refusal
 from comem_jax.data.tables import cells, reshaping
 from comem_jax.data.tables.columns import Columns, captions_in, find_columns, plain_name
@@ -136,6 +137,8 @@ def _texts(columns: Columns, record: Record, reading: Reading) -> Sequence[Text]
     roles = columns.roles
     if "caption" in roles:
         return captions_in(record, roles["caption"], columns.optional.get("triplets", ""))
+    if "class" in roles:
+        return as_spelled(*cells.classes_in(record[roles["class"][0]]))
 
     def filled(role: str) -> list[str]:
         return [text for name in roles[role] for text in cells.texts_in(record[name], f"a {role}")]
@@ -157,7 +160,8 @@ def _texts(columns: Columns, record: Record, reading: Reading) -> Sequence[Text]
         if (is_true := cells.truth_in(label)) is None:
             raise BadRecord(
                 f"the label {cells.brief(label)} is neither true nor false. Write 1 or 0, true or "
-                "false, or yes or no. If these are answers to questions, set data.kind=vqa."
+                "false, or yes or no. If these are answers to questions, set data.kind=vqa; if "
+                "they are classes, set data.kind=classification."
             )
         return [Annotated(text.lower(), Truth(is_true)) for text in filled("statement")]
     answers = [answer for name in roles["answer"] for answer in _answers(name, record[name])]
