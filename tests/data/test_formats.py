@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comem_jax import UserError
-from comem_jax.data.formats import BENCHMARKS, FORMATS
+from comem_jax.data.formats import BENCHMARKS, CLASSES, FORMATS
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import screened
 from comem_jax.data.task_reader import read_task
@@ -63,7 +63,7 @@ def content(examples):
 
 
 def test_every_format_has_a_writer():
-    assert {name for name, _ in WRITERS.values()} == FORMATS.keys() - BENCHMARKS
+    assert {name for name, _ in WRITERS.values()} == FORMATS.keys() - BENCHMARKS - {CLASSES}
 
 
 @pytest.mark.parametrize("writer", WRITERS)

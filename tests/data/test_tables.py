@@ -79,7 +79,7 @@ def test_what_has_one_sensible_reading_is_read(folder, text, captions):
     ("text", "message"),
     [
         ("Photos\npic_id;words\n1;a", "line 2: no image column. Found: 'pic_id', 'words'"),
-        ("image,label\nimg/0.jpg,a,b,c", "line 1: no caption column. Found: 'image', 'label'"),
+        ("image,price\nimg/0.jpg,a,b,c", "line 1: no caption column. Found: 'image', 'price'"),
         ("image,caption,Caption\nimg/0.jpg,a,b", "line 1: 'caption' and 'Caption' are one name"),
         ("image,caption,id\n\nimg/0.jpg,a,b,1", "line 3: has 4 cells, and the header 3"),
         ('image,caption\nimg/0.jpg,"a\nimg/1.jpg,b', "line 2: a quote opens"),

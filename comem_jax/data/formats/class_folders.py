@@ -13,7 +13,7 @@ from comem_jax.data.reading import Reading, Row, refusal
 from comem_jax.data.splits.names import splits_among, subject
 
 # Such a name says what a folder holds, and not what its images show.
-_NO_CLASS = re.compile(r"(jpeg|raw)?[-_ ]?(images?|imgs?)[-_ ]?\d*|photos|pictures|data", re.I)
+_NO_CLASS = re.compile(r"(jpeg|raw)?[-_ ]?(images?|imgs?)[-_ ]?\d*", re.I)
 
 
 def read_class(folder: Path, reading: Reading) -> Iterator[Row]:
@@ -56,8 +56,9 @@ def class_folders(task: Path, unwrap: bool = False, any_depth: bool = False) -> 
     is_sole = len(filled) == 1 and bool(deep) and not splits
     if is_sole and (unwrap or _NO_CLASS.fullmatch(filled[0].name)):
         return class_folders(filled[0], unwrap, any_depth)
-    is_whole = deep <= {*splits} or {"train"} < {*splits.values()}
-    if is_whole and len({subject(folder.name) for folder in splits}) == 1:
+    subjects = {subject(folder.name) for folder in splits}  # `maps_train` may be one task of many
+    is_plain = subjects == {()} and {"train"} < {*splits.values()}
+    if is_plain or (len(subjects) == 1 and deep <= {*splits}):
         found = (_in_split(folder, splits[folder]) for folder in splits if folder in deep)
         return {folder: split for classes in found for folder, split in classes.items()}
     return _as_classes(children, "") if any_depth and deep else {}

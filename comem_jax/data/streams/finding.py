@@ -86,7 +86,8 @@ def _several(root: Path, below: list[Path], options: ReadOptions, grouped: bool)
     tasks = [f for f in inside if f not in bare and (found[f] or _may_have_data(f, inside[f]))]
     if legacy:
         return {folder.name: Entry(folder) for folder in tasks}
-    if not own and all(map(has_images, with_data)):  # or the bare folders may hold their images
+    in_need = (f for f in with_data if found[f][0].format not in (*CONTAINERS, "parquet"))
+    if not own and all(map(has_images, in_need)):  # or the bare folders may hold their images
         spare = [folder for folder in bare if not Path(options.images).is_relative_to(folder)]
         tasks = sorted([*tasks, *filter(class_folders, spare)])
     paired = _paired(tasks, is_alone=True)
