@@ -136,7 +136,7 @@ def _template(reading: Reading) -> str:
     file = next(filter(Path.is_file, (top / TEMPLATE_FILE for top in reading.tops)), None)
     if reading.options.template or not file:
         return reading.options.template or TEMPLATE
-    lines = [line for _, line in filled_lines(file, reading)]
+    lines = [" ".join(line.split()) for _, line in filled_lines(file, reading)]
     if len(lines) != 1 or not _PLACE.search(lines[0]):
         cause = f"must be one line, with {{}} in the place of the class's name, as in {TEMPLATE!r}"
         raise refusal(file, "", cause)

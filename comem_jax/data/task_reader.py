@@ -104,7 +104,7 @@ def _texts_or_labels(
             if other.format == CLASSES and fault:
                 hint = "To learn its folders as classes instead, set data.kind=classification."
                 fault = NotCaptions(f"{fault} {hint}")
-            elif other.kind == CLASSIFICATION:
+            elif other.kind == CLASSIFICATION or (fault and not any(labelled.values())):
                 return labelled, other
     if fault:
         raise fault

@@ -33,7 +33,7 @@ SIZES = {"sea lake": 2, "Forêt": 1}
 def fill(root, folders, images=2):
     """Puts different images in each of `folders`, which are separated by spaces."""
     for folder in folders.split():
-        first = zlib.crc32(folder.encode()) % 1700
+        first = zlib.crc32(ascii(folder).encode()) % 1700
         put_images(root / folder, range(first, first + images))
     return root
 
@@ -102,6 +102,7 @@ def test_classes_and_tasks_are_told_apart(tmp_path, folders, tasks):
         ("images masks", "a folder for each class"),
         ("train/images train/masks", "a folder for each class"),
         ("zebra", "If 'zebra' is a class, set data.kind=classification"),
+        ("cat caf\udce9", "blank or not UTF-8"),
         ("pets/cat pets/dog cars/bus cars/van", "such as 'cars', look like tasks"),
     ],
 )
@@ -134,6 +135,17 @@ def test_one_stream_has_tasks_of_every_kind(tmp_path, kind):
     stream = sources.Stream(data)
     kinds = [stream.read(name).kind for name in stream.names]
     assert kinds == ["classification", "retrieval", "classification", "vqa"]
+
+
+def test_class_folders_leave_the_splits_of_a_task_of_texts_alone(tmp_path):
+    fill(tmp_path, "birds/crow birds/jay birds_test/crow birds_test/jay val/cat val/dog")
+    for name in ("shoes", "test"):
+        put_images(tmp_path / name, [len(name)])
+        put(tmp_path / name / "a.csv", f"image,caption\n{len(name)}.jpg,a shoe")
+    stream = sources.Stream(data_at(tmp_path))
+    beside = {name: entry.beside for name, entry in stream.entries.items()}
+    assert beside == {"birds": ("birds_test",), "shoes": ("test",)} and "val/cat" in stream.notes[0]
+    assert sizes(stream.read("birds"))[2] == {"crow": 2, "jay": 2}
 
 
 def test_nothing_is_left_out_in_silence(tmp_path):
@@ -231,6 +243,8 @@ def test_a_row_with_two_labels_or_none_is_skipped_and_a_repeat_is_one(tmp_path):
     assert sizes(task)[0] == {"a b": 1} and len(task.train[0].texts) == 1
     none, two = task.origin.skipped
     assert none.endswith("line 6: no class") and two.endswith("than one label ('cat', 'dog')")
+    with pytest.raises(UserError, match="line 2: no class"):
+        read_task(put(tmp_path / "a.csv", "image,label\n0.jpg,"))
 
 
 @pytest.mark.parametrize("in_file", [True, False])

@@ -21,8 +21,8 @@ def read_class(folder: Path, reading: Reading) -> Iterator[Row]:
     if not folder.is_dir():
         raise refusal(folder, "", "is not a folder. Give the one that has a folder for each class.")
     texts, top, is_empty = as_spelled(folder.name), folder.parent, True
-    if not folder.name.strip():
-        raise refusal(folder, "", "has a blank name. Call it after its class.")
+    if not folder.name.strip() or re.search("[\ud800-\udfff]", folder.name):
+        raise refusal(folder, "", "has a name that is blank or not UTF-8. Call it after its class.")
     for below, names in walk(folder):
         images = sorted(name for name in names if is_image(name) and not is_hidden(name))
         if images and below != folder:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from comem_jax.common.errors import UserError
+from comem_jax.data.examples import CLASSIFICATION
 from comem_jax.data.files import discovery
 from comem_jax.data.files.discovery import ANNOTATIONS, Entry, Source, group_of, recognise
 from comem_jax.data.files.folders import entries, has_images, other_files, subfolders
@@ -87,11 +88,15 @@ def _several(root: Path, below: list[Path], options: ReadOptions, grouped: bool)
     if legacy:
         return {folder.name: Entry(folder) for folder in tasks}
     in_need = (f for f in with_data if found[f][0].format not in (*CONTAINERS, "parquet"))
-    if not own and all(map(has_images, in_need)):  # or the bare folders may hold their images
-        spare = [folder for folder in bare if not Path(options.images).is_relative_to(folder)]
-        tasks = sorted([*tasks, *filter(class_folders, spare)])
+    spare = [] if own or not all(map(has_images, in_need)) else bare  # which may have their images
+    classes = [f for f in spare if not Path(options.images).is_relative_to(f) and class_folders(f)]
+    if all(found[folder][0].kind == CLASSIFICATION for folder in with_data):
+        tasks, classes = sorted([*tasks, *classes]), []
     paired = _paired(tasks, is_alone=True)
     is_one = len(paired) == 1 < len(tasks) and split_of(min(paired)) == "train"
+    # Beside tasks of texts, classes pair only among themselves, and are nobody's test split.
+    rest = _paired(sorted({*tasks, *classes} - {*with_data}), is_alone=False) if classes else {}
+    paired |= {n: e for n, e in rest.items() if e.beside or split_of(n) not in HELD_OUT}
     return {} if is_one else paired
 
 
