@@ -19,6 +19,7 @@ from comem_jax.report.table import score_table
 from comem_jax.runs.opening import OpenRun
 from comem_jax.runs.reporting import logged_metrics
 from comem_jax.runs.run import Run
+from comem_jax.serving.classifying import classify
 from comem_jax.serving.export import export
 from comem_jax.tasks import KINDS
 from comem_jax.tasks.matching import Matching
@@ -107,7 +108,25 @@ class Learner:
 
         task, ranker = intake.examples_to_score(self._run, data, split), self._run.newest_ranker
         kind = KINDS[task.kind]
-        return kind.assess(ranker, ranker.encode(task.test, kind.needs))[0]
+        return kind.assess(ranker, kind.encode(task.test, ranker.encoder))[0]
+
+    def classify(
+        self, images: Iterable[ImageLike], labels: Iterable[str] | None = None, *, top: int = 5
+    ) -> list[dict[str, Any]]:
+        """The likeliest classes of each image, with calibrated probabilities.
+
+        Args:
+            labels: the classes to choose among, learned or not. By default, all that were learned.
+            top: how many of them to list.
+
+        Returns:
+            For each image its likeliest `label` and that one's `probability`, the `top` few in the
+            same form, and whether it is `unfamiliar`: unlike all the images that were learned.
+        """
+        if isinstance(images, str | os.PathLike):
+            raise UserError("classify takes a list of images. For one, pass [image].")
+        sources = [as_image_source(image) for image in images]
+        return classify(self._predictor, sources, labels, self._run.config.data.template, top)
 
     def answer(self, image: ImageLike, question: str) -> str:
         """The likeliest of the answers that the model has met in its VQA tasks."""
@@ -182,9 +201,7 @@ class Learner:
         if not isinstance(text, str) or not text.strip():
             raise UserError(f"Give one question or statement, as text, not {text!r}.")
         example = Example(as_image_source(image), (text.strip(),))
-        return FeatureSet.encode(
-            [example], self._predictor.encoder, KINDS[kind].needs, is_query=True
-        )
+        return KINDS[kind].encode([example], self._predictor.encoder, is_query=True)
 
     def _learn(self, tasks: Sequence[Task], watch: Sequence[PathLike]) -> dict[str, Any]:
         from comem_jax.runs import loop

@@ -12,6 +12,7 @@ _WORKDIR = "the run's folder"
 _SUMMARIES = {
     "learn": "Learn one more task, in a new run or a saved one.",
     "evaluate": "Score the model on any data.",
+    "classify": "Give the likeliest class of each image, and its probability.",
     "answer": "Answer a question about an image.",
     "match": "Give the probability that each statement is true of an image.",
     "embed": "Write embeddings, with the fingerprint of the model that made them.",
@@ -25,7 +26,7 @@ _SUMMARIES = {
     "audit": "Measure what the memory gives away about the images that were trained on.",
     "forget": "Remove concepts or tasks from every checkpoint's memory. This cannot be undone.",
 }
-_ON_A_MODEL = ("learn", "evaluate", "answer", "match", "embed", "search", "export")
+_ON_A_MODEL = ("learn", "evaluate", "classify", "answer", "match", "embed", "search", "export")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,6 +81,17 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--data", type=Path, required=True, help="a task's folder, or one file")
     sub.add_argument("--split", default="test", choices=("train", "val", "test"))
     sub.add_argument("--json", action="store_true", help="print JSON")
+
+    sub = command("classify")
+    sub.add_argument("--images", type=Path, required=True, metavar="DIR", help="a folder of images")
+    sub.add_argument(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="a class a line (default: all that were learned)",
+    )
+    sub.add_argument("--json", action="store_true", help="print JSON, with the likeliest few")
+    sub.add_argument("--top", type=int, default=5, help="how many those are (default: 5)")
 
     sub = command("answer")
     sub.add_argument("--image", type=Path, required=True, metavar="FILE")

@@ -10,6 +10,8 @@ from comem_jax.common.errors import UserError
 from comem_jax.common.files import check_replaceable
 from comem_jax.config.loading import load_config
 from comem_jax.data.in_memory import as_image_source
+from comem_jax.data.labels import read_labels
+from comem_jax.data.reading import ReadOptions
 from comem_jax.data.streams.sources import read_options
 from comem_jax.devices import hosts
 from comem_jax.learner import Learner
@@ -20,7 +22,7 @@ from comem_jax.runs.opening import OpenRun
 from comem_jax.runs.run import Run
 from comem_jax.runs.storage.checkpoints import Mark
 from comem_jax.runs.storage.workdir import Workdir
-from comem_jax.serving.index import Index
+from comem_jax.serving.index import Index, usable_images
 
 
 def learn(options: Namespace) -> None:
@@ -49,6 +51,19 @@ def learn(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     scores = _load(options).evaluate(options.data, split=options.split)
     print(json.dumps(scores) if options.json else scores_text(scores))
+
+
+def classify(options: Namespace) -> None:
+    reading = _read_options(options)
+    labels = read_labels(options.labels, reading.encoding) if options.labels else None
+    paths, learner = usable_images(options.images, reading), _load(options)
+    found = zip(map(str, paths), learner.classify(paths, labels, top=options.top), strict=True)
+    if options.json:
+        print(json.dumps([{"image": path, **record} for path, record in found]))
+        return
+    for path, record in found:
+        cells = [f"{record['probability']:.4f}", record["label"], path]
+        print("\t".join(map(printable, cells + ["unfamiliar"] * bool(record["unfamiliar"]))))
 
 
 def answer(options: Namespace) -> None:
@@ -105,9 +120,13 @@ def _starts_from(workdir: str, origin: Learner) -> bool:
     return Learner.load(workdir, after=tasks).fingerprint == origin.fingerprint
 
 
-def _collection(model: Predictor, options: Namespace) -> Index:
+def _read_options(options: Namespace) -> ReadOptions:
     config = load_config(overrides=options.overrides) if options.overrides else ConfigDict(DEFAULTS)
-    reading = read_options(config.data)
+    return read_options(config.data)
+
+
+def _collection(model: Predictor, options: Namespace) -> Index:
+    reading = _read_options(options)
     if options.images:
         return Index.of_images(model, options.images, reading)
     return Index.of_texts(model, options.texts, reading)

@@ -26,6 +26,7 @@ _CHOICES = {
     "data.vqacl.skills": ("ten", "four"),
     "data.clove.stream": ("scene", "function"),
     "concepts.parser": ("rules", "prompted"),
+    "classes.classifier": ("memory", "heads"),
     "teacher.kind": ("previous", "initial", "ema"),
     "verifier.model": ("teacher", "student"),
     "verifier.projection": ("low_rank", "dense"),

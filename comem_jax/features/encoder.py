@@ -46,6 +46,7 @@ class Encoder:
         )
         self._weights, self._is_tuned = self._trunks.initial, False
         self._recent: dict[str, np.ndarray] | None = None
+        self._prompts: dict[str, np.ndarray] = {}
         self._on_devices: dict[str | bool, Any] = {}
 
     def with_trunks(self, weights: TrunkWeights | None, remember: bool = False) -> Self:
@@ -59,6 +60,7 @@ class Encoder:
         other = copy.copy(self)
         other._trunks, other._weights, other._is_tuned = self.tunable, weights, True
         other._recent, other._on_devices, other.encoded = {} if remember else None, {}, 0
+        other._prompts = {}
         return other
 
     def images(self, sources: Sequence[ImageSource], is_query: bool = False) -> np.ndarray:
@@ -68,6 +70,12 @@ class Encoder:
     def texts(self, texts: Sequence[str], is_query: bool = False) -> np.ndarray:
         """The pooled features [N, Dt]."""
         return self.features(texts, [Feature.TEXT], is_query)[Feature.TEXT]
+
+    def prompts(self, texts: Sequence[str]) -> np.ndarray:
+        """The same for the classes' prompts, which are asked for often, and so are kept in RAM."""
+        if new := [text for text in dict.fromkeys(texts) if text not in self._prompts]:
+            self._prompts.update(zip(new, self.texts(new), strict=True))
+        return np.stack([self._prompts[text] for text in texts])
 
     def features(
         self, items: Sequence[Any], wanted: Collection[Feature], is_query: bool = False

@@ -1,7 +1,7 @@
 """What one task leaves in the memory, and how that shrinks as later tasks need room."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import compress
@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from comem_jax.common.budgets import fair_share
 from comem_jax.common.records import Concept
 from comem_jax.common.snapshots import Snapshot
 
@@ -36,6 +37,26 @@ class Episode:
     anchor_images: np.ndarray  # [A] images averaged into each
     reservoirs: np.ndarray  # [memberships, 2] anchor, a concept that most of its images show
     kind: str = "retrieval"  # of the task, which says what task head to replay
+
+    @classmethod
+    def of_classes(cls, task: int, domain: str, sizes: Mapping[str, int]) -> Self:
+        """An episode of names and counts alone, for classes whose vectors a classifier holds."""
+        names, nothing = sorted(sizes, key=lambda name: -sizes[name]), np.zeros((0, 0), STORED)
+        return cls(
+            task=task,
+            domain=domain,
+            images=sum(sizes.values()),
+            concepts=tuple(Concept(name, "entity") for name in names),
+            counts=np.array([sizes[name] for name in names], np.int32),
+            prototypes=np.zeros((len(names), 0), STORED),
+            cooccurrences=np.zeros((0, 3), np.int32),
+            edges=np.zeros((0, 4), np.int32),
+            edge_embeddings=nothing,
+            anchors=nothing,
+            anchor_images=np.zeros(0, np.int32),
+            reservoirs=np.zeros((0, 2), np.int32),
+            kind="classification",
+        )
 
     @property
     def vector_bytes(self) -> int:
@@ -149,15 +170,5 @@ def byte_shares(episodes: Sequence[Episode], budget: int) -> list[int]:
     sizes = defaultdict(list)
     for episode in episodes:
         sizes[episode.domain].append(episode.vector_bytes)
-    share = _fair_share([sum(steps) for steps in sizes.values()], budget)
-    return [_fair_share(sizes[episode.domain], share) for episode in episodes]
-
-
-def _fair_share(sizes: list[int], budget: int) -> int:
-    """Finds the largest cap on each of `sizes` under which they all fit in `budget`."""
-    for index, size in enumerate(sorted(sizes)):
-        share = budget // (len(sizes) - index)
-        if size > share:
-            return share
-        budget -= size
-    return max(sizes, default=0)
+    share = fair_share([sum(steps) for steps in sizes.values()], budget)
+    return [fair_share(sizes[episode.domain], share) for episode in episodes]

@@ -1,6 +1,6 @@
 """The concept-graph memory: one episode for each task, under one byte budget."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class ConceptMemory:
         evidence: Evidence,
         embed: EmbedPrompts,
         rng: np.random.Generator,
+        reserved: int = 0,
     ) -> None:
         """Stores the newest task, in place of any earlier version of it, and evicts to the budget.
 
@@ -40,14 +41,21 @@ class ConceptMemory:
             domain: its name.
             embed: gives text embeddings [C, J], to find synonyms. They are not stored.
             rng: for the noise on anchors, if there is any.
+            reserved: the bytes of the budget that the classifier takes.
         """
-        settings = self.settings
         earlier = [episode for episode in self.episodes if episode.task < task]
-        evidence = self._merge_synonyms(evidence, earlier, embed)
-        episodes = [*earlier, write_episode(task, domain, evidence, earlier, settings, rng)]
-        shares = zip(episodes, byte_shares(episodes, int(settings.budget_mb * 1e6)), strict=True)
-        limits = settings.prototype_share, settings.edge_share
-        self._set_episodes([episode.within(size, *limits) for episode, size in shares])
+        with_vectors = [episode for episode in earlier if episode.prototypes.shape[1]]
+        if evidence.kind != "classification":  # two classes stay two, however alike they are
+            evidence = self._merge_synonyms(evidence, with_vectors, embed)
+        newest = write_episode(task, domain, evidence, with_vectors, self.settings, rng)
+        self._keep_within_budget([*earlier, newest], reserved)
+
+    def write_classes(
+        self, task: int, domain: str, sizes: Mapping[str, int], reserved: int
+    ) -> None:
+        """Stores the newest task's classes and their sizes, whose vectors are in the classifier."""
+        earlier = [episode for episode in self.episodes if episode.task < task]
+        self._keep_within_budget([*earlier, Episode.of_classes(task, domain, sizes)], reserved)
 
     def snapshot(self) -> Snapshot:
         return packed(self.episodes)
@@ -73,6 +81,12 @@ class ConceptMemory:
             "edges": len(self.graph.edges),
             "anchors": sum(len(episode.anchors) for episode in self.episodes),
         }
+
+    def _keep_within_budget(self, episodes: Sequence[Episode], reserved: int) -> None:
+        budget = max(int(self.settings.budget_mb * 1e6) - reserved, 0)
+        shares = zip(episodes, byte_shares(episodes, budget), strict=True)
+        limits = self.settings.prototype_share, self.settings.edge_share
+        self._set_episodes([episode.within(size, *limits) for episode, size in shares])
 
     def _set_episodes(self, episodes: Sequence[Episode]) -> None:
         self.episodes = tuple(episodes)

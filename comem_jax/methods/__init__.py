@@ -17,6 +17,7 @@ from comem_jax.methods.rivals import (
     modx,
     pair_distill,
     quad,
+    rail,
     wise_ft,
     zaf,
     zscl,
@@ -39,4 +40,5 @@ METHODS: dict[str, type[Method]] = {
     "gaussian": gaussian.Gaussian,
     "zaf": zaf.ZAF,
     "quad": quad.QUAD,
+    "rail": rail.RAIL,
 }

@@ -13,6 +13,7 @@ from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Task
 from comem_jax.features import PairBatch
 from comem_jax.model import Model, Params, Predictor
+from comem_jax.model.classes import ClassPrompts
 from comem_jax.model.hubs import RememberedPairs
 from comem_jax.tasks import KINDS
 
@@ -33,10 +34,11 @@ class Step(NamedTuple):
     ends_epoch: Array | bool = False
     # Gives any batch the features of a model's trunks. Frozen trunks leave it as it is.
     encode: Callable[[Model, PairBatch], PairBatch] = lambda model, pairs: pairs
+    prompts: ClassPrompts | None = None  # the student's, if its heads are to tell classes apart
 
     @property
     def student(self) -> Model:
-        return Model.of(self.params)
+        return Model.of(self.params)._replace(prompts=self.prompts)
 
 
 class StageEnd(NamedTuple):
@@ -98,6 +100,14 @@ class Method:
     def learning_rates(self) -> dict[str, float]:
         """The peak rate of any group of `networks` that is not to have `train.learning_rate`."""
         return {}
+
+    def solves(self, task: Task) -> bool:
+        """Whether it learns that task by `solve` alone, with none of the hooks after that."""
+        return False
+
+    def solve(self, task: Task, student: Predictor, seeds: Seeds) -> Model:
+        """The model once it has learned the task, with no gradient step."""
+        raise NotImplementedError
 
     def start_task(
         self, task: Task, student: Predictor, teacher: Predictor, seeds: Seeds

@@ -24,8 +24,9 @@ def output_distillation(
         kinds: [N] the `kind_code` of each row.
     """
     total = jnp.zeros(())
-    for kind, head in student.task_heads.items():
+    old_heads = teacher.output_heads
+    for kind, head in student.output_heads.items():
         if not KINDS[kind].needs:
             rows = mask & (kinds == kind_code(kind))
-            total += KINDS[kind].divergence(teacher.task_heads[kind](*old), head(*new), rows, head)
+            total += KINDS[kind].divergence(old_heads[kind](*old), head(*new), rows, head)
     return total

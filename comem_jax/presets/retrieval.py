@@ -95,6 +95,10 @@ DEFAULTS: dict[str, Any] = {
         "spread": 2.0,  # in place of replay.spread; near the root of memory.pool_size
         "blind": False,  # ignore the image: the control for what the text alone gives away
     },
+    "classes": {
+        # "memory" reads a classifier from the memory; "heads" trains the heads on class prompts.
+        "classifier": "memory",  # tuned trunks, memory.noise and other methods always use "heads"
+    },
     "teacher": {
         "kind": "previous",  # the model after the last task; or "initial", or "ema" of the student
         "decay": 0.999,  # for "ema"

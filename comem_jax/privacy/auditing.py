@@ -50,8 +50,12 @@ def audit(run: Run, trained: Path | None = None, unseen: Path | None = None) -> 
         raise UserError(
             f"method={run.config.method} cannot be audited. comem and pair_distill can."
         )
+    if run.model.classes.classifier:
+        logger.warning(
+            "The classifier's prototypes and spread are not audited. See docs/privacy.md."
+        )
     if not any(len(part.vectors) for part in stored):
-        raise UserError("The memory holds no vector, so there is nothing to audit.")
+        raise UserError("The memory holds no vector that can be audited.")
     if (trained is None) != (unseen is None):
         raise UserError("Give both --trained and --unseen, or neither for each task's own files.")
     kept = [

@@ -5,7 +5,8 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 from comem_jax.common.errors import UserError
@@ -18,11 +19,10 @@ from comem_jax.features.cache import feature_cache
 from comem_jax.memory import MemorySettings
 from comem_jax.memory.episode import Episode, packed, unpacked
 from comem_jax.methods import METHODS
+from comem_jax.model.classes import Classes
 from comem_jax.report.atlas import Atlas
 from comem_jax.runs.inspecting import rebuild_report
 from comem_jax.runs.storage.workdir import Workdir
-
-_MEMORY = "trainer.method.memory."
 
 
 @hosts.from_lead
@@ -107,6 +107,7 @@ def _names(checkpoint: Snapshot) -> Iterable[str]:
     """Every word that a checkpoint has taken from the data, or from the user's vocabulary."""
     method = checkpoint.facts["trainer"]["method"]
     yield from _answers(checkpoint)
+    yield from Classes.stored_in(checkpoint.part("trainer")).prompts
     for episode in method.get("memory", {}).values():
         yield from (name for name, _ in episode["concepts"])
     for relation in method.get("extractor", {}).get("relations", ()):
@@ -158,7 +159,7 @@ def _without(
     checkpoint: Snapshot, is_named: Callable[[str], bool], anchors: set[bytes], tasks: Sequence[int]
 ) -> Snapshot:
     """Answers and relations are known by their place, which a blank name keeps."""
-    edited = Snapshot(checkpoint.arrays, copy.deepcopy(checkpoint.facts))
+    edited = _without_classes(checkpoint, is_named, tasks)
     answers = _answers(edited)
     answers[:] = [f"(forgotten {i})" if is_named(a) else a for i, a in enumerate(answers)]
     method: dict[str, Any] = edited.facts["trainer"]["method"]
@@ -180,10 +181,31 @@ def _without(
         concepts = {concept for concept in episode.concepts if is_named(concept.name)}
         rows = [row for row, anchor in enumerate(episode.anchors) if bytes(anchor) in anchors]
         kept.append(episode.without(concepts, relations, rows))
-    memory = packed(kept)
-    method["memory"] = memory.facts
-    others = {name: a for name, a in edited.arrays.items() if not name.startswith(_MEMORY)}
-    return edited._replace(arrays=others | {_MEMORY + name: a for name, a in memory.arrays.items()})
+    return _with_part(edited, ("trainer", "method", "memory"), packed(kept))
+
+
+def _without_classes(
+    checkpoint: Snapshot, is_named: Callable[[str], bool], tasks: Sequence[int]
+) -> Snapshot:
+    """A copy whose classifier lacks those classes and tasks, as do its lists of mistakes."""
+    edited = Snapshot(checkpoint.arrays, copy.deepcopy(checkpoint.facts))
+    for column in (column for group in edited.facts["scores"].values() for column in group):
+        kept = (c for c in column.get("confusions", ()) if not any(map(is_named, c[:2])))
+        column["confusions"] = list(kept)
+    if "classes" not in edited.facts["trainer"]:
+        return edited
+    classes = Classes.stored_in(checkpoint.part("trainer")).without(is_named, tasks)
+    return _with_part(edited, ("trainer", "classes"), classes.snapshot())
+
+
+def _with_part(checkpoint: Snapshot, path: Sequence[str], part: Snapshot) -> Snapshot:
+    """Replaces the part at `path`. The checkpoint's facts are changed in place."""
+    reduce(getitem, path[:-1], checkpoint.facts)[path[-1]] = part.facts
+    prefix = ".".join(path) + "."
+    others = {name: a for name, a in checkpoint.arrays.items() if not name.startswith(prefix)}
+    return checkpoint._replace(
+        arrays=others | {prefix + name: a for name, a in part.arrays.items()}
+    )
 
 
 def _drop_task(checkpoint: Snapshot, position: int) -> str:
@@ -205,10 +227,14 @@ def _drop_task(checkpoint: Snapshot, position: int) -> str:
 def _update_results(workdir: Workdir) -> None:
     checkpoint, results = workdir.newest()[1], workdir.last_results()
     config = stored_config(checkpoint.facts["run"]["config"])
-    if results and (atlas := Atlas.of(checkpoint, MemorySettings(**config.memory))):
-        memory = atlas.memory.summary()
-        results |= {"memory_bytes": memory.pop("bytes"), "memory": memory}
-        workdir.write_json("results.json", results)
+    if results:
+        atlas = Atlas.of(checkpoint, MemorySettings(**config.memory))
+        own = atlas.memory.summary() if atlas else {"bytes": 0}
+        if atlas or "classes" in checkpoint.facts["trainer"]:
+            memory = Classes.stored_in(checkpoint.part("trainer")).added_to(own)
+            results |= {"memory_bytes": memory.pop("bytes"), "memory": memory}
+        named = (column.get("confusions", []) for column in checkpoint.facts["scores"]["tasks"])
+        workdir.write_json("results.json", results | {"confusions": list(named)})
     reports = list(workdir.path.glob("report.html*"))
     for path in reports:
         path.unlink()

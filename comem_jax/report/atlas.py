@@ -11,6 +11,8 @@ from comem_jax.common.errors import UserError
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.memory import ConceptMemory, MemorySettings
 from comem_jax.memory.graph import ConceptGraph
+from comem_jax.model.classes import Classes
+from comem_jax.model.classifiers.prototypes import Prototypes
 
 
 class Appearance(NamedTuple):
@@ -30,7 +32,12 @@ class Neighbour(NamedTuple):
 class Atlas:
     """Looks up a memory's concepts. Counts are of images, over all tasks, and never decayed."""
 
-    def __init__(self, memory: ConceptMemory, relations: Sequence[str]) -> None:
+    def __init__(
+        self, memory: ConceptMemory, relations: Sequence[str], classes: Classes | None = None
+    ) -> None:
+        classifier = classes and classes.classifier
+        self.domains = classifier.domains if isinstance(classifier, Prototypes) else ()
+        self.classifier_bytes = classifier.nbytes if classifier else 0
         self.memory, self.concepts = memory, memory.concepts
         self.relations = relations  # the names of the schema's relations
         self.episodes = {episode.task: episode for episode in memory.episodes}
@@ -44,7 +51,8 @@ class Atlas:
             return None
         memory = ConceptMemory(settings)
         memory.restore(method.part("memory"))
-        return cls(memory, [name for name, *_ in method.facts["extractor"]["relations"]])
+        relations = [name for name, *_ in method.facts["extractor"]["relations"]]
+        return cls(memory, relations, Classes.stored_in(checkpoint.part("trainer")))
 
     def find(self, name: str) -> list[int]:
         """Returns the vertices with that name: an attribute, an entity, or both."""

@@ -28,10 +28,23 @@ def summary(atlas: Atlas) -> str:
     total = atlas.memory.summary()
     whole = (
         f"{total['concepts']:,} concepts, {total['edges']:,} edges and {total['anchors']:,} "
-        f"anchors: {total['bytes'] / 1e6:.2f} of {atlas.memory.settings.budget_mb:g} MB, with "
+        f"anchors: {(total['bytes'] + atlas.classifier_bytes) / 1e6:.2f} of {atlas.memory.settings.budget_mb:g} MB, with "
         f"{total['count_bytes'] / 1e3:,.0f} KB of names and counts."
     )
-    return "\n\n".join([whole, as_text(rows), "\n".join(words)]).strip()
+    tables = [as_text(some) for some in (rows, classifier_rows(atlas)) if some is rows or some[1:]]
+    return "\n\n".join([whole, *tables, "\n".join(words)]).strip()
+
+
+def classifier_rows(atlas: Atlas) -> Rows:
+    """Describes each group of classes in the classifier. Tasks that look alike share one."""
+    rows: list[list[Cell]] = [
+        ["classifier's domain", "classes", "images", "fewest in one", "directions", "MB"]
+    ]
+    for domain in atlas.domains:
+        size = sum(array.nbytes for array in domain.snapshot().arrays.values())
+        counts = len(domain.classes), int(domain.counts.sum()), int(domain.counts.min())
+        rows.append([domain.name, *counts, len(domain.spread.scales), size / 1e6])
+    return rows
 
 
 def detail(atlas: Atlas, vertex: int) -> str:
@@ -45,6 +58,11 @@ def detail(atlas: Atlas, vertex: int) -> str:
     for other, images, phrases in atlas.neighbours(vertex, most=15):
         near.append([atlas.concepts[other].name, images, "; ".join(phrases[:3])])
     title = printable(f"{concept.name}: an {concept.kind}, with {atlas.degree(vertex)} neighbours")
+    for domain in (domain for domain in atlas.domains if concept.name in domain.classes):
+        images = domain.counts[domain.classes.index(concept.name)]
+        title += printable(
+            f". It is a class in {domain.name}, whose prototype is of {images} images"
+        )
     return "\n\n".join([title, *(as_text(rows) for rows in (tasks, near) if rows[1:])])
 
 

@@ -16,9 +16,12 @@ from comem_jax.common.dotted import flattened
 from comem_jax.report.atlas import Atlas
 from comem_jax.report.continual import continual_metrics
 from comem_jax.report.graph_map import graph_map
+from comem_jax.report.memory_views import classifier_rows
 from comem_jax.report.plots.drawing import colour
 from comem_jax.report.plots.run import Logged, Results, gains, run_plots, score_rows
 from comem_jax.report.table import numbered, score_text
+
+_MOST_CONFUSIONS = 12
 
 
 def report_files(
@@ -46,6 +49,8 @@ def report_files(
         settings=flattened(config),
         versions=versions,
         atlas=atlas,
+        classifier=classifier_rows(atlas) if atlas else [],
+        confusions=_commonest(results),
         graph=graph_map(atlas) if atlas and atlas.concepts else None,
         colour=colour,
         style=_asset("style.css"),
@@ -58,6 +63,13 @@ def report_files(
 def notebook_html(results: Results, logged: Logged, budget_mb: float, table: str) -> str:
     plots = _data_urls(run_plots(results, logged, budget_mb, ("png",)))
     return _template("notebook.html").render(table=table, plots=plots)
+
+
+def _commonest(results: Results) -> list[tuple[str, str, str, int]]:
+    """The mistakes that were made most often, over all tasks: the task, two classes and a count."""
+    by_task = zip(numbered(results["tasks"]), results.get("confusions", ()), strict=False)
+    rows = [(task, true, taken, count) for task, own in by_task for true, taken, count in own]
+    return sorted(rows, key=lambda row: -row[3])[:_MOST_CONFUSIONS]
 
 
 def _data_urls(plots: Mapping[str, bytes]) -> dict[str, str]:

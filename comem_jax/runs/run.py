@@ -25,6 +25,7 @@ from comem_jax.features import Encoder
 from comem_jax.features.cache import feature_cache, keep_compiled_code
 from comem_jax.features.trunks import DividedTrunks
 from comem_jax.model import Model, Params, Predictor
+from comem_jax.model.classes import Classes
 from comem_jax.model.hubs import Hubs
 from comem_jax.runs import saved
 from comem_jax.runs.reporting import write_report
@@ -123,9 +124,13 @@ class Run:
             return None
         return self._with_hubs(Predictor.of(self._model_in(stored), self.encoder), stages, stored)
 
+    def memory_summary(self) -> dict[str, int]:
+        """The size of all that is kept of earlier tasks, by the method and by the classifier."""
+        return self.model.classes.added_to(self.method.memory_summary())
+
     def results(self) -> dict[str, Any]:
         """The content of `results.json`."""
-        memory, groups = self.method.memory_summary(), self.model.params | self.networks
+        memory, groups = self.memory_summary(), self.model.params | self.networks
         sizes = {name: int(count_parameters(named_leaves(groups[name]))) for name in groups}
         return {
             "method": self.config.method,
@@ -161,6 +166,8 @@ class Run:
             "logged_lines": self.logged_lines,
         }
         trainer = Snapshot.of(params=weights, method=self.method.snapshot())
+        if self.model.classes.prompts:
+            trainer = trainer.with_part("classes", self.model.classes.snapshot())
         return Snapshot.of(run=Snapshot({}, facts), trainer=trainer, scores=self.board.snapshot())
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -237,4 +244,5 @@ class Run:
         def grow(model: Model, stages: int) -> Model:
             return self.method.grow(model, stages, np.random.default_rng(0))
 
-        return saved.model_in(stored.part("params"), self.config, self.encoder, grow)
+        model = saved.model_in(stored.part("params"), self.config, self.encoder, grow)
+        return model._replace(classes=Classes.stored_in(stored))

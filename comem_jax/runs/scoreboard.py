@@ -19,6 +19,7 @@ from comem_jax.model import Predictor
 from comem_jax.model.calibration import cosine_histograms
 from comem_jax.report.continual import by_kind, by_skill, continual_metrics, progress
 from comem_jax.tasks import KINDS, Scores
+from comem_jax.tasks.base import Confusion
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Column:
     Attributes:
         source: where to look for it again.
         scores: the pretrained model's, then those after each stage; None if not measured.
+        confusions: the commonest mistakes of the last model that was scored on it.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Column:
     fingerprint: str
     scores: list[Scores | None] = field(default_factory=list)
     kind: str = "retrieval"
+    confusions: list[Confusion] = field(default_factory=list)
 
     def headline(self, model: int) -> float | None:
         """The kind's metric for the model after that many stages."""
@@ -139,6 +142,7 @@ class Scoreboard:
                         )
                         if model == models - 1:
                             self.by_image[column.fingerprint] = shares
+                            column.confusions = KINDS[column.kind].confusions(predictor, features)
 
     def note_cosines(
         self,
@@ -191,6 +195,7 @@ class Scoreboard:
                 for column in self.watched
             ],
             "details": [list(column.scores) for column in self.tasks],
+            "confusions": [column.confusions for column in self.tasks],
         }
 
     def snapshot(self) -> Snapshot:
@@ -248,7 +253,7 @@ class Scoreboard:
 
 def _encoded(examples: Sequence[Example], encoder: Encoder, column: Column) -> FeatureSet:
     with encoder.cache.on_behalf_of(column.fingerprint):
-        return FeatureSet.encode(examples, encoder, KINDS[column.kind].needs)
+        return KINDS[column.kind].encode(examples, encoder)
 
 
 def _summaries(columns: Sequence[Column], model: int) -> dict[str, Scores | None]:

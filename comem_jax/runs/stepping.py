@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from comem_jax.runs.run import Run
 from comem_jax.runs.storage.checkpoints import Mark
 from comem_jax.runs.storage.versions import versions
 from comem_jax.runs.storage.workdir import Finished
+from comem_jax.training.solving import SolvedStage
 from comem_jax.training.stage import Stage
 
 logger = logging.getLogger(__name__)
@@ -29,13 +31,17 @@ def learn_stage(
     """Learns, scores and saves one stage. `before` is the run's snapshot as the stage begins."""
     started, position = time.perf_counter(), len(run.stages)
     checkpoints, every = run.workdir.checkpoints, run.config.checkpoint.every_steps
-    stage = Stage(run.trainer, run.model, run.networks, tasks, position)
+    stage: Any
+    if run.method.solves(tasks[0]):
+        stage = SolvedStage(run.method, run.model, run.networks, tasks[0], position)
+    else:
+        stage = Stage(run.trainer, run.model, run.networks, tasks, position)
     if run.unfinished:
         stage.restore(run.unfinished)
         logger.info("Resuming %r at step %d of %d.", stage.name, stage.done, stage.total)
 
     steps = stage.train()
-    if run.steps_to_profile:
+    if run.steps_to_profile and stage.total:
         steps = profiled(steps, run.steps_to_profile, run.workdir.path / "tensorboard")
         run.steps_to_profile = 0
     with (
@@ -59,14 +65,16 @@ def learn_stage(
                 return
         try:
             with signals.let_through():
-                _close(run, stage, identity, log, started)
+                _close(run, stage, len(tasks), identity, log, started)
         except Interrupted:
             checkpoints.wait()
             raise
         _commit(run, log, spare=Mark(position, stage.total) if stage.total % every else None)
 
 
-def _close(run: Run, stage: Stage, identity: Finished, log: MetricLog, started: float) -> None:
+def _close(
+    run: Run, stage: Any, tasks: int, identity: Finished, log: MetricLog, started: float
+) -> None:
     """Writes the memory and measures the scores. If it is cut short, it can be done again."""
     board, first = run.board, len(run.stages)
     model, networks, statistics = stage.finish()
@@ -77,11 +85,11 @@ def _close(run: Run, stage: Stage, identity: Finished, log: MetricLog, started: 
     shares = {key: np.round(values, 3).tolist() for key, values in board.by_image.items()}
     run.workdir.write_json("by_image.json", {"stages": len(run.stages), "scores": shares})
     run.workdir.write_json("versions.json", versions())
-    board.note_cosines(run.predictor, first, len(stage.sets), stage.split_for)
+    board.note_cosines(run.predictor, first, tasks, lambda *at: stage.split_for(*at))
 
     columns = [*board.tasks, *board.watched]
     scores = {f"score/{i + 1}-{c.name}": c.headline(first + 1) for i, c in enumerate(columns)}
-    memory = {f"memory/{name}": size for name, size in run.method.memory_summary().items()}
+    memory = {f"memory/{name}": size for name, size in run.memory_summary().items()}
     summary = {f"task/{name}": value for name, value in statistics.items()}
     summary["task/seconds"] = time.perf_counter() - started
     known = {name: score for name, score in scores.items() if score is not None}

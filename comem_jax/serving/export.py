@@ -1,5 +1,6 @@
 """Writes a run's model as a folder that transformers loads."""
 
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -31,12 +32,25 @@ def export(predictor: Predictor, cosines: Sequence[np.ndarray], folder: str | os
             "This run's method has added layers to the heads, and transformers has no place for "
             "them. Serve it from its workdir, with `Learner.load`."
         )
+    classes = model.classes
     scale, bias = fit_scale_and_bias(cosines) or (backbone.logit_scale, backbone.logit_bias)
     if tunable and model.trunks:
         merged = tunable.tuning.merged(model.trunks, tunable.frozen, model.heads)
         backbone = replace(backbone, model=merged)
     with new_folder(folder) as staging:
         export_model(backbone, model.heads, scale, bias, staging)
+        if classes.prompts:
+            held = {"classifier": "not included" if classes.classifier else "heads"}
+            content = held | {"logit_scale": classes.scale or None, "prompts": classes.prompts}
+            (staging / "classes.json").write_text(json.dumps(content, indent=2))
+    if classes.classifier:
+        logger.warning(
+            "transformers has no place for the classifier, so the export has not learned your "
+            "classes. Keep the workdir for `comem classify`, or learn with "
+            "classes.classifier=heads."
+        )
+    elif classes.prompts:
+        logger.info("The exported heads have learned your classes. classes.json has their prompts.")
     if kinds := " and ".join(model.labels):
         logger.warning(
             "transformers has no place for the %s head, so the export gives embeddings only. "

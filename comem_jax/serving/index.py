@@ -33,11 +33,7 @@ class Index(NamedTuple):
 
     @classmethod
     def of_images(cls, predictor: Predictor, folder: Path, options: ReadOptions) -> Self:
-        reading = Reading(options)
-        examples = [Example(path, ()) for path in find_images(folder, reading)]
-        origin = Origin(notes=reading.all_notes(), ignored=tuple(reading.dropped.items()))
-        found = Task(folder.name, [], [], examples, origin=origin)
-        paths = [Path(str(e.image)) for e in admitted(found, options.max_skipped_share).test]
+        paths = usable_images(folder, options)
         return cls(
             "images", [str(p) for p in paths], predictor.embed_images(paths), predictor.fingerprint
         )
@@ -103,6 +99,15 @@ class Index(NamedTuple):
         return [
             (float(scores[i]), self.names[i]) for i in np.argsort(-scores, kind="stable")[:count]
         ]
+
+
+def usable_images(folder: Path, options: ReadOptions) -> list[Path]:
+    """The pictures in `folder` and below it that can be opened. The user is told of the rest."""
+    reading = Reading(options)
+    examples = [Example(path, ()) for path in find_images(folder, reading)]
+    origin = Origin(notes=reading.all_notes(), ignored=tuple(reading.dropped.items()))
+    found = Task(folder.name, [], [], examples, origin=origin)
+    return [Path(str(e.image)) for e in admitted(found, options.max_skipped_share).test]
 
 
 def find_images(folder: Path, reading: Reading) -> list[Path]:

@@ -11,12 +11,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.common.records import Array
-from comem_jax.data.examples import Example
-from comem_jax.features import Feature, FeatureSet, PairBatch, TrainingSet
+from comem_jax.data.examples import Example, Task
+from comem_jax.features import Encoder, Feature, FeatureSet, PairBatch, TrainingSet
 from comem_jax.losses import masked_mean
 from comem_jax.model import Model, Predictor
 
 Scores = dict[str, float]
+Confusion = list[Any]  # a true label, the one that was given instead, and how often
 
 
 class Kind(ABC):
@@ -33,6 +34,19 @@ class Kind(ABC):
     metric: str
     needs: tuple[Feature, ...] = ()
     has_head = False
+
+    def features_for(self, encoder: Encoder) -> tuple[Feature, ...]:
+        """The features to ask that encoder for, besides the pooled ones."""
+        return self.needs
+
+    def encode(
+        self, examples: Sequence[Example], encoder: Encoder, is_query: bool = False
+    ) -> FeatureSet:
+        return FeatureSet.encode(examples, encoder, self.features_for(encoder), is_query)
+
+    def prepare(self, model: Model, task: Task, config: ConfigDict) -> Model:
+        """The model with anything but weights that it needs to be trained on the task."""
+        return model
 
     def new_head(self, config: ConfigDict, centres: np.ndarray, rng: np.random.Generator) -> Any:
         """An untrained module that maps a batch's image and text embeddings [N, J] to outputs.
@@ -71,6 +85,10 @@ class Kind(ABC):
     @abstractmethod
     def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:
         """The scores on one split as percentages, and for each image its share of the `metric`."""
+
+    def confusions(self, predictor: Predictor, features: FeatureSet) -> list[Confusion]:
+        """The commonest mistakes on one split, for the report."""
+        return []
 
     def summary(self, tasks: Sequence[Scores]) -> Scores:
         """The scores of several tasks in one: by default their macro-average."""

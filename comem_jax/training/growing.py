@@ -9,6 +9,7 @@ from comem_jax.devices import hosts
 from comem_jax.features import FeatureSet
 from comem_jax.methods.base import Method
 from comem_jax.model import Model, Predictor
+from comem_jax.model.classes import ClassPrompts
 from comem_jax.tasks import KINDS, Kind
 
 
@@ -61,4 +62,17 @@ def grown(
     return (
         by_method(student.model._replace(task_heads=new, labels=labels)),
         by_method(teacher._replace(task_heads=old)),
+    )
+
+
+def class_prompts(
+    student: Predictor, teacher: Predictor, known: int
+) -> tuple[ClassPrompts | None, ...]:
+    """The prompts of both, if the heads tell classes apart. The teacher has the first `known`."""
+    classes = student.model.classes
+    if classes.classifier or not (texts := list(classes.prompts.values())):
+        return None, None
+    return tuple(
+        ClassPrompts.of(model.encoder.prompts(texts), count, classes.scale)
+        for model, count in ((student, len(texts)), (teacher, known))
     )

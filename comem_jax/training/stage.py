@@ -55,6 +55,9 @@ class Stage:
         self.trainer, self._tasks, self.name = trainer, tasks, stage_name(tasks)
         config, method = trainer.config, trainer.method
         self.seeds, self._kinds = Seeds(config.seed, position), [KINDS[task.kind] for task in tasks]
+        known = len(model.classes.prompts)
+        for kind, task in zip(self._kinds, tasks, strict=True):
+            model = kind.prepare(model, task, config)
         student = Predictor.of(model, trainer.encoder, remember=True)
         teacher = growing.teacher_of(student, method, position)
         self._statistics: Statistics = {}
@@ -62,7 +65,7 @@ class Stage:
             self._statistics |= method.start_task(task, student, teacher, self.seeds)
         # With the teacher's features at hand, a step runs its trunks only if they move.
         splits = [
-            (kind, teacher.encode(t.train, kind.needs))
+            (kind, kind.encode(t.train, teacher.encoder))
             for kind, t in zip(self._kinds, tasks, strict=True)
         ]
 
@@ -74,6 +77,8 @@ class Stage:
         self._start, old = growing.grown(
             student, teacher.model, labels, first_split, method, self.seeds
         )
+        prompts = growing.class_prompts(student, teacher, known)
+        self._prompts = placed(prompts, weight_layouts(prompts, trainer.mesh))
         self.sets = [kind.training_set(split, self._start) for kind, split in splits]
         self._epoch_steps = sum(some.batch_count(config.train.batch_size) for some in self.sets)
         self._epochs = max(epochs_of(task, config.train) for task in tasks)
@@ -102,7 +107,7 @@ class Stage:
         # On the host, the weights no longer depend on the mesh, as they would not after a restart.
         params, carried = jax.tree.map(on_host, (self.state.params, self.state.carried))
         end = StageEnd(self._start.params, Model.of(params).params, carried, self._task_gradients)
-        model = Model.of(method.consolidate(end), self._start.labels)
+        model = self._start.with_params(method.consolidate(end))
         student = Predictor.of(model, self.trainer.encoder, remember=True)
         sums = metrics.sums_of(self._means)
         statistics = self._statistics | {name: total / n for name, (total, n) in sums.items()}
@@ -185,7 +190,7 @@ class Stage:
         if tunable:  # each host reads and decodes only the images that its own devices take
             own = self.sets[task].features.members(np.resize(pairs, size)[own_rows(size, mesh)])
             batch = batch._replace(inputs=shard_own_rows(tunable.inputs(*own), mesh))
-        return Batch(batch, None, {}, np.float32(0))
+        return Batch(batch, None, {}, np.float32(0), prompts=self._prompts)
 
 
 def stage_name(tasks: Sequence[Task]) -> str:

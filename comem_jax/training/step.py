@@ -17,6 +17,7 @@ from comem_jax.devices.mesh import batch_layout, weight_layouts
 from comem_jax.features import PairBatch
 from comem_jax.methods.base import Method, Scalars, Step
 from comem_jax.model import Model, Params
+from comem_jax.model.classes import ClassPrompts
 from comem_jax.tasks import KINDS
 from comem_jax.training import workspace
 from comem_jax.training.fitting import Fitted
@@ -41,6 +42,7 @@ class Batch(NamedTuple):
     weights: dict[str, np.float32]  # from `Method.weights`
     rate: np.float32  # the share of each group's peak learning rate
     ends_epoch: bool = False
+    prompts: tuple[ClassPrompts | None, ...] = (None, None)  # the student's and the teacher's
 
 
 class Trainer:
@@ -64,7 +66,9 @@ class Trainer:
         shapes = {group: jax.eval_shape(optimizers[group].init, params[group]) for group in params}
         moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         trunks = teacher.trunks if self.config.teacher.kind == "ema" else None
-        return TrainState(params, moments, teacher._replace(trunks=trunks, labels={}), carried)
+        return TrainState(
+            params, moments, Model(teacher.heads, trunks, teacher.task_heads), carried
+        )
 
     def _compile_step(self, tuning: Tuning | None) -> Any:
         stepped = partial(_stepped, self.method, self.mesh, tuning)
@@ -78,7 +82,12 @@ class Trainer:
 
     def _compile_task_gradient(self, tuning: Tuning | None) -> Jitted:
         def loss(params: Params, frozen: Frozen | None, batch: Batch, kind: str) -> jax.Array:
-            pairs = _encoded(tuning, frozen, model := Model.of(params), batch.pairs)
+            pairs = _encoded(
+                tuning,
+                frozen,
+                model := Model.of(params)._replace(prompts=batch.prompts[0]),
+                batch.pairs,
+            )
             return KINDS[kind].loss(model, pairs, self.config.train.logit_scale)
 
         return Jitted(jax.grad(loss), static_argnums=3)
@@ -106,8 +115,15 @@ def _stepped(
     teacher_pairs = encode(teacher, batch.pairs)
 
     def seen(params: Params, pairs: PairBatch) -> Step:
-        rest = batch.drawn, state.carried, batch.ends_epoch, encode
-        return Step(params, state.teacher, kind, pairs, teacher_pairs, *rest)
+        rest = batch.drawn, state.carried, batch.ends_epoch, encode, batch.prompts[0]
+        return Step(
+            params,
+            state.teacher._replace(prompts=batch.prompts[1]),
+            kind,
+            pairs,
+            teacher_pairs,
+            *rest,
+        )
 
     def objective(params: Params) -> tuple[Any, tuple[Scalars, PairBatch]]:
         step = seen(params, encode(Model.of(params), batch.pairs))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -9,7 +10,7 @@ from ml_collections import ConfigDict
 from comem_jax import concepts
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
 from comem_jax.common.randomness import Seeds
-from comem_jax.common.records import Concept
+from comem_jax.common.records import Concept, Evidence
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Task
 from comem_jax.devices import hosts
@@ -18,13 +19,16 @@ from comem_jax.features import Encoder
 from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.methods.base import Method, Scalars, Statistics, Step, StoredVectors
+from comem_jax.methods.comem.classes import labelled_evidence, learn_classes
 from comem_jax.methods.comem.objective import TERMS, Replay, build_networks, replay_terms
 from comem_jax.methods.comem.observing import observe
 from comem_jax.methods.comem.settings import ObjectiveSettings
-from comem_jax.model import Params, Predictor
+from comem_jax.model import Model, Params, Predictor
 from comem_jax.model.hubs import RememberedPairs
 
 logger = logging.getLogger(__name__)
+
+Findings = tuple[Evidence | None, Statistics]  # None if there is nothing new to remember
 
 _KEPT = ("memory", "verifier", "extractor")
 _candidate_entropy = Jitted(candidate_entropy)
@@ -34,6 +38,11 @@ class CoMem(Method):
     """The host's side of the method. `objective.py` has the device's."""
 
     stores_data = keeps_pairs = True
+    # These are of the task in hand, and go when it ends.
+    _sample: Any
+    _verdict: Any
+    _evidence: Any
+    _sampler: Any
 
     def __init__(self, config: ConfigDict, pretrained: Predictor) -> None:
         super().__init__(config, pretrained)
@@ -63,19 +72,25 @@ class CoMem(Method):
         replay = self.objective.replay
         return {"aggregator": replay.aggregator_rate, "generator": replay.generator_rate}
 
+    def solves(self, task: Task) -> bool:
+        """Classes go straight into the classifier, unless the trunks move or noise is asked for."""
+        config = self.config
+        is_possible = config.tune == "head" and not config.memory.noise
+        return (
+            task.kind == "classification" and config.classes.classifier == "memory" and is_possible
+        )
+
+    def solve(self, task: Task, student: Predictor, seeds: Seeds) -> Model:
+        return student.model._replace(
+            classes=learn_classes(task, seeds.position, student, self.memory)
+        )
+
     def start_task(
         self, task: Task, student: Predictor, teacher: Predictor, seeds: Seeds
     ) -> Statistics:
-        """Finds and verifies the task's concepts. The teacher is frozen, so once is enough."""
+        """Remembers the task, and prepares to draw from the memory."""
         self._is_first, heads = not seeds.position, teacher.model.heads
-        self._sample = self._observe(task, teacher, seeds)
-        warning = concepts.parser_warning(self._sample.triplet_share)
-        if warning and task.kind != "vqa":  # a question seldom states a relation
-            logger.warning("%r: %s", task.name, warning)
-        self.verifier.fit(self._sample, heads, seeds)
-        self._verdict = self.verifier.verify(self._sample, heads)
-        self._remember(task, teacher, seeds)
-
+        statistics = self._remember(task, teacher, seeds, self._first_look(task, teacher, seeds))
         sampling = SamplerSettings(**self.config.sampler)
         self._sampler = Sampler(self.memory, sampling, seeds.position, self.anchor_width)
         self._prompts = self._teacher_prompts = _prompts(self.memory.concepts, student.encoder)
@@ -88,7 +103,7 @@ class CoMem(Method):
             relations, (self.config.concepts.max_relations, relations.shape[1])
         )
         self._threshold = self._replay_threshold(heads, seeds.position)
-        return self._verdict.statistics | {"parser/triplet_share": self._sample.triplet_share}
+        return statistics
 
     def draw(self, seeds: Seeds, step: int) -> tuple[Replay, Statistics]:
         subgraphs, statistics = self._sampler.sample(seeds.rng("subgraphs", step))
@@ -116,7 +131,9 @@ class CoMem(Method):
         return weights
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
-        terms, statistics = replay_terms(step.params, step.teacher, step.drawn, self.objective)
+        terms, statistics = replay_terms(
+            step.params, step.teacher, step.drawn, self.objective, step.prompts
+        )
         # The compiler removes the work behind a term that is not returned.
         terms = {name: term for name, term in terms.items() if self.config.loss[name]}
         if step.student.trunks:  # replay enters above them, so the data at hand holds them still
@@ -126,16 +143,8 @@ class CoMem(Method):
         return terms, statistics
 
     def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:
-        """Rechecks the queue with the next teacher, then lets go of everything per image."""
-        settings, statistics = self.verifier.settings, {}
-        if has_moved := self.config.tune != "head":  # what is stored must be the new trunks'
-            self._sample = self._observe(task, student, seeds)
-        if has_moved or settings.recheck or settings.model == "student":
-            second = self.verifier.verify(self._sample, student.model.heads)
-            stands_alone = has_moved or settings.model == "student"
-            self._verdict = second if stands_alone else self._verdict.rechecked(second)
-            statistics = self._verdict.statistics
-            self._remember(task, student, seeds)
+        """Remembers the task as the student sees it, then lets go of everything per image."""
+        statistics = self._remember(task, student, seeds, self._second_look(task, student, seeds))
         if not len(self.memory.episodes[-1].anchors):
             logger.warning(
                 "Nothing of %r is in the memory, so it will not be replayed. That takes at least "
@@ -143,7 +152,7 @@ class CoMem(Method):
                 task.name,
             )
         statistics = statistics | self._coverage()
-        del self._sample, self._verdict, self._sampler
+        self._sample = self._verdict = self._evidence = self._sampler = None
         return statistics
 
     def snapshot(self) -> Snapshot:
@@ -175,8 +184,41 @@ class CoMem(Method):
         rng = seeds.rng("induction")
         return observe(task, model.encoder, self.extractor, self.verifier.settings, rng)
 
-    def _remember(self, task: Task, model: Predictor, seeds: Seeds) -> None:
-        """Writes the memory on one host, and the others copy it: devices round differently."""
+    def _first_look(self, task: Task, teacher: Predictor, seeds: Seeds) -> Findings:
+        """Finds and verifies the task's concepts. The teacher is frozen, so once is enough."""
+        if task.kind == "classification":
+            most, rng = self.verifier.settings.images, seeds.rng("induction")
+            return labelled_evidence(task, teacher, most, rng), {}
+        sample = self._sample = self._observe(task, teacher, seeds)
+        warning = concepts.parser_warning(sample.triplet_share)
+        if warning and task.kind != "vqa":  # a question seldom states a relation
+            logger.warning("%r: %s", task.name, warning)
+        self.verifier.fit(sample, teacher.model.heads, seeds)
+        self._verdict = self.verifier.verify(sample, teacher.model.heads)
+        statistics = self._verdict.statistics | {"parser/triplet_share": sample.triplet_share}
+        return self._verdict.evidence(sample), statistics
+
+    def _second_look(self, task: Task, student: Predictor, seeds: Seeds) -> Findings:
+        """Rechecks the rejected claims with the next teacher. Moved trunks look at all afresh."""
+        settings, has_moved = self.verifier.settings, self.config.tune != "head"
+        if task.kind == "classification":
+            return self._first_look(task, student, seeds) if has_moved else (None, {})
+        if not (has_moved or settings.recheck or settings.model == "student"):
+            return None, {}
+        sample = self._observe(task, student, seeds) if has_moved else self._sample
+        verdict = self.verifier.verify(sample, student.model.heads)
+        if not (has_moved or settings.model == "student"):
+            verdict = self._verdict.rechecked(verdict)
+        return verdict.evidence(sample), verdict.statistics
+
+    def _remember(
+        self, task: Task, model: Predictor, seeds: Seeds, findings: Findings
+    ) -> Statistics:
+        """Writes any evidence on one host, and the others copy it: devices round differently."""
+        evidence, statistics = findings
+        if evidence is None:
+            return statistics
+        self._evidence = evidence
         # Unseeded, NumPy takes 128 bits from the system.
         is_secret = self.config.memory.secret_noise
 
@@ -185,20 +227,22 @@ class CoMem(Method):
             self.memory.write(
                 seeds.position,
                 task.name,
-                self._verdict.evidence(self._sample),
+                evidence,
                 lambda words: text_embeddings(model.model.heads, _prompts(words, model.encoder)),
                 np.random.default_rng() if is_secret else seeds.rng("anchor noise"),
+                model.model.classes.nbytes,
             )
             return self.memory.snapshot()
 
         snapshot = written()
         if not hosts.is_lead():
             self.memory.restore(snapshot)
+        return statistics
 
     def _coverage(self) -> Statistics:
         """Lemma 1's radius, measured on this task while its data is at hand."""
-        sample, anchors = self._sample, self.memory.episodes[-1].anchors
-        features = np.concatenate([sample.image_features, sample.text_features], axis=1)
+        evidence, anchors = self._evidence, self.memory.episodes[-1].anchors
+        features = np.concatenate([evidence.image_features, evidence.text_features], axis=1)
         if not len(anchors):
             return {}
         # The work grows with the cube of the padded size, so a small task gets a smaller one.
@@ -209,7 +253,7 @@ class CoMem(Method):
     @hosts.from_lead
     def _replay_threshold(self, teacher: Heads, position: int) -> np.float32:
         """The replay gate's xi. The anchors stand in for held-out data of the finished tasks."""
-        anchors = [e.anchors for e in self.memory.episodes if e.task < position]
+        anchors = [e.anchors for e in self.memory.episodes if e.task < position and len(e.anchors)]
         entropies = np.zeros(0)
         if anchors and len(self._prompts):
             images = image_embeddings(teacher, np.concatenate(anchors)[:, : self.shape.image.width])

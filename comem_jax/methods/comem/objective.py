@@ -18,6 +18,7 @@ from comem_jax.methods.comem.relations import EdgeAnchors, RelationMaps
 from comem_jax.methods.comem.settings import ObjectiveSettings, ReplaySettings
 from comem_jax.methods.task_heads import output_distillation
 from comem_jax.model import Model, Params
+from comem_jax.model.classes import ClassPrompts
 
 # "outputs" is there only once the model has a task head.
 TERMS = (
@@ -76,7 +77,11 @@ def build_networks(
 
 
 def replay_terms(
-    params: Params, teacher: Model, replay: Replay, settings: ObjectiveSettings
+    params: Params,
+    teacher: Model,
+    replay: Replay,
+    settings: ObjectiveSettings,
+    prompts: ClassPrompts | None = None,
 ) -> tuple[Scalars, Scalars]:
     """Computes each of `TERMS`, unweighted, and statistics to log."""
     step = _ReplayedBatch(params, teacher.heads, replay, settings)
@@ -89,8 +94,10 @@ def replay_terms(
         "relation": step.relation_contrast(),
         **generator_terms,
     }
-    if teacher.task_heads:
-        terms["outputs"] = step.output_distillation(teacher, Model.of(params))
+    if teacher.output_heads:
+        terms["outputs"] = step.output_distillation(
+            teacher, Model.of(params)._replace(prompts=prompts)
+        )
     return terms, gate_statistics | generator_statistics
 
 

@@ -22,7 +22,7 @@ class LwF(Rival):
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         softness, mask = self.settings.temperature, step.pairs.mask
         teacher, student = step.teacher, step.student
-        if head := teacher.task_heads.get(step.kind):
+        if head := teacher.output_heads.get(step.kind):
             old = teacher.outputs(step.kind, step.teacher_pairs) / softness
             new = student.outputs(step.kind, step.pairs) / softness
             divergence = KINDS[step.kind].divergence(old, new, mask, head)

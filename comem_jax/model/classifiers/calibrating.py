@@ -56,7 +56,9 @@ def calibrated(before: Domain, after: Domain, batch: Batch, others: np.ndarray) 
     log_sharpness, weight = optimize.minimize(cost, expected, bounds=[(-5, 10), (0, 1)]).x
     new = variance, max(reach, _LEAST_REACH), np.exp(log_sharpness), trust, weight
     share = len(rows) / after.counts.sum()
-    return Calibration(*(share * np.array(new) + (1 - share) * np.array(before.calibration)).tolist())
+    return Calibration(
+        *(share * np.array(new) + (1 - share) * np.array(before.calibration)).tolist()
+    )
 
 
 def _nearest_without_itself(domain: Domain, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -81,10 +83,14 @@ def _cross_validated(
     for fold in range(folds.max() + 1):
         if sum(map(len, held)) >= _ENOUGH_ROWS:
             break
-        rest = before.with_images(batch.points[folds != fold], batch.labels[folds != fold].tolist(), 0)
+        rest = before.with_images(
+            batch.points[folds != fold], batch.labels[folds != fold].tolist(), 0
+        )
         held.append(np.flatnonzero(folds == fold))
         whitening = discriminant.whitening_of(np.concatenate([others, rest.directions]))
-        _, found = discriminant.measured(batch.points[held[-1]], rest.prototypes, rest.counts, whitening)
+        _, found = discriminant.measured(
+            batch.points[held[-1]], rest.prototypes, rest.counts, whitening
+        )
         distances.append(found[:, positions(after.classes, rest.classes)])
     return np.concatenate(held), np.concatenate(distances)
 

@@ -13,7 +13,8 @@ from comem_jax.devices.compiling import Jitted
 FLOOR = 0.3  # of the spread's mean variance, which every direction gets besides
 _STEEPNESS, _MOST_BENEFIT = 12.0, 6.0  # in log odds: of the edge of a domain, and of the doubt
 _PRIOR_OF_NEW = -np.log(4)  # the log odds that a familiar image is of a class that was not learned
-_POINTS_AT_ONCE, _DIRECTIONS_AT_ONCE = 128, 128
+_POINTS_AT_ONCE, _DIRECTIONS_AT_ONCE, _CLASSES_AT_ONCE = 128, 128, 256
+_NO_CLASS = -1e30  # the logit of padding
 
 
 def descriptors(embeddings: np.ndarray, middle: np.ndarray) -> np.ndarray:
@@ -26,7 +27,9 @@ def descriptors(embeddings: np.ndarray, middle: np.ndarray) -> np.ndarray:
     blocks = [middle[:, max(depth * third // 3 - 1, 0)].astype(np.float32) for third in (1, 2)]
     units = [block / np.linalg.norm(block, axis=1, keepdims=True).clip(1e-12) for block in blocks]
     joined = np.concatenate([embeddings, *units], axis=1)
-    return joined[:, np.argsort(np.arange(joined.shape[1], dtype=np.uint32) * np.uint32(2654435761))]
+    return joined[
+        :, np.argsort(np.arange(joined.shape[1], dtype=np.uint32) * np.uint32(2654435761))
+    ]
 
 
 def whitening_of(directions: np.ndarray) -> jax.Array:
@@ -48,17 +51,19 @@ def measured(
     """
     centre = prototypes.mean(axis=0)  # far from it, float32 would lose the small differences
     whitening = np.zeros((1, len(centre)), np.float32) if whitening is None else whitening
-    starts, prototypes = range(0, len(points), _POINTS_AT_ONCE), prototypes - centre
-    chunks = (_padded(points[at : at + _POINTS_AT_ONCE] - centre, _POINTS_AT_ONCE) for at in starts)
-    parts = [_distances(chunk, prototypes, whitening) for chunk in chunks]
+    chunks = (_padded(chunk - centre, _POINTS_AT_ONCE) for chunk in _chunks(points))
+    parts = [_distances(chunk, prototypes - centre, whitening) for chunk in chunks]
     plain, whitened = np.concatenate(parts, axis=1)[:, : len(points)] / (1 + 1 / counts)
     return plain, whitened
 
 
-@Jitted
 def mixed(
-    prototype_logits: Array, prompt_logits: Array, nearest: Array, trust: Array, remoteness: Array
-) -> jax.Array:
+    prototype_logits: np.ndarray,
+    prompt_logits: np.ndarray,
+    nearest: np.ndarray,
+    trust: np.ndarray,
+    remoteness: np.ndarray,
+) -> np.ndarray:
     """Log-probabilities [N, C] from the prototypes for familiar images, and else from the prompts.
 
     Args:
@@ -68,6 +73,21 @@ def mixed(
         trust: [N] that domain's trust in its prompts.
         remoteness: [N] the image's distance from that domain, where 1 is its reach.
     """
+    count, classes = prompt_logits.shape
+    columns = [(0, 0), (0, -classes % _CLASSES_AT_ONCE)]
+    tables = [
+        np.pad(t, columns, constant_values=_NO_CLASS) for t in (prototype_logits, prompt_logits)
+    ]
+    inputs = [*tables, np.pad(nearest, columns), trust, remoteness]
+    chunks = (np.resize(rows, _POINTS_AT_ONCE) for rows in _chunks(np.arange(count)))
+    parts = [_mixed(*(array[rows] for array in inputs)) for rows in chunks]
+    return np.concatenate(parts)[:count, :classes]
+
+
+@Jitted
+def _mixed(
+    prototype_logits: Array, prompt_logits: Array, nearest: Array, trust: Array, remoteness: Array
+) -> jax.Array:
     is_new, prompts = jnp.isneginf(prototype_logits), jax.nn.log_softmax(prompt_logits)
     on_new = jax.nn.logsumexp(prompts, axis=1, where=is_new)
 
@@ -84,7 +104,9 @@ def mixed(
     )
     # An image at the edge counts as familiar where the prompts offer nothing new for it either.
     odds = (_STEEPNESS * (1 - remoteness) + jnp.minimum(-on_new, _MOST_BENEFIT))[:, None]
-    return jnp.logaddexp(jax.nn.log_sigmoid(odds) + if_familiar, jax.nn.log_sigmoid(-odds) + prompts)
+    return jnp.logaddexp(
+        jax.nn.log_sigmoid(odds) + if_familiar, jax.nn.log_sigmoid(-odds) + prompts
+    )
 
 
 @Jitted
@@ -101,7 +123,13 @@ def _distances(points: Array, prototypes: Array, whitening: Array) -> jax.Array:
         return lengths - 2 * first @ second.T
 
     plain = squared(points, prototypes)
-    return jnp.stack([plain, plain - squared(points @ whitening.T, prototypes @ whitening.T)]).clip(0)
+    return jnp.stack([plain, plain - squared(points @ whitening.T, prototypes @ whitening.T)]).clip(
+        0
+    )
+
+
+def _chunks(rows: np.ndarray) -> list[np.ndarray]:
+    return np.split(rows, range(_POINTS_AT_ONCE, len(rows), _POINTS_AT_ONCE))
 
 
 def _padded(rows: np.ndarray, multiple: int) -> np.ndarray:

@@ -63,7 +63,9 @@ class Domain(NamedTuple):
     @classmethod
     def empty(cls, name: str, width: int) -> Self:
         nothing = Packed.of(np.zeros((0, width)))
-        return cls(name, (), (), np.zeros(0, np.int32), np.zeros(width, np.float16), nothing, nothing)
+        return cls(
+            name, (), (), np.zeros(0, np.int32), np.zeros(width, np.float16), nothing, nothing
+        )
 
     @property
     def prototypes(self) -> np.ndarray:
@@ -87,7 +89,9 @@ class Domain(NamedTuple):
         old, counts = np.pad(self.prototypes, [(0, new), (0, 0)]), before + added
         # The gap between a class's old mean and its new one is part of its spread too.
         gaps = (np.sqrt(before * added / counts)[:, None] * (means - old))[before * added > 0]
-        scatter = np.concatenate([self.spread.vectors, points - means[rows], gaps], dtype=np.float32)
+        scatter = np.concatenate(
+            [self.spread.vectors, points - means[rows], gaps], dtype=np.float32
+        )
         rank = min(MOST_DIRECTIONS, int(counts.sum()) - len(counts))
         tasks = zip((*self.tasks, *[()] * new), added, strict=True)
         return self._replace(
@@ -99,7 +103,7 @@ class Domain(NamedTuple):
 
     def only(self, kept: Sequence[int]) -> Self:
         """The domain with just those classes. The centre moves, or it would tell of the others."""
-        classes, tasks = (tuple(each[row] for row in kept) for each in (self.classes, self.tasks))
+        classes, tasks = tuple(self.classes[k] for k in kept), tuple(self.tasks[k] for k in kept)
         rest = self._replace(classes=classes, tasks=tasks, counts=self.counts[kept])
         return rest._with_prototypes(self.prototypes[kept])
 
@@ -117,7 +121,11 @@ class Domain(NamedTuple):
         arrays = {"counts": self.counts, "centre": self.centre}
         for name, packed in (("offsets", self.offsets), ("spread", self.spread)):
             arrays |= {name: packed.values, f"{name}_scales": packed.scales}
-        facts = {"name": self.name, "classes": list(self.classes), "tasks": list(map(list, self.tasks))}
+        facts = {
+            "name": self.name,
+            "classes": list(self.classes),
+            "tasks": list(map(list, self.tasks)),
+        }
         return Snapshot(arrays, facts | {"calibration": self.calibration._asdict()})
 
     @classmethod

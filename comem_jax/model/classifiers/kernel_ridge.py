@@ -36,7 +36,10 @@ class KernelRidge(Classifier):
     def predict(
         self, views: Views, names: Sequence[str], scale: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        prompts, learned = special.softmax(100 * views.cosines, axis=1), positions(self.names, names)
+        prompts, learned = (
+            special.softmax(100 * views.cosines, axis=1),
+            positions(self.names, names),
+        )
         regressed = np.zeros(prompts.shape)
         regressed[:, learned] = self._kernel(views.embeddings) @ self._coefficients
         is_learned = np.isin(prompts.argmax(axis=1), learned)
@@ -52,16 +55,23 @@ class KernelRidge(Classifier):
 
     def without(self, is_named: Callable[[str], bool], tasks: Container[int]) -> Self:
         stored = enumerate(zip(self.labels, self.tasks, strict=True))
-        return self.only([row for row, (name, task) in stored if not (is_named(name) or task in tasks)])
+        return self.only(
+            [row for row, (name, task) in stored if not (is_named(name) or task in tasks)]
+        )
 
     def snapshot(self) -> Snapshot:
         facts = {"labels": list(self.labels), "tasks": list(self.tasks)}
-        return Snapshot({"embeddings": self.embeddings}, facts | {"settings": [self.gamma, self.ridge, self.share]})
+        return Snapshot(
+            {"embeddings": self.embeddings},
+            facts | {"settings": [self.gamma, self.ridge, self.share]},
+        )
 
     @classmethod
     def restored(cls, snapshot: Snapshot) -> Self:
         arrays, facts = snapshot
-        return cls(arrays["embeddings"], tuple(facts["labels"]), tuple(facts["tasks"]), *facts["settings"])
+        return cls(
+            arrays["embeddings"], tuple(facts["labels"]), tuple(facts["tasks"]), *facts["settings"]
+        )
 
     def _kernel(self, points: np.ndarray) -> np.ndarray:
         points, stored = points.astype(float), self.embeddings.astype(float)

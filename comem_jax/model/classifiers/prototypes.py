@@ -44,14 +44,23 @@ class Prototypes(Classifier):
         is_in = np.zeros((len(self.domains), len(names)), bool)
         for index, (domain, found) in enumerate(zip(self.domains, whitened, strict=True)):
             columns = positions(domain.classes, names)  # a class may have a look in each of several
-            distances[:, columns], is_in[index, columns] = np.minimum(distances[:, columns], found), True
+            distances[:, columns], is_in[index, columns] = (
+                np.minimum(distances[:, columns], found),
+                True,
+            )
         logits = own.prompt_weight * prompts - own.sharpness * distances / own.variance
         least = remoteness.min(axis=1)
         mixed = discriminant.mixed(logits, prompts, is_in[nearest], np.ravel(own.trust), least)
-        return np.asarray(mixed), least > 1
+        return mixed, least > 1
 
     def with_task(
-        self, task: int, name: str, views: Views, labels: Sequence[str], names: Sequence[str], scale: float
+        self,
+        task: int,
+        name: str,
+        views: Views,
+        labels: Sequence[str],
+        names: Sequence[str],
+        scale: float,
     ) -> Self:
         """The classifier with one more task, before any cut to a budget.
 
@@ -67,7 +76,9 @@ class Prototypes(Classifier):
                 domains.append(Domain.empty(name, points.shape[1]))
             rows, before = homes == home, domains[home]
             after = before.with_images(points[rows], classes[rows].tolist(), task)
-            others = np.concatenate([points[:0], *(d.directions for d in domains if d is not before)])
+            others = np.concatenate(
+                [points[:0], *(d.directions for d in domains if d is not before)]
+            )
             batch = Batch(points[rows], classes[rows], scale * views.cosines[rows], names)
             domains[home] = after._replace(calibration=calibrated(before, after, batch, others))
         return type(self)(tuple(domains))
@@ -91,7 +102,9 @@ class Prototypes(Classifier):
         domains = []
         for domain in self.domains:
             is_of_those = [any(task in tasks for task in own) for own in domain.tasks]
-            kept = [k for k, name in enumerate(domain.classes) if not (is_named(name) or is_of_those[k])]
+            kept = [
+                k for k, name in enumerate(domain.classes) if not (is_named(name) or is_of_those[k])
+            ]
             if any(is_of_those):  # its spread is of all its images at once
                 domain = domain.cut_to(0, len(domain.centre))
             if kept:
@@ -99,7 +112,9 @@ class Prototypes(Classifier):
         return type(self)(tuple(domains))
 
     def snapshot(self) -> Snapshot:
-        return Snapshot.of(**{f"domain{i}": domain.snapshot() for i, domain in enumerate(self.domains)})
+        return Snapshot.of(
+            **{f"domain{i}": domain.snapshot() for i, domain in enumerate(self.domains)}
+        )
 
     @classmethod
     def restored(cls, snapshot: Snapshot) -> Self:
@@ -139,6 +154,8 @@ class Prototypes(Classifier):
                 if is_familiar[rows := labels == label, index].mean() >= 0.5:
                     homes[rows & (homes < 0)] = index
         if (rest := homes < 0).any():
-            shares = is_familiar[rest].mean(axis=0) + [domain.name == name for domain in self.domains]
+            shares = is_familiar[rest].mean(axis=0) + [
+                domain.name == name for domain in self.domains
+            ]
             homes[rest] = shares.argmax() if shares.max() >= _JOINING_SHARE else len(self.domains)
         return homes

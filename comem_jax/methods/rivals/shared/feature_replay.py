@@ -53,7 +53,7 @@ def distillation_terms(step: Step, config: ConfigDict) -> Scalars:
     for before, now in zip(old, new, strict=True):
         total += config.loss.feature_weight * losses.feature_distillation(before, now, pairs.mask)
     terms = {"distillation": total}
-    if step.teacher.task_heads:
+    if step.teacher.output_heads:
         models = step.teacher, step.student
         terms["outputs"] = output_distillation(*models, old, new, pairs.kinds, pairs.mask)
     return terms

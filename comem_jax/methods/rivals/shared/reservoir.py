@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.snapshots import Snapshot
-from comem_jax.data.examples import Answers, Example, Truth
+from comem_jax.data.examples import Answers, Example, Label, Truth
 from comem_jax.data.in_memory import EncodedImage
 from comem_jax.devices import hosts
 from comem_jax.methods.rivals.shared.base import Rival
@@ -57,6 +57,8 @@ def packed_texts(pairs: Iterable[tuple[str, Any]]) -> bytes:
     def stored(target: Any) -> Any:
         if isinstance(target, Truth):
             return bool(target.true)
+        if isinstance(target, Label):
+            return target.name
         return target.given if isinstance(target, Answers) else {"target": target}
 
     packed = [text if target is None else [text, stored(target)] for text, target in pairs]
@@ -66,6 +68,8 @@ def packed_texts(pairs: Iterable[tuple[str, Any]]) -> bytes:
 def _target(stored: Any) -> Any:
     if isinstance(stored, dict):
         return stored["target"]
+    if isinstance(stored, str):
+        return Label(stored)
     return Truth(stored) if isinstance(stored, bool) else Answers(tuple(stored))
 
 

@@ -1,0 +1,26 @@
+"""A stream of classification tasks. These are its differences from `retrieval.py`.
+
+`classes.classifier=memory`, the default, takes no gradient step. The settings under `train` serve
+`classes.classifier=heads`, tuned trunks and the rivals.
+"""
+
+from ml_collections import ConfigDict
+
+from comem_jax.presets.retrieval import Changes, derived
+
+CHANGES: Changes = {
+    "data.builtin": "classification",
+    "data.kind": "classification",
+    "data.scenes.train": 160,
+    "data.scenes.val": 40,
+    "data.scenes.test": 80,
+}
+
+PRESETS: dict[str, Changes] = {
+    "smoke": {"data.scenes.train": 80, "data.scenes.val": 20, "data.scenes.test": 40},
+    "paper": {"classes.classifier": "heads", "train.epochs_for": ""},
+}
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    return derived(CHANGES, PRESETS, preset)

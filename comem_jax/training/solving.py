@@ -1,0 +1,30 @@
+"""A stage that a method solves for directly, with no gradient step."""
+
+from collections.abc import Generator
+
+from comem_jax.common.randomness import Seeds
+from comem_jax.data.examples import Task
+from comem_jax.methods.base import Method, Statistics
+from comem_jax.model import Model, Params, Predictor
+from comem_jax.training.stage import Outcome
+
+
+class SolvedStage:
+    """Stands in for a `Stage`. It has no steps, so it is never saved half done."""
+
+    done = total = 0
+
+    def __init__(
+        self, method: Method, model: Model, networks: Params, task: Task, position: int
+    ) -> None:
+        self.name, self._method, self._task, self._networks = task.name, method, task, networks
+        self._student = Predictor.of(model, method.pretrained.encoder)
+        self._seeds = Seeds(method.config.seed, position)
+
+    def train(self) -> Generator[Statistics]:
+        yield from ()
+
+    def finish(self) -> Outcome:
+        return Outcome(
+            self._method.solve(self._task, self._student, self._seeds), self._networks, {}
+        )
