@@ -26,9 +26,10 @@ def summary(atlas: Atlas) -> str:
         common = ", ".join(concept.name for concept in e.concepts[:10]) or "no concepts"
         words.append(printable(f"{_task_label(atlas, task)}: {common}"))
     total = atlas.memory.summary()
+    size = (total["bytes"] + atlas.classifier_bytes) / 1e6
     whole = (
         f"{total['concepts']:,} concepts, {total['edges']:,} edges and {total['anchors']:,} "
-        f"anchors: {(total['bytes'] + atlas.classifier_bytes) / 1e6:.2f} of {atlas.memory.settings.budget_mb:g} MB, with "
+        f"anchors: {size:.2f} of {atlas.memory.settings.budget_mb:g} MB, with "
         f"{total['count_bytes'] / 1e3:,.0f} KB of names and counts."
     )
     tables = [as_text(some) for some in (rows, classifier_rows(atlas)) if some is rows or some[1:]]

@@ -28,7 +28,7 @@ from tests.support import (
 )
 from tests.training.trainers import make_trainer, resumed, train
 
-RIVALS = sorted(set(METHODS) - {"comem", "finetune", "joint"})
+RIVALS = sorted(set(METHODS) - {"comem", "finetune", "joint", "rail"})  # rail takes no steps
 FROM_THE_START = {"wise_ft", "zscl", "ctp", "cclip"}
 SCALE, REAL = 10, 13  # the smoke config's; and how many rows of a batch of 16 are no padding
 

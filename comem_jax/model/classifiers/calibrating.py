@@ -91,7 +91,9 @@ def _cross_validated(
         _, found = discriminant.measured(
             batch.points[held[-1]], rest.prototypes, rest.counts, whitening
         )
-        distances.append(found[:, positions(after.classes, rest.classes)])
+        # Sharpness grows with the images, and the prototypes in use will have all of them.
+        shortfall = rest.counts.sum() / after.counts.sum()
+        distances.append(shortfall * found[:, positions(after.classes, rest.classes)])
     return np.concatenate(held), np.concatenate(distances)
 
 
