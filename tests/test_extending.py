@@ -54,7 +54,7 @@ def checkout(tmp_path_factory, stream):
     method, learn, evaluate = map(shlex.split, scripts.splitlines())
     quick = [f"--config.{key}={value}" for key, value in QUICK.items()]
     method += [*quick, f"--config.data.root={stream}"]
-    learn += [*quick, "--config.train.epochs=8"]
+    learn += [*quick, "--config.train.epochs=16"]
     commands = json.dumps([method, learn, evaluate])
     result = python("-c", RUN_ALL, commands, cwd=root)
     assert result.returncode == 0, result.stderr

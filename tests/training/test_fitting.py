@@ -44,7 +44,9 @@ def chosen(monkeypatch, room, refuses=False, **asked):
             return self.tuning.compute.remat, self.tuning.micro_batch, len(attempts)
 
     step = Fitted(Program, Tuning(None, **asked), data_mesh(jax.devices()[:1]))
-    batch = SimpleNamespace(inputs=SimpleNamespace(tokens=range(120)), shape=())
+    batch = SimpleNamespace(
+        pairs=SimpleNamespace(inputs=SimpleNamespace(tokens=range(120))), shape=()
+    )
     first, second = (step(None, None, batch, "retrieval") for _ in range(2))
     assert first == second
     return first
