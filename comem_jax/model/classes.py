@@ -27,7 +27,7 @@ class Classes:
     Attributes:
         prompts: each class's prompt, in the order in which they were learned.
         classifier: what tells them apart; None if the heads have been trained on the prompts.
-        scale: the logit scale of that training.
+        scale: what turns those heads' cosines into calibrated logits; 0 until they are trained.
     """
 
     prompts: Mapping[str, str] = field(default_factory=dict)

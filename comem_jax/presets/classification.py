@@ -14,6 +14,8 @@ CHANGES: Changes = {
     "data.scenes.train": 160,
     "data.scenes.val": 40,
     "data.scenes.test": 80,
+    "train.learning_rate": 1e-3,
+    "train.epochs": 20,
 }
 
 PRESETS: dict[str, Changes] = {

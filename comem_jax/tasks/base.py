@@ -44,9 +44,13 @@ class Kind(ABC):
     ) -> FeatureSet:
         return FeatureSet.encode(examples, encoder, self.features_for(encoder), is_query)
 
-    def prepare(self, model: Model, task: Task, config: ConfigDict) -> Model:
+    def prepare(self, model: Model, task: Task) -> Model:
         """The model with anything but weights that it needs to be trained on the task."""
         return model
+
+    def conclude(self, student: Predictor, task: Task) -> Model:
+        """The trained model with anything but weights that is measured on it, as the task ends."""
+        return student.model
 
     def new_head(self, config: ConfigDict, centres: np.ndarray, rng: np.random.Generator) -> Any:
         """An untrained module that maps a batch's image and text embeddings [N, J] to outputs.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
+from scipy import optimize, special
 
 from comem_jax.common.records import Array
 from comem_jax.data.examples import Label, Task
@@ -18,6 +18,7 @@ from comem_jax.model.classifying import Ranking, rank_classes
 from comem_jax.tasks.base import Confusion, Kind, Scores
 
 _BINS, _MOST_CONFUSIONS = 15, 10
+_SCALES = (1, 300)  # the least and the most that may be fitted
 
 
 class Classification(Kind):
@@ -29,9 +30,34 @@ class Classification(Kind):
         """The middle blocks, which a classifier reads. Under tuned trunks there is none."""
         return () if encoder.tunable else (Feature.MIDDLE,)
 
-    def prepare(self, model: Model, task: Task, config: ConfigDict) -> Model:
-        classes = model.classes.with_classes_of(task.train)
-        return model._replace(classes=replace(classes, scale=config.train.logit_scale))
+    def prepare(self, model: Model, task: Task) -> Model:
+        return model._replace(classes=model.classes.with_classes_of(task.train))
+
+    def conclude(self, student: Predictor, task: Task) -> Model:
+        """Fits the logit scale that makes the probabilities right on `val`, or else on `train`.
+
+        Earlier tasks' data is gone, so their scale is averaged in, by their share of the classes.
+        """
+        classes, features = (
+            student.model.classes,
+            self.encode(task.val or task.train, student.encoder),
+        )
+        plain = student._replace(model=student.model._replace(classes=replace(classes, scale=1.0)))
+        ranking, truth = _ranked(plain, features)
+        cosines = np.log(ranking.probabilities)  # less a constant for each image
+        # A set with no mistake must not ask for certainty, so the runners-up share one image.
+        rows, targets = np.arange(len(truth)), np.zeros(cosines.shape)
+        targets[rows, truth] = 1
+        targets[rows, ranking.best(2)[:, -1]] += 1 / len(truth)
+
+        def loss(log_scale: float) -> float:
+            return -(targets * special.log_softmax(np.exp(log_scale) * cosines, axis=1)).sum()
+
+        fitted = np.exp(optimize.minimize_scalar(loss, bounds=np.log(_SCALES)).x)
+        own = {target.name for example in task.train for target in example.targets}
+        share = len(own) / len(classes.prompts) if classes.scale else 1
+        scale = float(share * fitted + (1 - share) * classes.scale)
+        return student.model._replace(classes=replace(classes, scale=scale))
 
     def training_set(self, features: FeatureSet, model: Model) -> TrainingSet:
         pooled = {name: rows for name, rows in features.columns.items() if name.is_pooled}

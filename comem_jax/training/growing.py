@@ -66,13 +66,13 @@ def grown(
 
 
 def class_prompts(
-    student: Predictor, teacher: Predictor, known: int
+    student: Predictor, teacher: Predictor, known: int, scale: float
 ) -> tuple[ClassPrompts | None, ...]:
     """The prompts of both, if the heads tell classes apart. The teacher has the first `known`."""
     classes = student.model.classes
     if classes.classifier or not (texts := list(classes.prompts.values())):
         return None, None
     return tuple(
-        ClassPrompts.of(model.encoder.prompts(texts), count, classes.scale)
+        ClassPrompts.of(model.encoder.prompts(texts), count, scale)
         for model, count in ((student, len(texts)), (teacher, known))
     )

@@ -57,7 +57,7 @@ class Stage:
         self.seeds, self._kinds = Seeds(config.seed, position), [KINDS[task.kind] for task in tasks]
         known = len(model.classes.prompts)
         for kind, task in zip(self._kinds, tasks, strict=True):
-            model = kind.prepare(model, task, config)
+            model = kind.prepare(model, task)
         student = Predictor.of(model, trainer.encoder, remember=True)
         teacher = growing.teacher_of(student, method, position)
         self._statistics: Statistics = {}
@@ -77,7 +77,7 @@ class Stage:
         self._start, old = growing.grown(
             student, teacher.model, labels, first_split, method, self.seeds
         )
-        prompts = growing.class_prompts(student, teacher, known)
+        prompts = growing.class_prompts(student, teacher, known, config.train.logit_scale)
         self._prompts = placed(prompts, weight_layouts(prompts, trainer.mesh))
         self.sets = [kind.training_set(split, self._start) for kind, split in splits]
         self._epoch_steps = sum(some.batch_count(config.train.batch_size) for some in self.sets)
@@ -111,9 +111,12 @@ class Stage:
         student = Predictor.of(model, self.trainer.encoder, remember=True)
         sums = metrics.sums_of(self._means)
         statistics = self._statistics | {name: total / n for name, (total, n) in sums.items()}
-        for task in self._tasks:
+        for kind, task in zip(self._kinds, self._tasks, strict=True):
+            student = student._replace(model=kind.conclude(student, task))
             statistics |= method.end_task(task, student, self.seeds)
-        return Outcome(model, {g: params[g] for g in params if g not in end.end}, statistics)
+        return Outcome(
+            student.model, {g: params[g] for g in params if g not in end.end}, statistics
+        )
 
     def split_for(self, predictor: Predictor, index: int) -> FeatureSet:
         """One task's training split, as the predictor's trunks give it."""

@@ -43,10 +43,10 @@ class KernelRidge(Classifier):
         regressed = np.zeros(prompts.shape)
         regressed[:, learned] = self._kernel(views.embeddings) @ self._coefficients
         is_learned = np.isin(prompts.argmax(axis=1), learned)
-        scores = prompts + self.share * is_learned[:, None] * (regressed - prompts)
-        # A regression's scores may be negative. This keeps their order, and makes them sum to 1.
-        positive = np.logaddexp(0, 100 * scores).clip(1e-30)
-        return np.log(positive / positive.sum(axis=1, keepdims=True)), ~is_learned
+        scores = prompts + self.share * (regressed - prompts)
+        # The blend is no probability. A softmax keeps its order, and is not calibrated.
+        logits = np.where(is_learned[:, None], 10 * scores, 100 * views.cosines)
+        return special.log_softmax(logits, axis=1), ~is_learned
 
     def only(self, rows: Sequence[int]) -> Self:
         """The classifier with just those stored images."""
