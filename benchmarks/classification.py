@@ -25,7 +25,8 @@ from comem_jax.tasks import KINDS
 from comem_jax.tasks.classification import classification_scores
 
 SEEDS = (42, 43, 44)
-RAIL = {"method": "rail", "memory.budget_mb": 100}  # room for all its features
+# It has room for all its features, and the ridge that was best on val.
+RAIL = {"method": "rail", "memory.budget_mb": 100, "rivals.rail.ridge": 3e-4}
 
 
 def learned(options: argparse.Namespace, settings: dict[str, Any]) -> Learner:
@@ -97,6 +98,7 @@ def from_the_memory(options: argparse.Namespace) -> None:
         "comem, each domain in two": {"data.length": 2 * len(tasks)},
         "comem, 0.5 MB": {"memory.budget_mb": 0.5},
         "rail": RAIL,
+        "rail, its published ridge": RAIL | {"rivals.rail.ridge": 0.001},
     }.items():
         show(name, [figures(learned(options, settings), options.general)])
 

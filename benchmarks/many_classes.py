@@ -19,11 +19,11 @@ WIDTH, PER_TASK, BUDGET, TESTED = 768, 50, 1_700_000, 2
 def views(rng: np.random.Generator, task: int, images: int, classes: int) -> Views:
     """That many images of each of a task's classes, which vary most in 30 directions."""
     own = np.random.default_rng(task)
-    means = own.normal(size=3 * WIDTH) + 0.12 * own.normal(size=(PER_TASK, 3 * WIDTH))
-    spread, count = 0.1 * own.normal(size=(30, 3 * WIDTH)), PER_TASK * images
+    means = own.normal(size=4 * WIDTH) + 0.12 * own.normal(size=(PER_TASK, 4 * WIDTH))
+    spread, count = 0.1 * own.normal(size=(30, 4 * WIDTH)), PER_TASK * images
     points = np.repeat(means, images, axis=0) + rng.normal(size=(count, 30)) @ spread
-    parts = (points + 0.6 * rng.normal(size=points.shape)).astype(np.float32).reshape(count, 3, -1)
-    embeddings = parts[:, 2] / np.linalg.norm(parts[:, 2], axis=1, keepdims=True)
+    parts = (points + 0.6 * rng.normal(size=points.shape)).astype(np.float32).reshape(count, 4, -1)
+    embeddings = parts[:, 3] / np.linalg.norm(parts[:, 3], axis=1, keepdims=True)
     return Views(embeddings, parts, np.zeros((count, classes), np.float32))
 
 

@@ -26,12 +26,12 @@ def sample(names, each, seed=0, hint=0.0, noise=0.35, look=None):
     rng, labels, points = np.random.default_rng(seed), np.repeat(names, each).tolist(), []
     for name in labels:
         domain = np.random.default_rng(ord(look or name[0]))
-        centre, spread = domain.normal(size=3 * WIDTH), domain.normal(size=(3, 3 * WIDTH))
-        own = 0.2 * np.random.default_rng(NAMES.index(name)).normal(size=3 * WIDTH)
+        centre, spread = domain.normal(size=4 * WIDTH), domain.normal(size=(3, 4 * WIDTH))
+        own = 0.2 * np.random.default_rng(NAMES.index(name)).normal(size=4 * WIDTH)
         points.append(centre + own + 0.15 * rng.normal(size=3) @ spread)
-    parts = (points + noise * rng.normal(size=np.shape(points))).astype("f").reshape(-1, 3, WIDTH)
+    parts = (points + noise * rng.normal(size=np.shape(points))).astype("f").reshape(-1, 4, WIDTH)
     cosines = 0.01 * rng.normal(size=(len(labels), len(NAMES))) + hint * (np.c_[labels] == NAMES)
-    embeddings = parts[:, 2] / np.linalg.norm(parts[:, 2], axis=1, keepdims=True)
+    embeddings = parts[:, 3] / np.linalg.norm(parts[:, 3], axis=1, keepdims=True)
     return Views(embeddings, parts, cosines.astype("f")), labels
 
 
@@ -56,15 +56,15 @@ def two():
     return learned(sample(NAMES[:6], 12), sample(NAMES[6:12], 12))
 
 
-def test_a_descriptor_is_the_embedding_and_two_middle_blocks_in_a_fixed_shuffle():
+def test_a_descriptor_is_the_embedding_and_three_middle_blocks_in_a_fixed_shuffle():
     rng = np.random.default_rng(0)
     embeddings, middle = unit_vectors(rng, 2, 8), rng.normal(size=(2, 12, 8))
     units = middle / np.linalg.norm(middle, axis=2, keepdims=True)
-    joined = np.hstack([embeddings, units[:, 3], units[:, 7]])
+    joined = np.hstack([embeddings, units[:, 2], units[:, 5], units[:, 8]])
     found = discriminant.descriptors(embeddings, middle)
     np.testing.assert_allclose(np.sort(found), np.sort(joined), atol=1e-6)
     # Stored prototypes have their columns in this order.
-    np.testing.assert_allclose(found[:, :6], joined[:, [0, 13, 5, 18, 10, 23]], atol=1e-6)
+    np.testing.assert_allclose(found[:, :6], joined[:, [0, 13, 26, 5, 18, 31]], atol=1e-6)
 
 
 def test_predictions_match_a_naive_oracle(two):

@@ -45,7 +45,10 @@ def calibrated(before: Domain, after: Domain, batch: Batch, others: np.ndarray) 
     trust *= len(after.classes) > 1
 
     images = float(np.median(after.counts[rows]))
-    expected = np.log(_SHARPNESS_PER_IMAGE * min(images, _MOST_IMAGES)), trust / np.cbrt(images)
+    # A few images add little to prompts that are seldom wrong.
+    missed = (1 + (logits.argmax(axis=1) != rows).sum()) / (1 + len(rows))
+    sharpness = _SHARPNESS_PER_IMAGE * min(images, _MOST_IMAGES) * missed ** (1 / images)
+    expected = np.log(sharpness), trust / np.cbrt(images)
     held, distances = _cross_validated(before, after, batch, others)
 
     def cost(fit: np.ndarray) -> float:

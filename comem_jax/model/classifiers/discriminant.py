@@ -10,7 +10,7 @@ import numpy as np
 from comem_jax.common.records import Array
 from comem_jax.devices.compiling import Jitted
 
-FLOOR = 0.3  # of the spread's mean variance, which every direction gets besides
+FLOOR = 0.2  # of the spread's mean variance, which every direction gets besides
 _STEEPNESS, _MOST_BENEFIT = 12.0, 6.0  # in log odds: of the edge of a domain, and of the doubt
 _PRIOR_OF_NEW = -np.log(4)  # the log odds that a familiar image is of a class that was not learned
 _POINTS_AT_ONCE, _DIRECTIONS_AT_ONCE, _CLASSES_AT_ONCE = 128, 128, 256
@@ -18,13 +18,13 @@ _NO_CLASS = -1e30  # the logit of padding
 
 
 def descriptors(embeddings: np.ndarray, middle: np.ndarray) -> np.ndarray:
-    """[N, J + 2 Di] each embedding, and the mean tokens at a third and at two thirds of the trunk.
+    """[N, J + 3 Di] each embedding, and the mean tokens after each inner quarter of the trunk.
 
     The middle blocks keep what captions never taught the last ones, such as a cell's texture. The
-    columns are shuffled in a fixed way, so that any prefix of them samples all three parts.
+    columns are shuffled in a fixed way, so that any prefix of them samples all four parts.
     """
     depth = middle.shape[1]
-    blocks = [middle[:, max(depth * third // 3 - 1, 0)].astype(np.float32) for third in (1, 2)]
+    blocks = [middle[:, max(depth * n // 4 - 1, 0)].astype(np.float32) for n in (1, 2, 3)]
     units = [block / np.linalg.norm(block, axis=1, keepdims=True).clip(1e-12) for block in blocks]
     joined = np.concatenate([embeddings, *units], axis=1)
     return joined[
