@@ -15,7 +15,7 @@ from comem_jax.runs import sweeps
 from tests.support import QUICK, REPOSITORY
 
 FROM_NOTHING = ["README.md", "docs/preparing.md", "docs/learning.md", "docs/tasks.md"]
-FROM_NOTHING += ["docs/sweeps.md"]
+FROM_NOTHING += ["docs/sweeps.md", "docs/classifying.md"]
 FROM_A_RUN = ["docs/search.md", "docs/export.md", "docs/resuming.md", "docs/report.md"]
 FROM_A_RUN += ["docs/privacy.md"]
 NUMBER = re.compile(r"-?\d+\.\d+")
@@ -39,6 +39,10 @@ def write_files(folder, stream):
     shutil.copytree(REPOSITORY / "configs", folder / "configs")
     photos = sorted(shutil.copytree(stream / "c/images", folder / "photos").iterdir())
     shutil.copy(photos[0], folder / "photo.jpg")
+    for task, shapes in {"birds": photos[:24], "weeds": photos[24:48]}.items():
+        for number, photo in enumerate(shapes):
+            (own := folder / "data" / task / f"{task} {number % 3}").mkdir(parents=True, exist_ok=True)
+            shutil.copy(photo, own)
     paths = [f"photos/{photo.name}" for photo in photos]
     asked = [{"image": path, "question": "Which?", "answer": path[7:10]} for path in paths]
     files = {

@@ -47,7 +47,7 @@ def learn_stage(
     with (
         closing(steps),
         deferred_signals() as signals,
-        progress_bar(f"learning {stage.name}", stage.total, stage.done) as bar,
+        progress_bar(f"learning {stage.name}", stage.total, stage.done, not stage.total) as bar,
     ):
         for metrics in steps:
             log.write(run.steps + stage.done, stage.name, metrics)

@@ -19,7 +19,7 @@ from comem_jax.model.classifiers.domains import Calibration, Domain, positions
 
 logger = logging.getLogger(__name__)
 
-_MEANS_SHARE = 0.7  # of the budget; prototypes that would take more are made narrower
+_MEANS_SHARE = 0.3  # of the budget; prototypes that would take more are made narrower
 _LEAST_WIDTH = 8
 _JOINING_SHARE = 0.8  # of a task's images that must be familiar for it to join a domain
 
