@@ -47,7 +47,8 @@ def calibrated(before: Domain, after: Domain, batch: Batch, others: np.ndarray) 
     images = float(np.median(after.counts[rows]))
     # A few images add little to prompts that are seldom wrong.
     missed = (1 + (logits.argmax(axis=1) != rows).sum()) / (1 + len(rows))
-    sharpness = _SHARPNESS_PER_IMAGE * min(images, _MOST_IMAGES) * missed ** (1 / images)
+    room = (1.5 * missed * (1.2 - trust)) ** (1 / images)
+    sharpness = _SHARPNESS_PER_IMAGE * min(images, _MOST_IMAGES) * room
     expected = np.log(sharpness), trust / np.cbrt(images)
     held, distances = _cross_validated(before, after, batch, others)
 
