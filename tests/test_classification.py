@@ -274,3 +274,68 @@ def test_the_built_in_scenes(quick_runs):
     results = Learner(load_config("classification:smoke", {"report": False})).learn_stream()
     assert results["kinds"] == ["classification"] * 4 and results["memory_bytes"] <= 20_000
     assert results["last"] > 2 * np.mean(results["zero_shot"])
+
+
+def classifier_of(learner):
+    return learner._run.model.classes.classifier
+
+
+def test_a_folder_that_is_learned_again_with_a_class_more_counts_no_image_twice(
+    data, tmp_path, quick_runs
+):
+    folder = shutil.copytree(data / "walls", tmp_path / "walls")
+    learner = learner_of(tmp_path, tasks=["walls"])
+    shutil.copytree(data / "tiles/train/lime_tile", folder / "train/lime_tile")
+    for _ in range(2):
+        learner.learn(folder, name=f"walls {_}")
+    assert [n for domain in classifier_of(learner).domains for n in domain.counts] == [10] * 5
+
+
+def test_one_image_of_a_new_class_does_not_make_everything_familiar(workdir, data):
+    learner = Learner.load(workdir)
+    learner.learn([(picture("tiles", "lime", 0), "lime tile")])
+    others = [path for path in images_of(data, "tiles") if "lime" not in path.parent.name]
+    assert all(record["unfamiliar"] for record in learner.classify(others))
+
+
+def test_ids_and_spellings_that_meet_earlier_ones_are_pointed_out(quick_runs, caplog):
+    learner = Learner(config())
+    for domain, names in (("walls", ["0", "red"]), ("flags", ["0", "Red"])):
+        learner.learn(
+            [(picture(domain, COLOURS[domain][n % 2], n), names[n % 2]) for n in range(6)]
+        )
+    assert "The ids '0' are taken" in caplog.text and "'Red' differ from earlier" in caplog.text
+
+
+def test_forgetting_a_task_names_what_other_tasks_lose(workdir, capsys):
+    Learner.load(workdir).learn(
+        [(picture("walls", "red", n), "red wall") for n in (9998, 9997)], name="more"
+    )
+    assert cli.main(["forget", str(workdir), "--task", "more"]) == 0
+    said = capsys.readouterr().out
+    assert "are gone with it: red wall." in said and "The other classes of walls have lost" in said
+    memory = Learner.load(workdir).results["memory"]
+    assert memory["classes"] == memory["concepts"] == 7
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        ("audit {run}", "no vector that can be audited"),
+        ("learn {run} --data {data}/tiles --config.classes.classifier=heads", "cannot change that"),
+        (
+            "learn {new} --start-from {run} --data {stream}/a --config.memory.budget_mb=0.01",
+            "too much of",
+        ),
+    ],
+)
+def test_what_a_classifier_rules_out_is_refused(workdir, data, stream, capsys, flags, says):
+    places = {"run": workdir, "new": workdir.parent / "new", "data": data, "stream": stream}
+    assert cli.main([word.format(**places) for word in flags.split()]) == 1
+    assert says in capsys.readouterr().err
+
+
+def test_a_branch_does_not_take_another_run_with_the_same_weights_for_itself(workdir, data, capsys):
+    learner_of(data, other := workdir.parent / "other", tasks=["flags", "walls"])
+    flags = ["learn", other, "--start-from", workdir, "--data", data / "tiles"]
+    assert cli.main(list(map(str, flags))) == 1 and "already holds a run" in capsys.readouterr().err

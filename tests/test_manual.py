@@ -41,7 +41,9 @@ def write_files(folder, stream):
     shutil.copy(photos[0], folder / "photo.jpg")
     for task, shapes in {"birds": photos[:24], "weeds": photos[24:48]}.items():
         for number, photo in enumerate(shapes):
-            (own := folder / "data" / task / f"{task} {number % 3}").mkdir(parents=True, exist_ok=True)
+            (own := folder / "data" / task / f"{task} {number % 3}").mkdir(
+                parents=True, exist_ok=True
+            )
             shutil.copy(photo, own)
     paths = [f"photos/{photo.name}" for photo in photos]
     asked = [{"image": path, "question": "Which?", "answer": path[7:10]} for path in paths]

@@ -117,7 +117,10 @@ def _starts_from(workdir: str, origin: Learner) -> bool:
     tasks = len(origin.results["stages"])
     if Mark(tasks) not in Workdir(workdir).checkpoints.marks():
         return False
-    return Learner.load(workdir, after=tasks).fingerprint == origin.fingerprint
+    own = Learner.load(workdir, after=tasks)
+    # Classes leave the weights as they are, so the fingerprint alone does not tell two runs apart.
+    is_same_data = own.results["training_data"] == origin.results["training_data"]
+    return is_same_data and own.fingerprint == origin.fingerprint
 
 
 def _read_options(options: Namespace) -> ReadOptions:

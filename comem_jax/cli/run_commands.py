@@ -79,7 +79,8 @@ def memory(options: Namespace) -> None:
         print("\n\n".join(memory_views.detail(atlas, v) for v in atlas.find(options.concept)))
     elif options.sample is not None:
         settings = SamplerSettings(**config.sampler)
-        print("\n".join(memory_views.subgraphs(atlas, settings, options.sample, config.seed)))
+        lines = memory_views.subgraphs(atlas, settings, options.sample, config.seed)
+        print("\n".join(lines) or "The memory has no anchor, so nothing is replayed.")
     elif path := options.graphml or options.csv:
         is_graph = bool(options.graphml)
         content = (

@@ -18,6 +18,7 @@ _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
 _FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
 _FREE |= {"keep_features", "report", "deterministic"}
+_FREE |= {"classes.classifier"}  # until there are classes, which the method then checks
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
 _OF_ONE_DATASET = """format image_column caption_column label_column images encoding split_column

@@ -14,12 +14,14 @@ from comem_jax.common.files import read_json
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.concepts.schema import RELATIONS, Relation
 from comem_jax.config.stored import stored_config
+from comem_jax.data.labels import readable
 from comem_jax.devices import hosts
 from comem_jax.features.cache import feature_cache
 from comem_jax.memory import MemorySettings
 from comem_jax.memory.episode import Episode, packed, unpacked
 from comem_jax.methods import METHODS
 from comem_jax.model.classes import Classes
+from comem_jax.model.classifiers.prototypes import Prototypes
 from comem_jax.report.atlas import Atlas
 from comem_jax.runs.inspecting import rebuild_report
 from comem_jax.runs.storage.workdir import Workdir
@@ -58,6 +60,7 @@ def forget(workdir: Workdir, words: Sequence[str], tasks: Sequence[str]) -> list
         if removed := sorted(filter(is_named, names)):
             done.insert(0, f"Removed from every checkpoint: {', '.join(removed)}.")
         done += [_drop_task(newest, position) for position in positions]
+        done += _effects_on_classes(newest, is_named, positions)
         _update_results(workdir)
         begun.unlink()
     return done + _what_stays(workdir, is_named)
@@ -95,7 +98,8 @@ def _edit_checkpoints(
 
 
 def _matcher(words: Sequence[str]) -> Callable[[str], bool]:
-    patterns = [rf"(?<![^\W_]){re.escape(word.strip())}(?![^\W_])" for word in words]
+    spellings = {spelling for word in words for spelling in (word.strip(), readable(word))}
+    patterns = [rf"(?<![^\W_]){re.escape(word)}(?![^\W_])" for word in spellings]
     return lambda text: any(re.search(pattern, text, re.IGNORECASE) for pattern in patterns)
 
 
@@ -176,9 +180,12 @@ def _without(
     if is_named(extractor["vocabulary"] or ""):
         extractor["vocabulary"] = None  # only a spare copy of the user's file
 
-    kept = []
+    kept, classes = [], Classes.stored_in(edited.part("trainer"))
+    lost = Classes.stored_in(checkpoint.part("trainer")).prompts.keys() - classes.prompts
     for episode in (episode for episode in _episodes(checkpoint) if episode.task not in tasks):
         concepts = {concept for concept in episode.concepts if is_named(concept.name)}
+        if episode.kind == "classification":
+            concepts |= {concept for concept in episode.concepts if concept.name in lost}
         rows = [row for row, anchor in enumerate(episode.anchors) if bytes(anchor) in anchors]
         kept.append(episode.without(concepts, relations, rows))
     return _with_part(edited, ("trainer", "method", "memory"), packed(kept))
@@ -192,10 +199,42 @@ def _without_classes(
     for column in (column for group in edited.facts["scores"].values() for column in group):
         kept = (c for c in column.get("confusions", ()) if not any(map(is_named, c[:2])))
         column["confusions"] = list(kept)
+    for position, column in enumerate(edited.facts["scores"]["tasks"]):
+        column["confusions"] = [] if position in tasks else column["confusions"]
     if "classes" not in edited.facts["trainer"]:
         return edited
     classes = Classes.stored_in(checkpoint.part("trainer")).without(is_named, tasks)
     return _with_part(edited, ("trainer", "classes"), classes.snapshot())
+
+
+def _effects_on_classes(
+    newest: Snapshot, is_named: Callable[[str], bool], tasks: Sequence[int]
+) -> list[str]:
+    """Tells what else the classifier has lost, and what it still has of what was removed."""
+    before = Classes.stored_in(newest.part("trainer"))
+    if not isinstance(before.classifier, Prototypes):
+        return ["The names of learned classes stay. Remove one with --concept."] * bool(
+            tasks and before.prompts and not before.classifier
+        )
+    effects = []
+    for domain in before.classifier.domains:
+        owners = dict(zip(domain.classes, map(set, domain.tasks), strict=True))
+        if shared := [name for name, own in owners.items() if own & {*tasks} and own - {*tasks}]:
+            effects.append(
+                f"Classes that other tasks had too are gone with it: {', '.join(shared)}."
+            )
+        if all(is_named(name) or own & {*tasks} for name, own in owners.items()):
+            continue
+        if any(own & {*tasks} for own in owners.values()):
+            effects.append(
+                f"The other classes of {domain.name} have lost the spread that it was part of. "
+                "They are less accurate until they get new images."
+            )
+        elif any(map(is_named, owners)):
+            effects.append(
+                f"Part of {domain.name}'s spread stays, and all its classes went into that."
+            )
+    return effects
 
 
 def _with_part(checkpoint: Snapshot, path: Sequence[str], part: Snapshot) -> Snapshot:

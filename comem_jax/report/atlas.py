@@ -9,6 +9,7 @@ import numpy as np
 
 from comem_jax.common.errors import UserError
 from comem_jax.common.snapshots import Snapshot
+from comem_jax.data.labels import readable
 from comem_jax.memory import ConceptMemory, MemorySettings
 from comem_jax.memory.graph import ConceptGraph
 from comem_jax.model.classes import Classes
@@ -57,7 +58,8 @@ class Atlas:
     def find(self, name: str) -> list[int]:
         """Returns the vertices with that name: an attribute, an entity, or both."""
         names = [concept.name.casefold() for concept in self.concepts]
-        if found := [vertex for vertex, own in enumerate(names) if own == name.strip().casefold()]:
+        spellings = name.strip().casefold(), readable(name).casefold()
+        if found := [vertex for vertex, own in enumerate(names) if own in spellings]:
             return found
         close = difflib.get_close_matches(name.casefold(), dict.fromkeys(names))
         hint = f"Did you mean: {', '.join(close)}?" if close else "`comem memory --csv` lists them."

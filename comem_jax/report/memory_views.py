@@ -39,12 +39,14 @@ def summary(atlas: Atlas) -> str:
 def classifier_rows(atlas: Atlas) -> Rows:
     """Describes each group of classes in the classifier. Tasks that look alike share one."""
     rows: list[list[Cell]] = [
-        ["classifier's domain", "classes", "images", "fewest in one", "directions", "MB"]
+        ["classifier's domain", "classes", "images", "fewest in one", "directions", "width", "MB"]
     ]
     for domain in atlas.domains:
         size = sum(array.nbytes for array in domain.snapshot().arrays.values())
         counts = len(domain.classes), int(domain.counts.sum()), int(domain.counts.min())
-        rows.append([domain.name, *counts, len(domain.spread.scales), size / 1e6])
+        rows.append(
+            [domain.name, *counts, len(domain.spread.scales), len(domain.centre), size / 1e6]
+        )
     return rows
 
 

@@ -9,6 +9,7 @@ from scipy import optimize, special
 
 from comem_jax.common.records import Array
 from comem_jax.data.examples import Label, Task
+from comem_jax.devices import hosts
 from comem_jax.features import Encoder, Feature, FeatureSet, PairBatch, TrainingSet
 from comem_jax.losses import cross_entropy, logit_distillation
 from comem_jax.model import Model, Predictor
@@ -38,22 +39,13 @@ class Classification(Kind):
 
         Earlier tasks' data is gone, so their scale is averaged in, by their share of the classes.
         """
-        classes, features = (
-            student.model.classes,
-            self.encode(task.val or task.train, student.encoder),
-        )
+        classes, has_val = student.model.classes, task.val and task.val is not task.test
+        if len(classes.prompts) < 2:
+            return student.model
+        features = self.encode(task.val if has_val else task.train, student.encoder)
         plain = student._replace(model=student.model._replace(classes=replace(classes, scale=1.0)))
         ranking, truth = _ranked(plain, features)
-        cosines = np.log(ranking.probabilities)  # less a constant for each image
-        # A set with no mistake must not ask for certainty, so the runners-up share one image.
-        rows, targets = np.arange(len(truth)), np.zeros(cosines.shape)
-        targets[rows, truth] = 1
-        targets[rows, ranking.best(2)[:, -1]] += 1 / len(truth)
-
-        def loss(log_scale: float) -> float:
-            return -(targets * special.log_softmax(np.exp(log_scale) * cosines, axis=1)).sum()
-
-        fitted = np.exp(optimize.minimize_scalar(loss, bounds=np.log(_SCALES)).x)
+        fitted = _best_scale(np.log(ranking.probabilities), truth)
         own = {target.name for example in task.train for target in example.targets}
         share = len(own) / len(classes.prompts) if classes.scale else 1
         scale = float(share * fitted + (1 - share) * classes.scale)
@@ -109,6 +101,21 @@ def classification_scores(ranking: Ranking, truth: np.ndarray) -> Scores:
     if ranking.unfamiliar is not None:
         scores["unfamiliar"] = ranking.unfamiliar.mean()
     return {name: 100 * float(score) for name, score in scores.items()}
+
+
+@hosts.from_lead
+def _best_scale(cosines: np.ndarray, truth: np.ndarray) -> float:
+    """The factor on `cosines` [N, C] that gives the least cross-entropy."""
+    targets = 1.0 * (truth[:, None] == np.arange(cosines.shape[1]))
+    # A set with no mistake must not ask for certainty, so the best wrong classes share one image.
+    targets[np.arange(len(truth)), np.where(targets, -np.inf, cosines).argmax(axis=1)] = 1 / len(
+        truth
+    )
+
+    def loss(log_scale: float) -> float:
+        return -(targets * special.log_softmax(np.exp(log_scale) * cosines, axis=1)).sum()
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=np.log(_SCALES)).x))
 
 
 def _ranked(predictor: Predictor, features: FeatureSet) -> tuple[Ranking, np.ndarray]:

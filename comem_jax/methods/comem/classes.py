@@ -1,15 +1,18 @@
 """How CoMem takes in class labels: into its classifier, or as evidence for the heads' replay."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import numpy as np
 
+from comem_jax.common.errors import UserError
 from comem_jax.common.records import Concept, Evidence, LabelledTexts
 from comem_jax.data.examples import Task
+from comem_jax.data.images import read_image_bytes
 from comem_jax.devices import hosts
 from comem_jax.features import Feature
+from comem_jax.features.cache import content_hash
 from comem_jax.memory import ConceptMemory
 from comem_jax.methods.comem.observing import sampled_rows
 from comem_jax.model import Predictor
@@ -26,26 +29,48 @@ _MOST_OF_THE_BUDGET = 0.85
 
 def learn_classes(task: Task, position: int, student: Predictor, memory: ConceptMemory) -> Classes:
     """Adds a task to the classifier, and its classes to the graph, within the one budget."""
-    features, old = KINDS[task.kind].encode(task.train, student.encoder), student.model.classes
-    classes, labels = old.with_classes_of(task.train), [target.name for target in features.targets]
-    views = views_of(features, list(classes.prompts.values()), student.encoder)
-    scale = student.encoder.backbone.logit_scale
+    old = student.model.classes
+    if old.prompts and not old.classifier:
+        raise _other_classifier("heads")
+    classes, fresh = _with_digests(old.with_classes_of(task.train), task)
+    examples = [example for example in task.train if example.targets[0].name in fresh]
+    labels, classifier = [example.targets[0].name for example in examples], old.classifier
+    if examples:
+        features = KINDS[task.kind].encode(examples, student.encoder)
+        views = views_of(features, list(classes.prompts.values()), student.encoder)
+        scale = student.encoder.backbone.logit_scale
 
-    @hosts.from_lead
-    def solved() -> Prototypes:
-        before = old.classifier if isinstance(old.classifier, Prototypes) else Prototypes()
-        after = before.with_task(position, task.name, views, labels, list(classes.prompts), scale)
-        return after.within(_room(memory, len(after.domains)))
+        @hosts.from_lead
+        def solved() -> Prototypes:
+            before = old.classifier if isinstance(old.classifier, Prototypes) else Prototypes()
+            after = before.with_task(
+                position, task.name, views, labels, list(classes.prompts), scale
+            )
+            return after.within(_room(memory, len(after.domains)))
 
-    classes = replace(classes, classifier=(classifier := solved()))
-    memory.write_classes(position, task.name, Counter(labels), classifier.nbytes)
-    if few := sum(int((d.counts < memory.settings.pool_size).sum()) for d in classifier.domains):
+        classifier = solved()
+    classes = replace(classes, classifier=classifier)
+    memory.write_classes(position, task.name, sizes := Counter(labels), classes.nbytes)
+    if few := sum(
+        size < memory.settings.pool_size for name, size in sizes.items() if name not in old.prompts
+    ):
         logger.info(
-            "Classes with fewer than memory.pool_size images: %d. Their prototypes are kept all "
-            "the same, and are close to single images' features.",
+            "New classes with fewer than memory.pool_size images: %d. Their prototypes are kept "
+            "all the same, and are close to single images' features.",
             few,
         )
     return classes
+
+
+def check_classes(task: Task, classes: Classes, memory: ConceptMemory) -> None:
+    """Refuses to train on a task if the run's classifier stands in its way."""
+    if classes.classifier and task.kind == "classification":
+        raise _other_classifier("memory")
+    if classes.nbytes > _MOST_OF_THE_BUDGET * memory.settings.budget_mb * 1e6:
+        raise UserError(
+            f"The classifier takes {classes.nbytes / 1e6:.2g} MB, which is too much of the new "
+            "memory.budget_mb. Keep the old budget, or first learn classes, which cuts it to size."
+        )
 
 
 def labelled_evidence(
@@ -75,3 +100,31 @@ def _room(memory: ConceptMemory, domains: int) -> int:
     others = len({episode.domain for episode in memory.episodes if episode.vector_bytes})
     theirs = min(memory.vector_bytes, budget * others / (others + domains))
     return int(min(_MOST_OF_THE_BUDGET * budget, budget - theirs))
+
+
+def _with_digests(classes: Classes, task: Task) -> tuple[Classes, set[str]]:
+    """Notes a hash of each class's images, and says which classes have not had just those before.
+
+    A folder is often learned again with one class more, and the others must not count twice.
+    """
+    examples, digests, fresh = defaultdict(list), dict(classes.digests), set()
+    for example in task.train:
+        examples[example.targets[0].name].append(content_hash(read_image_bytes(example.image)))
+    for name, hashes in examples.items():
+        if (digest := content_hash("".join(sorted(hashes)).encode())[:12]) not in digests.get(
+            name, ()
+        ):
+            digests[name] = (*digests.get(name, ()), digest)
+            fresh.add(name)
+    if same := len(examples) - len(fresh):
+        logger.info(
+            "Classes that have had just these images before, and stay as they are: %d.", same
+        )
+    return replace(classes, digests=digests), fresh
+
+
+def _other_classifier(own: str) -> UserError:
+    return UserError(
+        f"This run has learned its classes with classes.classifier={own}, and cannot change that. "
+        "Use that setting, or a new workdir."
+    )

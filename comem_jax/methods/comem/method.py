@@ -19,7 +19,7 @@ from comem_jax.features import Encoder
 from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.methods.base import Method, Scalars, Statistics, Step, StoredVectors
-from comem_jax.methods.comem.classes import labelled_evidence, learn_classes
+from comem_jax.methods.comem.classes import check_classes, labelled_evidence, learn_classes
 from comem_jax.methods.comem.objective import TERMS, Replay, build_networks, replay_terms
 from comem_jax.methods.comem.observing import observe
 from comem_jax.methods.comem.settings import ObjectiveSettings
@@ -89,6 +89,7 @@ class CoMem(Method):
         self, task: Task, student: Predictor, teacher: Predictor, seeds: Seeds
     ) -> Statistics:
         """Remembers the task, and prepares to draw from the memory."""
+        check_classes(task, student.model.classes, self.memory)
         self._is_first, heads = not seeds.position, teacher.model.heads
         statistics = self._remember(task, teacher, seeds, self._first_look(task, teacher, seeds))
         sampling = SamplerSettings(**self.config.sampler)
@@ -178,6 +179,7 @@ class CoMem(Method):
             StoredVectors(episode.task, name, getattr(episode, name))
             for episode in self.memory.episodes
             for name in ("anchors", "prototypes", "edge_embeddings")
+            if episode.prototypes.shape[1]  # else the classifier has its vectors
         ]
 
     def _observe(self, task: Task, model: Predictor, seeds: Seeds) -> concepts.Sample:

@@ -32,6 +32,10 @@ class RAIL(Method):
     def check(self) -> None:
         if self.config.tune != "head":
             raise UserError("method=rail trains no weights. Set tune=head, or use another method.")
+        if self.config.memory.noise:
+            raise UserError(
+                "method=rail stores each image's embedding as it is. Drop memory.noise."
+            )
 
     def solves(self, task: Task) -> bool:
         return True

@@ -29,17 +29,16 @@ class Batch(NamedTuple):
     names: Sequence[str]
 
 
-def calibrated(before: Domain, after: Domain, batch: Batch, others: np.ndarray) -> Calibration:
-    """The calibration of `after`, which is `before` with the images of `batch`.
-
-    Args:
-        others: [R, W] the other domains' `directions`.
-    """
+def calibrated(
+    before: Domain, after: Domain, batch: Batch, others: Sequence[Domain]
+) -> Calibration:
+    """The calibration of `after`, which is `before` with the images of `batch`."""
     rows = positions(batch.labels.tolist(), after.classes)
     logits = batch.logits[:, positions(after.classes, batch.names)]
     nearest = _nearest_without_itself(after, batch.points, rows)
     usual = _USUAL_VARIANCE * float(np.square(batch.points).sum(axis=1).mean())
-    variance = max(float(np.median(nearest)), 1e-4 * usual) if len(nearest) else usual
+    usual = min([usual, *(domain.calibration.variance for domain in others)])
+    variance = max(float(np.median(nearest)), 1e-3 * usual) if len(nearest) else usual
     reach = _REACH_MARGIN * np.quantile(nearest, _REACH_QUANTILE) / variance if len(nearest) else 0
     trust = optimize.minimize_scalar(lambda t: _loss(t * logits, rows), bounds=(0, 1)).x
     trust *= len(after.classes) > 1
@@ -50,12 +49,16 @@ def calibrated(before: Domain, after: Domain, batch: Batch, others: np.ndarray) 
     room = (1.5 * missed * (1.2 - trust)) ** (1 / images)
     sharpness = _SHARPNESS_PER_IMAGE * min(images, _MOST_IMAGES) * room
     expected = np.log(sharpness), trust / np.cbrt(images)
-    held, distances = _cross_validated(before, after, batch, others)
+    held, distances, own = _cross_validated(batch, others)
+    logits, rows_held = (
+        batch.logits[held][:, positions(own, batch.names)],
+        positions(batch.labels[held].tolist(), own),
+    )
 
     def cost(fit: np.ndarray) -> float:
-        scores = fit[1] * logits[held] - np.exp(fit[0]) * distances / variance
+        scores = fit[1] * logits - np.exp(fit[0]) * distances / variance
         doubt = np.square((fit - expected) / (_SHARPNESS_DOUBT, _WEIGHT_DOUBT)).sum() / 2
-        return _loss(scores, rows[held]) + doubt
+        return _loss(scores, rows_held) + doubt
 
     log_sharpness, weight = optimize.minimize(cost, expected, bounds=[(-5, 10), (0, 1)]).x
     new = variance, max(reach, _LEAST_REACH), np.exp(log_sharpness), trust, weight
@@ -75,30 +78,33 @@ def _nearest_without_itself(domain: Domain, points: np.ndarray, rows: np.ndarray
 
 
 def _cross_validated(
-    before: Domain, after: Domain, batch: Batch, others: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Some images, and their whitened distances [n, K] to prototypes made without them."""
-    rows = positions(batch.labels.tolist(), after.classes)
-    order = np.argsort(rows, kind="stable")
-    turns = np.empty(len(rows), int)  # each image's place among those of its class
-    turns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
-    folds = np.where(after.counts[rows] > 1, turns % _FOLDS, -1)  # a class's only image stays in
-    held, distances = [np.zeros(0, int)], [np.zeros((0, len(after.classes)))]
+    batch: Batch, others: Sequence[Domain]
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Some images, their distances [n, K] to prototypes made without them, and the K classes.
+
+    Those prototypes are of the batch alone, since an earlier task may have had the same images.
+    """
+    classes = list(dict.fromkeys(batch.labels.tolist()))
+    rows, empty = positions(batch.labels.tolist(), classes), Domain.empty("", batch.points.shape[1])
+    order, turns = np.argsort(rows, kind="stable"), np.empty(len(rows), int)
+    turns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])  # in its class
+    folds = np.where(np.bincount(rows)[rows] > 1, turns % _FOLDS, -1)  # an only image stays in
+    held, distances = [np.zeros(0, int)], [np.zeros((0, len(classes)))]
     for fold in range(folds.max() + 1):
         if sum(map(len, held)) >= _ENOUGH_ROWS:
             break
-        rest = before.with_images(
-            batch.points[folds != fold], batch.labels[folds != fold].tolist(), 0
+        kept = folds != fold
+        rest = empty.with_images(batch.points[kept], batch.labels[kept].tolist(), 0)
+        whitening = discriminant.whitening_of(
+            np.concatenate([d.directions for d in (*others, rest)])
         )
-        held.append(np.flatnonzero(folds == fold))
-        whitening = discriminant.whitening_of(np.concatenate([others, rest.directions]))
         _, found = discriminant.measured(
-            batch.points[held[-1]], rest.prototypes, rest.counts, whitening
+            batch.points[~kept], rest.prototypes, rest.counts, whitening
         )
+        held.append(np.flatnonzero(~kept))
         # Sharpness grows with the images, and the prototypes in use will have all of them.
-        shortfall = rest.counts.sum() / after.counts.sum()
-        distances.append(shortfall * found[:, positions(after.classes, rest.classes)])
-    return np.concatenate(held), np.concatenate(distances)
+        distances.append(kept.mean() * found[:, positions(classes, rest.classes)])
+    return np.concatenate(held), np.concatenate(distances), classes
 
 
 def _loss(logits: np.ndarray, rows: np.ndarray) -> float:

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _MEANS_SHARE = 0.3  # of the budget; prototypes that would take more are made narrower
 _LEAST_WIDTH = 8
+_IMAGES_A_DIRECTION = 4  # at least, in what is kept of a spread when one of its classes goes
 _JOINING_SHARE = 0.8  # of a task's images that must be familiar for it to join a domain
 
 
@@ -76,9 +77,7 @@ class Prototypes(Classifier):
                 domains.append(Domain.empty(name, points.shape[1]))
             rows, before = homes == home, domains[home]
             after = before.with_images(points[rows], classes[rows].tolist(), task)
-            others = np.concatenate(
-                [points[:0], *(d.directions for d in domains if d is not before)]
-            )
+            others = [domain for domain in domains if domain is not before]
             batch = Batch(points[rows], classes[rows], scale * views.cosines[rows], names)
             domains[home] = after._replace(calibration=calibrated(before, after, batch, others))
         return type(self)(tuple(domains))
@@ -94,6 +93,13 @@ class Prototypes(Classifier):
                 f"{classes:,} classes do not fit in their part of memory.budget_mb. Raise it; "
                 "`comem learn NEW --start-from OLD` takes a run's model along."
             )
+        if width < len(self.domains[0].centre):
+            logger.warning(
+                "To fit memory.budget_mb, each class now keeps %d of its %d values. That cannot be "
+                "undone, so for more classes or more accuracy, start with a larger budget.",
+                width,
+                len(self.domains[0].centre),
+            )
         spare = (budget - 8 * classes - width * per_column) // (width + 4)
         directions = fair_share([len(domain.spread.scales) for domain in self.domains], spare)
         return type(self)(tuple(domain.cut_to(directions, width) for domain in self.domains))
@@ -107,6 +113,9 @@ class Prototypes(Classifier):
             ]
             if any(is_of_those):  # its spread is of all its images at once
                 domain = domain.cut_to(0, len(domain.centre))
+            elif len(kept) < len(domain.classes):  # its least directions tell of single images
+                freedom = int(domain.counts[kept].sum()) - len(kept)
+                domain = domain.cut_to(freedom // _IMAGES_A_DIRECTION, len(domain.centre))
             if kept:
                 domains.append(domain.only(kept) if len(kept) < len(domain.classes) else domain)
         return type(self)(tuple(domains))
