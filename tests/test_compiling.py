@@ -16,13 +16,15 @@ A_RUN = """
 import sys
 from comem_jax import Learner
 from comem_jax.data.scenes.questions import question_task
-from tests.support import quick_config
+from tests.support import decode_image, quick_config
 
-learner = Learner(quick_config(tune=sys.argv[1], hub_discount=0.5, data__tasks="studio,neon"))
+learner = Learner(quick_config(tune=sys.argv[1], hub_discount=0.5, data__tasks="studio,neon",
+                               data__kind="classification"))
 learner.learn_stream()
 questions = question_task("color", "studio", ["color"], train=16, val=0, test=0).train
 rows = [(decode_image(e.image), e.texts[0], e.targets[0].given[0]) for e in questions]
 learner.learn(rows, test=rows)
+learner.learn([(image, answer) for image, _, answer in rows], name="classes")
 learner.export(sys.argv[2])
 """
 

@@ -136,10 +136,12 @@ def test_a_stored_run_of_each_format_opens_whole_and_goes_on(tmp_path, version):
     np.testing.assert_allclose(learner.embed_texts(["a red star"]), expected["before"], atol=1e-4)
 
     results = learner.learn(stored / "second")
-    assert (
-        results["tasks"] == ["first", "second"]
-        and results["statistics"][1]["loss/distillation"] > 0
-    )
+    assert results["tasks"] == ["first", "second"]
+    if classified := expected.get("classified"):  # a classifier leaves nothing to replay
+        [found] = learner.classify([stored / "second/test-0.png"])
+        assert found["top"] == [pytest.approx(entry, abs=1e-3) for entry in classified["top"]]
+    else:
+        assert results["statistics"][1]["loss/distillation"] > 0
     # A later version may train otherwise, but it takes only the one step that was left.
     np.testing.assert_allclose(learner.embed_texts(["a red star"]), expected["after"], atol=2e-3)
 

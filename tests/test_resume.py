@@ -383,15 +383,15 @@ def test_every_relative_path_resumes_with_the_same_settings(stream, tmp_path, mo
 
 
 def test_a_newer_format_is_refused_and_left_alone(stream, workdir, capsys):
-    edit_header(workdir / "checkpoints/task-0003", '"format": 2', '"format": 3')
+    edit_header(workdir / "checkpoints/task-0003", '"format": 3', '"format": 4')
     before = files_of(workdir)
     assert main(quick_flags(stream, workdir)) == 1
-    assert "in format 3" in capsys.readouterr().err and files_of(workdir) == before
+    assert "in format 4" in capsys.readouterr().err and files_of(workdir) == before
 
 
 def test_an_older_format_goes_through_its_migrations(workdir, monkeypatch):
-    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 3)
-    monkeypatch.setitem(checkpoints.MIGRATIONS, 2, lambda old: old._replace(facts={"new": True}))
+    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 4)
+    monkeypatch.setitem(checkpoints.MIGRATIONS, 3, lambda old: old._replace(facts={"new": True}))
     assert last_checkpoint(workdir).facts == {"new": True}
 
 

@@ -197,7 +197,7 @@ def _without_classes(
     """A copy whose classifier lacks those classes and tasks, as do its lists of mistakes."""
     edited = Snapshot(checkpoint.arrays, copy.deepcopy(checkpoint.facts))
     for column in (column for group in edited.facts["scores"].values() for column in group):
-        kept = (c for c in column.get("confusions", ()) if not any(map(is_named, c[:2])))
+        kept = (c for c in column["confusions"] if not any(map(is_named, c[:2])))
         column["confusions"] = list(kept)
     for position, column in enumerate(edited.facts["scores"]["tasks"]):
         column["confusions"] = [] if position in tasks else column["confusions"]
@@ -272,7 +272,7 @@ def _update_results(workdir: Workdir) -> None:
         if atlas or "classes" in checkpoint.facts["trainer"]:
             memory = Classes.stored_in(checkpoint.part("trainer")).added_to(own)
             results |= {"memory_bytes": memory.pop("bytes"), "memory": memory}
-        named = (column.get("confusions", []) for column in checkpoint.facts["scores"]["tasks"])
+        named = (column["confusions"] for column in checkpoint.facts["scores"]["tasks"])
         workdir.write_json("results.json", results | {"confusions": list(named)})
     reports = list(workdir.path.glob("report.html*"))
     for path in reports:

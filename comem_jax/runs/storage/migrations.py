@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from comem_jax.common.snapshots import Snapshot
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _add_kinds(snapshot: Snapshot) -> Snapshot:
@@ -20,5 +20,14 @@ def _add_kinds(snapshot: Snapshot) -> Snapshot:
     return Snapshot(arrays, facts)
 
 
+def _add_confusions(snapshot: Snapshot) -> Snapshot:
+    """Adds the lists of mistakes that came with classes. A model without classes stores none."""
+    facts = copy.deepcopy(snapshot.facts)
+    for columns in facts["scores"].values():
+        for column in columns:
+            column["confusions"] = []
+    return snapshot._replace(facts=facts)
+
+
 # Entry n turns a snapshot of format n into one of format n + 1.
-MIGRATIONS: dict[int, Callable[[Snapshot], Snapshot]] = {1: _add_kinds}
+MIGRATIONS: dict[int, Callable[[Snapshot], Snapshot]] = {1: _add_kinds, 2: _add_confusions}
