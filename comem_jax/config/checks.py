@@ -39,6 +39,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         """checkpoint.every_steps checkpoint.keep data.scenes.train data.scenes.test
         train.epochs train.batch_size train.clip_norm
         fusion.hidden fusion.new_answers trunk.lora_rank mesh.fsdp
+        classes.logit_scale
         train.logit_scale verifier.images verifier.held_out_share verifier.max_concepts
         verifier.rank verifier.temperature gate.tail_weight memory.pool_size memory.anchor_decay
         memory.count_half_life sampler.subgraphs sampler.max_edges sampler.negatives replay.rank

@@ -30,6 +30,7 @@ NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
 _TUNABLE = tuple(
     """seed hub_discount train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
     trunk.learning_rate trunk.lora_rate trunk.float32 rivals.reference
+    classes.logit_scale
     fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
 
@@ -78,6 +79,8 @@ def _is_in_use(key: str, stored: Mapping[str, Any], config: ConfigDict) -> bool:
         return config.tune != "head"
     if key.startswith(("fusion.", "loss.outputs")):
         return "fusion" in stored  # a run from before there were task heads has none yet
+    if key.startswith("classes."):
+        return "classes" in stored  # likewise
     if key.startswith("rivals.reference"):
         from comem_jax.methods import METHODS
 

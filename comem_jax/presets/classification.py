@@ -1,6 +1,6 @@
 """A stream of classification tasks. These are its differences from `retrieval.py`.
 
-`classes.classifier=memory`, the default, takes no gradient step. The settings under `train` serve
+`classes.classifier=memory`, the default, takes no gradient step. The settings of training serve
 `classes.classifier=heads`, tuned trunks and the rivals.
 """
 
@@ -14,13 +14,27 @@ CHANGES: Changes = {
     "data.scenes.train": 160,
     "data.scenes.val": 40,
     "data.scenes.test": 80,
-    "train.learning_rate": 1e-3,
-    "train.epochs": 20,
+    "train.epochs_for": "classification=40",
+    "loss.outputs": 3.0,
+    # These three make a step quicker. Classes have no edges for the kernel to compare.
+    "replay.samples": 4,
+    "replay.relation_kernel": 0.0,
+    "loss.hull": 0.0,
 }
 
 PRESETS: dict[str, Changes] = {
-    "smoke": {"data.scenes.train": 80, "data.scenes.val": 20, "data.scenes.test": 40},
-    "paper": {"classes.classifier": "heads", "train.epochs_for": ""},
+    "smoke": {
+        "data.scenes.train": 80,
+        "data.scenes.val": 20,
+        "data.scenes.test": 40,
+        "train.epochs_for": "",
+    },
+    "paper": {
+        "classes.classifier": "heads",
+        "train.epochs_for": "",
+        "replay.relation_kernel": 0.5,
+        "loss.hull": 0.1,
+    },
 }
 
 

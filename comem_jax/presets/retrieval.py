@@ -98,6 +98,7 @@ DEFAULTS: dict[str, Any] = {
     "classes": {
         # "memory" reads a classifier from the memory; "heads" trains the heads on class prompts.
         "classifier": "memory",  # tuned trunks, memory.noise and other methods always use "heads"
+        "logit_scale": 100.0,  # in place of train.logit_scale, for "heads"
     },
     "teacher": {
         "kind": "previous",  # the model after the last task; or "initial", or "ema" of the student
@@ -209,6 +210,7 @@ PRESETS: dict[str, Changes] = {
         "train.epochs": 6,
         "train.batch_size": 32,
         "train.logit_scale": 10.0,
+        "classes.logit_scale": 10.0,
         "gate.confidence": 0.5,  # a random model is seldom surer than that
         "memory.budget_mb": 0.02,
         "sampler.subgraphs": 8,

@@ -77,7 +77,7 @@ class Stage:
         self._start, old = growing.grown(
             student, teacher.model, labels, first_split, method, self.seeds
         )
-        prompts = growing.class_prompts(student, teacher, known, config.train.logit_scale)
+        prompts = growing.class_prompts(student, teacher, known, config.classes.logit_scale)
         self._prompts = placed(prompts, weight_layouts(prompts, trainer.mesh))
         self.sets = [kind.training_set(split, self._start) for kind, split in splits]
         self._epoch_steps = sum(some.batch_count(config.train.batch_size) for some in self.sets)

@@ -142,12 +142,15 @@ class _ReplayedBatch:
         settings, words = self.settings, self.batch.vocabulary_mask
         old_images = self._embed(self.teacher, self.replayed)
         old_logits = self.scale * old_images @ self.teacher_prompts.T
-        kept, statistics = self.finished, {}
+        # Classes are kept by their logits alone. Holding their embeddings too hinders new ones.
+        is_class = self.batch.kinds == kind_code("classification")
+        kept = distilled = self.finished & ~jnp.repeat(is_class, settings.replay.samples)
+        statistics = {}
         if settings.replay.entropy_gate:
             entropy = losses.candidate_entropy(stop_gradient(old_logits), words)
             kept &= entropy <= self.replay.entropy_threshold
             # NaN marks a rate that this step cannot measure, and is left out of the logs.
-            rate = kept.sum() / self.finished.sum()
+            rate = kept.sum() / distilled.sum()
             statistics["gate/replay_pass"] = jnp.where(words.any(), rate, jnp.nan)
             statistics["replay/filtered"] = 1 - statistics["gate/replay_pass"]
 
