@@ -3,7 +3,7 @@
 python benchmarks/classification.py ROOT --tasks A,B,C --general FOLDER [--split val] [PART ...]
 
 ROOT has a folder `<task>/<split>/<class>/` for each class. FOLDER has everyday classes, which are
-never trained on. The parts are `memory`, `shots` and `heads`; by default all three run.
+never trained on. The parts are `memory`, `halves`, `shots` and `heads`; by default all run.
 """
 
 import argparse
@@ -95,12 +95,21 @@ def from_the_memory(options: argparse.Namespace) -> None:
     show("comem, mean over tasks", [learner.results["summary"]["classification"]])
     for name, settings in {
         "comem, reversed": {"data.tasks": ",".join(reversed(tasks))},
-        "comem, each domain in two": {"data.length": 2 * len(tasks)},
         "comem, 0.5 MB": {"memory.budget_mb": 0.5},
         "rail": RAIL,
         "rail, its published ridge": RAIL | {"rivals.rail.ridge": 0.001},
     }.items():
         show(name, [figures(learned(options, settings), options.general)])
+
+
+def in_halves(options: argparse.Namespace) -> None:
+    """Cuts each domain's classes into two tasks. The first gets harder when the second arrives."""
+    count = 2 * len(options.tasks.split(","))
+    learner = learned(options, {"data.length": count})
+    scores = np.array(learner.results["scores"])
+    drops = (scores.diagonal()[::2] - scores.diagonal(-1)[::2]).sum() / (count - 1)
+    found = figures(learner, options.general) | {"lost as the other half arrives": drops}
+    show("comem, each domain in two", [found])
 
 
 def with_few_images(options: argparse.Namespace) -> None:
@@ -141,7 +150,12 @@ def through_the_heads(options: argparse.Namespace) -> None:
         show(f"{method}, heads", [figures(learner, options.general) for learner in runs])
 
 
-PARTS = {"memory": from_the_memory, "shots": with_few_images, "heads": through_the_heads}
+PARTS = {
+    "memory": from_the_memory,
+    "halves": in_halves,
+    "shots": with_few_images,
+    "heads": through_the_heads,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
