@@ -96,6 +96,7 @@ def from_the_memory(options: argparse.Namespace) -> None:
     for name, settings in {
         "comem, reversed": {"data.tasks": ",".join(reversed(tasks))},
         "comem, 0.5 MB": {"memory.budget_mb": 0.5},
+        "comem, 0.2 MB": {"memory.budget_mb": 0.2},
         "rail": RAIL,
         "rail, its published ridge": RAIL | {"rivals.rail.ridge": 0.001},
     }.items():
