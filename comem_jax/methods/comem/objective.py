@@ -85,7 +85,7 @@ def replay_terms(
 ) -> tuple[Scalars, Scalars]:
     """Computes each of `TERMS`, unweighted, and statistics to log."""
     step = _ReplayedBatch(params, teacher.heads, replay, settings)
-    distillation, gate_statistics = step.distillation()
+    distillation, gate_statistics = step.distillation(has_classes=prompts is not None)
     generator_terms, generator_statistics = step.generator_terms()
     terms = {
         "distillation": distillation,
@@ -137,15 +137,16 @@ class _ReplayedBatch:
         self.images = self._embed(self.student, self.replayed)
         self.centres = self._embed(self.student, self._detached(mean))  # [M, J]
 
-    def distillation(self) -> tuple[jax.Array, Scalars]:
+    def distillation(self, has_classes: bool) -> tuple[jax.Array, Scalars]:
         """Eq. 14, on finished tasks only: the teacher has not seen the current one."""
         settings, words = self.settings, self.batch.vocabulary_mask
         old_images = self._embed(self.teacher, self.replayed)
         old_logits = self.scale * old_images @ self.teacher_prompts.T
-        # Classes are kept by their logits alone. Holding their embeddings too hinders new ones.
-        is_class = self.batch.kinds == kind_code("classification")
-        kept = distilled = self.finished & ~jnp.repeat(is_class, settings.replay.samples)
-        statistics = {}
+        distilled, statistics = self.finished, {}
+        if has_classes:  # their logits keep them; holding their embeddings too hinders new ones
+            is_class = self.batch.kinds == kind_code("classification")
+            distilled &= ~jnp.repeat(is_class, settings.replay.samples)
+        kept = distilled
         if settings.replay.entropy_gate:
             entropy = losses.candidate_entropy(stop_gradient(old_logits), words)
             kept &= entropy <= self.replay.entropy_threshold
