@@ -339,3 +339,14 @@ def test_a_branch_does_not_take_another_run_with_the_same_weights_for_itself(wor
     learner_of(data, other := workdir.parent / "other", tasks=["flags", "walls"])
     flags = ["learn", other, "--start-from", workdir, "--data", data / "tiles"]
     assert cli.main(list(map(str, flags))) == 1 and "already holds a run" in capsys.readouterr().err
+
+
+def test_a_task_that_the_heads_began_is_finished_by_them(data, tmp_path, monkeypatch, quick_runs):
+    def stop():
+        raise KeyboardInterrupt
+
+    interrupt_at(monkeypatch, 4, stop)
+    with pytest.raises(KeyboardInterrupt):
+        learner_of(data, tmp_path, tasks=["walls"], checkpoint__every_steps=2, **HEADS)
+    learner = Learner.load(tmp_path, overrides={"classes.classifier": "memory"})
+    assert learner.learn(data / "walls")["scores"] == [[100]] and classifier_of(learner) is None

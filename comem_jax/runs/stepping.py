@@ -32,7 +32,7 @@ def learn_stage(
     started, position = time.perf_counter(), len(run.stages)
     checkpoints, every = run.workdir.checkpoints, run.config.checkpoint.every_steps
     stage: Any
-    if run.method.solves(tasks[0]):
+    if run.method.solves(tasks[0]) and not run.unfinished:  # one that is begun ends as it began
         stage = SolvedStage(run.method, run.model, run.networks, tasks[0], position)
     else:
         stage = Stage(run.trainer, run.model, run.networks, tasks, position)
