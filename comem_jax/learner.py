@@ -89,15 +89,18 @@ class Learner:
         """
         from comem_jax.runs import intake, loop  # the training code, which embedding does without
 
-        task = intake.task_to_learn(self._run, data, name, test)
-        tasks = [] if loop.has_just_learned(self._run, task, bool(name or task.source)) else [task]
-        return self._learn(tasks, [watch] if isinstance(watch, PathLike) else watch)
+        with self._run.encoder.pixels.keeping():
+            task = intake.task_to_learn(self._run, data, name, test)
+            is_repeat = loop.has_just_learned(self._run, task, bool(name or task.source))
+            watched = [watch] if isinstance(watch, PathLike) else watch
+            return self._learn([] if is_repeat else [task], watched)
 
     def learn_stream(self) -> dict[str, Any]:
         """Learns the tasks that the config's `data` names, less those that are finished."""
         from comem_jax.runs import intake
 
-        return self._learn(intake.rest_of_stream(self._run), ())
+        with self._run.encoder.pixels.keeping():
+            return self._learn(intake.rest_of_stream(self._run), ())
 
     def evaluate(self, data: PathLike | InMemory, *, split: str = "test") -> dict[str, float]:
         """All the scores of the data's kind, on a folder, a file, a table or rows, as in `learn`.
@@ -106,9 +109,10 @@ class Learner:
         """
         from comem_jax.runs import intake
 
-        task, ranker = intake.examples_to_score(self._run, data, split), self._run.newest_ranker
-        kind = KINDS[task.kind]
-        return kind.assess(ranker, kind.encode(task.test, ranker.encoder))[0]
+        with self._run.encoder.pixels.keeping():
+            task, ranker = intake.examples_to_score(self._run, data, split), self._run.newest_ranker
+            kind = KINDS[task.kind]
+            return kind.assess(ranker, kind.encode(task.test, ranker.encoder))[0]
 
     def classify(
         self, images: Iterable[ImageLike], labels: Iterable[str] | None = None, *, top: int = 5

@@ -89,7 +89,7 @@ AT_A_BOUNDARY = "comem_jax.training.stage.Stage.finish"
 IN_EVALUATION = "comem_jax.tasks.retrieval.Retrieval.assess"
 IN_A_STEP = "comem_jax.report.logs.MetricLog.write"
 ELSEWHERE = [
-    "comem_jax.features.cache.ArrayCache.put",
+    "comem_jax.features.cache.FeatureCache.put",
     "comem_jax.runs.storage.checkpoints.Checkpoints.prune",
     "comem_jax.runs.storage.workdir.Workdir.write_json",
     "comem_jax.memory.ConceptMemory.write",

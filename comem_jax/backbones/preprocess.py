@@ -10,6 +10,10 @@ import numpy as np
 from PIL import Image
 
 from comem_jax.backbones.model import Family
+from comem_jax.data.images import Resizing
+
+_WORD_MARK = "\u2581"  # SentencePiece's space
+_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,13 @@ class ImageRules:
             std=tuple(settings.get("image_std", family.pixel_std)) if normalises else (1.0,),
         )
 
+    @property
+    def resizing(self) -> Resizing:
+        return Resizing(self.size, self.resize, self.resample)
+
     def pixels(self, image: Image.Image) -> np.ndarray:
         """Resizes and crops an RGB image to uint8 [size, size, 3]."""
-        if isinstance(self.resize, int):
-            width, height = (int(self.resize * side / min(image.size)) for side in image.size)
-        else:
-            width, height = self.resize
-        left, top = (width - self.size) // 2, (height - self.size) // 2
-        resized = image.resize((width, height), self.resample)
-        return np.asarray(resized.crop((left, top, left + self.size, top + self.size)))
+        return self.resizing.pixels(image)
 
     def normalise(self, pixels: jax.Array) -> jax.Array:
         """Turns uint8 [..., 3] into the float32 values that the backbone takes."""
@@ -56,6 +58,12 @@ class ImageRules:
 
 def tokenize(tokenizer: Any, texts: Sequence[str], context: int) -> np.ndarray:
     """Returns the lower-cased texts' padded ids [N, context]. A cut text keeps its end token."""
+    if type(tokenizer).__name__ == "SiglipTokenizer" and hasattr(tokenizer, "sp_model"):
+        return _by_sentencepiece(tokenizer, texts, context)
+    return by_transformers(tokenizer, texts, context)
+
+
+def by_transformers(tokenizer: Any, texts: Sequence[str], context: int) -> np.ndarray:
     encoded = tokenizer(
         [text.lower() for text in texts],
         padding="max_length",
@@ -64,3 +72,21 @@ def tokenize(tokenizer: Any, texts: Sequence[str], context: int) -> np.ndarray:
         split_special_tokens=True,  # "</s>" in a caption is text
     )
     return np.asarray(encoded["input_ids"], np.int32)
+
+
+def _by_sentencepiece(tokenizer: Any, texts: Sequence[str], context: int) -> np.ndarray:
+    """The same ids for SigLIP, whose tokenizer spends nine tenths of its time in Python."""
+    # The tokenizer puts its unknown token first, so that the first word has its usual pieces.
+    lead, skipped = str(tokenizer.unk_token), tokenizer.unk_token_length
+    marked = (_WORD_MARK + text.lower().replace(_WORD_MARK, " ") for text in texts)
+    cleaned = [lead + tokenizer.canonicalize_text(text) for text in marked]
+    ids, end = (
+        np.full((len(texts), context), tokenizer.pad_token_id, np.int32),
+        tokenizer.eos_token_id,
+    )
+    for row, pieces in zip(
+        ids, tokenizer.sp_model.encode(cleaned, num_threads=_THREADS), strict=True
+    ):
+        kept = [*pieces[skipped : skipped + context - 1], end]
+        row[: len(kept)] = kept
+    return ids

@@ -3,11 +3,8 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Example, ImageSource, Text, example_of
@@ -18,7 +15,8 @@ from comem_jax.data.formats import FORMATS
 from comem_jax.data.images import ImageFile
 from comem_jax.data.reading import Reading, Row
 from comem_jax.data.splits.making import HELD_OUT, SPLITS
-from comem_jax.data.streamed import Shard, StreamedExamples
+from comem_jax.data.spooled import Spool
+from comem_jax.devices.progress import progress_bar
 
 KEEP_SPLITS = " If the data is split by text and not by image, set data.keep_splits=true."
 _ONE_KIND = ". A task is of one kind: give all of its rows the same columns, or make two tasks."
@@ -38,13 +36,14 @@ def collect(layout: Layout, reading: Reading) -> Splits:
     reading.format = ", ".join(dict.fromkeys(source.format for source in layout.sources))
     if not layout.format.streamed:
         return as_examples(_located(layout, reading), reading)
-    shards = defaultdict(list)
-    for source in layout.sources:
-        for split, images in (_grouped(source, reading) or {source.split: {}}).items():
-            reading.folders |= set(map(folder_of, images))
-            read = partial(_read_again, source, split, reading)
-            shards[split].append(Shard(read, np.ones(len(images), bool)))
-    return {split: StreamedExamples(parts) for split, parts in shards.items()}
+    spools: dict[str, Spool] = defaultdict(Spool)
+    with progress_bar(f"reading {layout.home.name}", len(layout.sources)) as bar:
+        for source in layout.sources:
+            for split, images in (_grouped(source, reading) or {source.split: {}}).items():
+                reading.folders |= set(map(folder_of, images))
+                spools[split].extend(example_of(*item) for item in images.items())
+            bar.update()
+    return {split: spool.finished() for split, spool in spools.items()}
 
 
 def _grouped(source: Source, reading: Reading) -> Grouped:
@@ -79,11 +78,6 @@ def usable(rows: Iterable[Row], path: Path, reading: Reading) -> Iterator[Row]:
                 both = ", but ".join(reading.kinds.values())
                 raise UserError(both + _ONE_KIND if file else f"{path}: {both}. Make two tasks.")
         yield row
-
-
-def _read_again(source: Source, split: str, first: Reading) -> list[Example]:
-    again = Reading(first.options, inferred_column=first.inferred_column)  # nothing counts twice
-    return [example_of(*item) for item in _grouped(source, again)[split].items()]
 
 
 def _located(layout: Layout, reading: Reading) -> Grouped:

@@ -26,7 +26,7 @@ from comem_jax.data.examples import (
     example_of,
 )
 from comem_jax.data.files.locating import ImageLocator, Place
-from comem_jax.data.images import BadImage, as_viewed
+from comem_jax.data.images import BadImage, HashedImage, as_viewed
 from comem_jax.data.labels import as_spelled, note_sizes, with_prompts
 from comem_jax.data.reading import BadRecord, NotCaptions, Reading, ReadOptions
 from comem_jax.data.splits.making import SPLIT_WORDS
@@ -34,7 +34,7 @@ from comem_jax.data.tables.cells import classes_in, is_target, scoring_for
 from comem_jax.data.tables.records import record_rows
 from comem_jax.data.tables.split_column import reading_by_split_column
 
-ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
+ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray | HashedImage
 _Texts = str | Sequence[str]
 Captioned = Iterable[tuple[ImageLike, int | _Texts] | tuple[ImageLike, str, float | _Texts]]
 _BATCH = 256  # rows
@@ -66,6 +66,8 @@ class EncodedImage:
 
 def as_image_source(image: ImageLike) -> ImageSource:
     """Wraps a path, a file's bytes, a Pillow image, or uint8 pixels [H, W] or [H, W, 3 or 4]."""
+    if isinstance(image, HashedImage):
+        return image
     if isinstance(image, str | os.PathLike):
         return Path(image).expanduser()
     if isinstance(image, bytes):

@@ -14,7 +14,7 @@ from comem_jax.common.errors import UserError
 from comem_jax.data.examples import Annotated, Example, Label, Task
 from comem_jax.data.files.text_files import filled_lines
 from comem_jax.data.reading import WARNING, Reading, refusal
-from comem_jax.data.streamed import mapped, select
+from comem_jax.data.spooled import mapped, select
 
 TEMPLATE = "a photo of a {}."
 TEMPLATE_FILE = "template.txt"

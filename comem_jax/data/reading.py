@@ -150,7 +150,7 @@ class Format(NamedTuple):
     claims: Callable[[Path], bool]  # whether a file, or a folder of small files, looks like it
     read: Callable[[Path, Reading], Iterator[Row]]
     several: Literal["parts", "copies", "rivals"] = "rivals"
-    streamed: bool = False  # each file is read again when it is needed, and nothing is kept
+    streamed: bool = False  # the examples go to disk file by file, and none stays in memory
     splits_by_path: bool = True  # a word such as "test" in a file's path names its split
     task_of: Callable[[Path], str] = lambda _: ""  # which of a benchmark's tasks a file is for
     inner_folders: tuple[str, ...] = ()  # those between the dataset's top and its files

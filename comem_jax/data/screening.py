@@ -1,69 +1,107 @@
 """Opens every image before training starts, and leaves out those that cannot be used."""
 
-import hashlib
 import logging
-from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
-from comem_jax.data.examples import CLASSIFICATION, Example, ImageSource, Task
+from comem_jax.data.catalog import Catalog
+from comem_jax.data.examples import CLASSIFICATION, Example, Task
 from comem_jax.data.formats import CLASSES
-from comem_jax.data.images import BadImage, decode_bytes, is_nearly_black, read_image_bytes
+from comem_jax.data.images import (
+    BadImage,
+    HashedImage,
+)
+from comem_jax.data.pixels import Pixels
 from comem_jax.data.reading import WARNING
 from comem_jax.data.splits.making import SPLITS
-from comem_jax.data.streamed import select
+from comem_jax.data.spooled import DIGEST, Spooled, can_be_spooled, select, spooled
+from comem_jax.data.workers import LARGE
 from comem_jax.devices import hosts
 from comem_jax.devices.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
-_AT_ONCE = 16
 _NAMED = 10  # in a run's log; `comem check` names them all
 _CLASHES = 3  # pairs of images in a warning
 
 
-class _Whole(NamedTuple):
-    """An image that can be used."""
+class Screener(NamedTuple):
+    """What a run lends to screening, so that its work need not be done again.
 
-    digest: int
-    dark: str  # its name, if it is nearly black
+    Attributes:
+        pixels, needed: see `Pixels.screen`.
+    """
+
+    pixels: Pixels = Pixels()
+    needed: Callable[[np.ndarray], np.ndarray] | None = None
+    catalog: Catalog | None = None
+
+    def read(
+        self,
+        paths: Sequence[Path],
+        how: object,
+        read: Callable[[], Task],
+        splits: Sequence[str] = SPLITS,
+    ) -> Task:
+        """Screens the task that `read` gives, unless `Catalog.remembered` has it."""
+        screen = partial(screened, splits=splits, screener=self)
+        if not self.catalog:
+            return screen(read())
+        return self.catalog.remembered(paths, (how, splits), read, screen)
 
 
-def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
-    """Leaves out the bad images of `splits`, and lists them in `origin`. Test covers `unseen`."""
+PLAIN = Screener()
+
+
+class _Findings(NamedTuple):
+    """What opening some images has shown."""
+
+    digests: np.ndarray  # zeros where the image cannot be used
+    skipped: list[str]
+    dark: list[str]
+
+
+def screened(task: Task, splits: Sequence[str] = SPLITS, screener: Screener = PLAIN) -> Task:
+    """Leaves out the bad images of `splits`, and lists them in `origin`. Test covers `unseen`.
+
+    The others become a `HashedImage` each.
+    """
     skipped, notes = list(task.origin.skipped), list(task.origin.notes)
     kept: dict[int, Sequence[Example]] = {}  # by identity, as val and test may be one
-    hashes: dict[int, array] = defaultdict(lambda: array("q"))
+    hashes: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(0, np.int64))
     dark: list[str] = []
+    size = sum(len(getattr(task, split)) for split in splits)
 
-    def usable(examples: Sequence[Example]) -> Iterator[bool]:
-        with progress_bar(f"checking {task.name}", len(examples)) as bar:
-            for found in hosts.mapped(_opened, (example.image for example in examples)):
-                if isinstance(found, BadImage):
-                    skipped.append(found.summary)
-                else:
-                    hashes[id(examples)].append(found.digest)
-                    dark.extend(filter(None, [found.dark]))
-                bar.update()
-                yield not isinstance(found, BadImage)
+    def keep_usable(examples: Sequence[Example]) -> None:
+        own = hosts.own_share(len(examples))
+        shares = hosts.from_each(lambda: _opened(examples, own, task.name, size, screener))
+        digests = np.concatenate([share.digests for share in shares])
+        skipped.extend(summary for share in shares for summary in share.skipped)
+        dark.extend(name for share in shares for name in share.dark)
+        is_whole = digests != np.zeros((), DIGEST)
+        kept[id(examples)] = _hashed(select(examples, is_whole), digests[is_whole])
+        hashes[id(examples)] = digests[is_whole].view(np.int64)[::4]
 
     for examples in (getattr(task, split) for split in splits):
         if id(examples) not in kept:
-            kept[id(examples)] = select(examples, usable(examples)) if examples else examples
+            kept[id(examples)] = examples
+            if examples:
+                keep_usable(examples)
     copies = np.isin(hashes[id(task.test)], hashes[id(task.train)]).sum()
     if copies and task.test is not task.train:
         notes.append(f"Test images with a copy in train, which flatters the scores: {copies:,}.")
     if task.kind == CLASSIFICATION:
         notes += _on_two_labels(
-            pair for key in kept for pair in zip(kept[key], hashes[key], strict=True)
+            pair for key in kept for pair in zip(kept[key], hashes[key].tolist(), strict=True)
         )
     if dark:
         notes.append(
@@ -73,10 +111,11 @@ def screened(task: Task, splits: Sequence[str] = SPLITS) -> Task:
     changes: dict[str, Any] = {split: kept[id(getattr(task, split))] for split in splits}
     if task.unseen and "test" in splits:
         tested = {example.image for example in task.test}  # these are opened and counted once
-        others = [example for example in task.unseen if example.image not in tested]
-        kept[id(others)] = select(others, usable(others))
-        whole = {example.image for example in (*changes["test"], *kept[id(others)])}
-        changes["unseen"] = [example for example in task.unseen if example.image in whole]
+        keep_usable(others := [example for example in task.unseen if example.image not in tested])
+        whole = {e.image: e.image for e in (*changes["test"], *kept[id(others)])}
+        changes["unseen"] = [
+            e._replace(image=whole[e.image]) for e in task.unseen if e.image in whole
+        ]
     count = sum(map(len, kept.values()))
     origin = task.origin._replace(notes=tuple(notes), skipped=tuple(skipped), usable=count)
     return replace(task, origin=origin, **changes)
@@ -109,9 +148,15 @@ def too_many_skipped(task: Task, limit: float) -> str:
     )
 
 
-def admitted(task: Task, limit: float, splits: Sequence[str] = SPLITS) -> Task:
-    """Screens a task, tells the user what was chosen and skipped, and refuses it past `limit`."""
-    task = screened(task, splits)
+def admitted(
+    task: Task, limit: float, splits: Sequence[str] = SPLITS, screener: Screener = PLAIN
+) -> Task:
+    """Screens a task, and has it `accepted`."""
+    return accepted(screened(task, splits, screener), limit)
+
+
+def accepted(task: Task, limit: float) -> Task:
+    """Tells the user what was chosen and skipped, and refuses a screened task past `limit`."""
     if reason := too_many_skipped(task, limit):
         tell(replace(task, origin=task.origin._replace(skipped=())))
         raise UserError(reason)
@@ -149,27 +194,27 @@ def _on_two_labels(hashed: Iterable[tuple[Example, int]]) -> list[str]:
     ]
 
 
-def _opened(sources: Iterable[ImageSource]) -> Iterator[_Whole | BadImage]:
-    """Yields each image's hash or fault. Files are read in order, and decoded in parallel."""
-    sources = iter(sources)
-    with ThreadPoolExecutor() as threads:
-        while batch := list(islice(sources, _AT_ONCE)):
-            yield from threads.map(_decoded, batch, [_content(source) for source in batch])
+def _opened(
+    examples: Sequence[Example], share: range, name: str, task_size: int, screener: Screener
+) -> _Findings:
+    """Opens this host's share of the images."""
+    found = _Findings(np.zeros(len(share), DIGEST), [], [])
+    sources = (example.image for example in islice(examples, share.start, share.stop))
+    with progress_bar(f"checking {name}", len(share)) as bar:
+        for row, each in enumerate(screener.pixels.screen(sources, task_size, screener.needed)):
+            if isinstance(each, BadImage):
+                found.skipped.append(each.summary)
+            else:
+                found.digests[row] = each.digest
+                if each.is_dark:
+                    found.dark.append(str(examples[share[row]].image))
+            bar.update()
+    return found
 
 
-def _content(source: ImageSource) -> bytes | BadImage:
-    try:
-        return read_image_bytes(source)
-    except BadImage as error:
-        return error
-
-
-def _decoded(source: ImageSource, content: bytes | BadImage) -> _Whole | BadImage:
-    if isinstance(content, BadImage):
-        return content
-    try:
-        image = decode_bytes(content, source, draft=True)
-    except BadImage as error:
-        return error
-    digest = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
-    return _Whole(digest, str(source) if is_nearly_black(image) else "")
+def _hashed(examples: Sequence[Example], digests: np.ndarray) -> Sequence[Example]:
+    """Gives the images their hashes, and moves a large split to disk."""
+    if isinstance(examples, Spooled) or (len(examples) >= LARGE and can_be_spooled(examples)):
+        return replace(spooled(examples), digests=digests)
+    hashed = zip(examples, digests.tolist(), strict=True)
+    return [each._replace(image=HashedImage(each.image, digest)) for each, digest in hashed]

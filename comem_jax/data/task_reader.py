@@ -23,7 +23,7 @@ from comem_jax.data.splits.making import (
     split_of,
 )
 from comem_jax.data.splits.names import held_out_folder, splits_of_folders
-from comem_jax.data.streamed import select
+from comem_jax.data.spooled import select
 from comem_jax.data.tables.split_column import reading_by_split_column
 
 

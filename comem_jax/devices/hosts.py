@@ -6,7 +6,7 @@ Every host runs the same program, and so makes these calls in the same order. Th
 
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -47,6 +47,11 @@ def count() -> int:
     return jax.process_count() if jax.distributed.is_initialized() and not _is_alone.get() else 1
 
 
+def index() -> int:
+    """This host's place among those that `count` counts."""
+    return jax.process_index() if count() > 1 else 0
+
+
 def is_lead() -> bool:
     return not jax.distributed.is_initialized() or jax.process_index() == 0
 
@@ -75,21 +80,20 @@ def from_each(function: Callable[[], T]) -> list[T]:
     return [_unwrapped(outcome) for outcome in outcomes]
 
 
+def share_bounds(items: int) -> np.ndarray:
+    """[hosts + 1] where each host's consecutive share of so many items begins."""
+    return -(-np.arange(count() + 1) * items // count())
+
+
+def own_share(items: int) -> range:
+    """This host's share of so many items, which may be empty."""
+    return range(*share_bounds(items)[index() : index() + 2])
+
+
 def in_shares(function: Callable[[Sequence[T]], Any], items: Sequence[T]) -> list[Any]:
-    """Runs `function` on each host's consecutive share of `items`, which may be empty."""
-    if count() == 1:
-        return [function(items)]
-    share = np.array_split(np.arange(len(items)), count())[jax.process_index()]
-    return from_each(lambda: function([items[index] for index in share.tolist()]))
-
-
-def mapped(function: Callable[[Iterable[Any]], Iterable[T]], items: Iterable[Any]) -> Iterator[T]:
-    """Runs `function`, which yields once for each item, with the items dealt out to the hosts."""
-    if (hosts := count()) == 1:
-        return iter(function(items))
-    own = (item for index, item in enumerate(items) if index % hosts == jax.process_index())
-    parts = from_each(lambda: list(function(own)))
-    return (parts[index % hosts][index // hosts] for index in range(sum(map(len, parts))))
+    """Runs `function` on each host's `own_share` of `items`, and gives every host's result."""
+    share = own_share(len(items))
+    return from_each(lambda: function(items[share.start : share.stop]))
 
 
 def started_together(jitted: Any) -> Callable[..., Any]:
@@ -114,19 +118,19 @@ def _wait_for_all() -> None:
 
 
 def _given_cluster(address: str) -> dict[str, Any]:
-    total, index = (os.environ.get(name, "") for name in ("COMEM_HOSTS", "COMEM_HOST"))
+    total, place = (os.environ.get(name, "") for name in ("COMEM_HOSTS", "COMEM_HOST"))
     name, _, port = address.rpartition(":")
     if not (name and port.isdecimal() and 0 < int(port) < 2**16):
         raise UserError(f"COMEM_COORDINATOR={address} must be the first host's NAME:PORT, or auto.")
-    if not (total.isdecimal() and index.isdecimal() and int(index) < int(total)):
+    if not (total.isdecimal() and place.isdecimal() and int(place) < int(total)):
         raise UserError(
-            f"COMEM_HOSTS={total} must be the number of hosts, and COMEM_HOST={index} this one's "
+            f"COMEM_HOSTS={total} must be the number of hosts, and COMEM_HOST={place} this one's "
             "place among them, from 0."
         )
     return {
         "coordinator_address": address,
         "num_processes": int(total),
-        "process_id": int(index),
+        "process_id": int(place),
         "cluster_detection_method": "deactivate",
         "coordinator_bind_address": address if name in ("127.0.0.1", "localhost") else None,
     }
@@ -157,7 +161,7 @@ def _exchanged(value: Any, move: Callable[[np.ndarray], np.ndarray]) -> list[Any
         words = np.frombuffer(piece.ljust(size, b"\0"), np.uint32)
         return np.reshape(move(words), (-1, size // 4))
 
-    # A small value, such as each step's "no signal here", takes this one round.
+    # A small value takes this one round.
     first = _CHUNKS[0]
     rounds = [moved(len(content).to_bytes(8, "little") + content[: first - 8], first)]
     lengths = [int.from_bytes(row[:2].tobytes(), "little") for row in rounds[0]]

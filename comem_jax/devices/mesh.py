@@ -4,7 +4,7 @@ Whatever the layout, the step computes over the global batch, so only its roundi
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,20 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from comem_jax.common.errors import UserError
 
 _AXES = ("data", "fsdp")
+
+
+class Held(NamedTuple):
+    """Rows of a batch that are spread over the hosts. A host has zeros where it lacks one."""
+
+    values: np.ndarray
+    holders: np.ndarray  # the host that has each
+
+
+class _Scattered(NamedTuple):
+    """Every host's `Held.values` as one array on the mesh, and where each row is in that."""
+
+    values: jax.Array
+    places: jax.Array
 
 
 def data_mesh(devices: Sequence[Any] | None = None, fsdp: int = 1) -> Mesh:
@@ -59,18 +73,40 @@ def placed(arrays: Any, layouts: Any) -> Any:
 
 
 def shard(batch: Any, mesh: Mesh) -> Any:
-    """Splits each array's first axis over all devices, or copies it where that does not divide."""
+    """Splits each array's first axis over all devices, or copies it where that does not divide.
 
-    def layout(array: Any) -> NamedSharding:
+    No host waits for another here. Rows that are `Held` must still be `assembled` in the step.
+    """
+
+    def place(array: Any) -> Any:
+        if isinstance(array, Held):
+            size, hosts = len(array.values), range(jax.process_count())
+            homes = np.stack([own_rows(size * len(hosts), mesh, host) for host in hosts])
+            places = homes[array.holders, np.arange(size)].astype(np.int32)
+            return _Scattered(shard_own_rows(array.values, mesh), place(places))
         divides = np.ndim(array) > 0 and len(array) % mesh.size == 0
-        return batch_layout(mesh) if divides else NamedSharding(mesh, PartitionSpec())
+        return placed(
+            array, batch_layout(mesh) if divides else NamedSharding(mesh, PartitionSpec())
+        )
 
-    return placed(batch, jax.tree.map(layout, batch))
+    return jax.tree.map(place, batch, is_leaf=lambda node: isinstance(node, Held))
 
 
-def own_rows(size: int, mesh: Mesh) -> np.ndarray:
-    """The rows of a batch that `shard` gives to this host's devices."""
-    is_own = [device.process_index == jax.process_index() for device in mesh.devices.flat]
+def assembled(batch: Any, mesh: Mesh) -> Any:
+    """Inside a compiled function, has the devices fetch the rows that other hosts gave `shard`."""
+
+    def gathered(node: Any) -> Any:
+        if not isinstance(node, _Scattered):
+            return node
+        return jax.lax.with_sharding_constraint(node.values[node.places], batch_layout(mesh))
+
+    return jax.tree.map(gathered, batch, is_leaf=lambda node: isinstance(node, _Scattered))
+
+
+def own_rows(size: int, mesh: Mesh, host: int | None = None) -> np.ndarray:
+    """The rows of a batch that `shard` gives to the devices of a host, by default this one."""
+    host = jax.process_index() if host is None else host
+    is_own = [device.process_index == host for device in mesh.devices.flat]
     return np.flatnonzero(np.repeat(is_own, size // mesh.size))
 
 

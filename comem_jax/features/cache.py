@@ -1,14 +1,10 @@
-"""An on-disk store of arrays, one file each, shared between runs and capped in size."""
+"""The on-disk store of features, shared between runs and capped in size."""
 
-import contextlib
-import hashlib
-import io
 import logging
 import os
-import re
-import uuid
-import zlib
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
@@ -16,8 +12,18 @@ import numpy as np
 import platformdirs
 
 from comem_jax.common.errors import UserError
+from comem_jax.data import catalog
+from comem_jax.data.keys import KeyIndex, among
+from comem_jax.devices.progress import progress_bar
+from comem_jax.features import shards
+from comem_jax.features.entries import read_entry, write_entry
+from comem_jax.features.owners import Owner
+from comem_jax.features.rows import Rows
 
 logger = logging.getLogger(__name__)
+
+_LARGEST_SHARD = 10**9  # bytes; and a sixteenth of the cache, since a shard is evicted whole
+_MOVED_AT_ONCE = 256
 
 
 def cache_root() -> Path:
@@ -26,13 +32,8 @@ def cache_root() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("comem-jax")
 
 
-def content_hash(content: bytes) -> str:
-    """Names an image or a text by what it holds, so that moving a file loses no feature."""
-    return hashlib.sha256(content).hexdigest()[:32]
-
-
-def feature_cache(gigabytes: float) -> "ArrayCache":
-    return ArrayCache(cache_root() / "features", int(gigabytes * 1e9))
+def feature_cache(gigabytes: float) -> "FeatureCache":
+    return FeatureCache(cache_root() / "features", int(gigabytes * 1e9))
 
 
 def keep_compiled_code() -> None:
@@ -46,52 +47,156 @@ def keep_compiled_code() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
 
 
-class ArrayCache:
-    """Arrays by key, which is a relative path. The least recently used go first.
+class FeatureCache:
+    """Rows by *column*, which says what made them, and by the key of their image or text.
 
-    An entry is a `.npy` file followed by its CRC-32, renamed into place once written. So runs may
-    share the folder without locks, and a damaged entry reads as missing. A cache that cannot be
-    written costs time, never the run.
+    The shards that were used least recently go first. A cache that cannot be written costs time,
+    never the run.
 
-    Keys say nothing of whose an entry is, so `owners/` has a list of them for each set of data.
+    Attributes:
+        catalog: remembers how large tasks were read, within the same limit.
     """
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self.folder, self.limit_bytes = folder, limit_bytes
+        self.catalog = catalog.Catalog(folder / "tasks", self._count)
         self._used_bytes: int | None = None  # counted at the first write
         self._writable = limit_bytes > 0
-        self._owner: tuple[Path, set[str]] | None = None  # the list in use, and what it has
+        self._owner: Owner | None = None
+        self._growing: dict[str, shards.GrowingShard] = {}  # by column
+        self._lock = threading.RLock()
+
+    def find(self, column: str, rows: Rows) -> None:
+        """Gives `rows` all that the cache has for them."""
+        found = [
+            shard
+            for shard in shards.shards_in(self._shard_folder(column))
+            if (shard.values.shape[1:], shard.values.dtype) == (rows.shape[1:], rows.dtype)
+        ]
+        homes, places = KeyIndex(rows.keys).locate(shard.entries["key"] for shard in found)
+        for home in np.unique(homes[homes >= 0]):
+            shard, positions = found[home], np.flatnonzero(homes == home)
+            rows.point(
+                positions, shard, places[positions], shard.entries["crc32"][places[positions]]
+            )
+            with suppress(OSError):
+                os.utime(shard.path)
+        if self._owner and self._writable:
+            with self._writing():  # before any is written, so that no row is ever unlisted
+                self._owner.note_keys(rows.keys)
+        if rows.missing.any() and (self.folder / column).is_dir():
+            self._move_entries(column, rows)
+
+    def has(self, column: str, keys: np.ndarray) -> np.ndarray:
+        """Whether the cache is likely to have each key. Nothing is checked or changed."""
+        indexes = (shard.entries["key"] for shard in shards.shards_in(self._shard_folder(column)))
+        known = KeyIndex(keys).locate(indexes)[0] >= 0
+        if (self.folder / column).is_dir():
+            known |= [self._entry_path(column, key).exists() for key in keys.tolist()]
+        return known
+
+    def keep(self, column: str, rows: Rows, positions: np.ndarray, values: np.ndarray) -> bool:
+        """Gives `rows` the `values` for those positions, and says whether they are cached too."""
+        keys, is_cached = rows.keys[positions], False
+        if self._writable and values.nbytes <= self.limit_bytes:
+            crcs = shards.checksums(keys, values)
+            with self._writing():
+                shard = self._shard_to_grow(column, rows)
+                rows.point(positions, shard, shard.append(keys, values, crcs), crcs)
+                self._count(values.nbytes + len(keys) * shards.ENTRY.itemsize)
+                is_cached = True
+        if not is_cached or rows.is_small or rows.has_met_damage:
+            rows.hold(positions, values)
+        return is_cached
 
     def get(self, key: str) -> np.ndarray | None:
-        path = self._path(key)
-        try:
-            stored = path.read_bytes()
-        except OSError:
-            return None
-        if len(stored) <= 4 or _checksum(stored[:-4]) != stored[-4:]:
-            logger.warning("The cache entry %s is damaged, and will be encoded again.", path)
-            return None
-        with contextlib.suppress(OSError):
-            path.touch()
-            self._note(key)
-        return np.load(io.BytesIO(stored), allow_pickle=False)
+        """An array of any shape that was `put` under `key`, which is a relative path."""
+        if (array := read_entry(path := self.folder / f"{key}.npy")) is not None:
+            with suppress(OSError):
+                path.touch()
+                self._note_entry(key)
+        return array
 
     def put(self, key: str, array: np.ndarray) -> None:
-        if not self._writable:
-            return
-        buffer = io.BytesIO()
-        np.save(buffer, array, allow_pickle=False)
-        stored = buffer.getvalue() + _checksum(buffer.getvalue())
-        path = self._path(key)
-        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        if self._writable:
+            with self._writing():
+                self._note_entry(key)
+                self._count(write_entry(self.folder / f"{key}.npy", array))
+
+    @contextmanager
+    def on_behalf_of(self, owner: str) -> Iterator[None]:
+        """Lists all that is read or written within this under `owner`, a hash of data."""
+        outer = self._owner, self._growing
+        self._owner, self._growing = Owner(self.folder / "owners", owner), {}
         try:
-            self._note(key)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(stored)
-            partial.replace(path)
+            yield
+        finally:
+            self._owner, self._growing = outer
+
+    def drop(self, owner: str) -> int:
+        """Removes all that is listed under `owner`, and says how many rows and entries that was."""
+        lists = Owner(self.folder / "owners", owner)
+        entries = [p for name in lists.entries() if (p := self.folder / f"{name}.npy").exists()]
+        keys, count = lists.all_keys(), len(entries)
+        try:
+            for folder in (self.folder / "shards").glob("*") if len(keys) else ():
+                for shard in shards.shards_in(folder):
+                    if (unwanted := among(shard.entries["key"], keys)).any():
+                        shards.rewrite_without(shard, unwanted)
+                        count += int(unwanted.sum())
+            self.catalog.drop([owner])
+            for path in (*entries, *lists.files):
+                path.unlink(missing_ok=True)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                partial.unlink()
+            raise UserError(
+                f"Cannot remove features from {self.folder} ({error.strerror}). Check its rights."
+            ) from error
+        self._used_bytes = None
+        return count
+
+    def _shard_folder(self, column: str) -> Path:
+        return self.folder / "shards" / column.replace("/", ".")
+
+    def _entry_path(self, column: str, key: bytes) -> Path:
+        return self.folder / f"{column}/{key.hex()[:2]}/{key.hex()[2:]}.npy"
+
+    def _shard_to_grow(self, column: str, rows: Rows) -> shards.GrowingShard:
+        shard, most = self._growing.get(column), min(_LARGEST_SHARD, self.limit_bytes // 16)
+        # Only a shard that is newer than the damaged one takes its place.
+        if not shard or shard.nbytes >= most or shard.is_removed or rows.has_met_damage:
+            shard = self._growing[column] = shards.GrowingShard(self._shard_folder(column))
+        return shard
+
+    def _move_entries(self, column: str, rows: Rows) -> None:
+        """Moves into shards what a cache from before there were shards has for the missing rows."""
+        missing = np.flatnonzero(rows.missing)
+        with progress_bar(
+            "converting the cache", len(missing), hidden=len(missing) < _MOVED_AT_ONCE
+        ) as bar:
+            for some in np.split(missing, range(_MOVED_AT_ONCE, len(missing), _MOVED_AT_ONCE)):
+                paths = {at: self._entry_path(column, rows.keys[at].tobytes()) for at in some}
+                found = {at: row for at in paths if (row := read_entry(paths[at])) is not None}
+                if found and self.keep(
+                    column, rows, np.array([*found]), np.stack([*found.values()])
+                ):
+                    for path in map(paths.__getitem__, found):
+                        with suppress(OSError):  # a folder goes once it is empty
+                            path.unlink()
+                            path.parent.rmdir()
+                            path.parent.parent.rmdir()
+                bar.update(len(some))
+        rows.fill_from(rows)
+
+    def _note_entry(self, key: str) -> None:
+        if self._owner and self.limit_bytes:
+            self._owner.note_entry(key)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except OSError as error:
             self._writable = False
             logger.warning(
                 "Cannot write to the feature cache %s (%s), so the next run will encode again. "
@@ -99,71 +204,30 @@ class ArrayCache:
                 self.folder,
                 error.strerror,
             )
-            return
-        if self._used_bytes is None or self._used_bytes + len(stored) > self.limit_bytes:
+
+    def _count(self, new_bytes: int) -> None:
+        if self._used_bytes is None or self._used_bytes + new_bytes > self.limit_bytes:
             self._evict()
         else:
-            self._used_bytes += len(stored)
-
-    @contextlib.contextmanager
-    def on_behalf_of(self, owner: str) -> Iterator[None]:
-        """Lists every entry that is read or written within this under `owner`, a hash of data."""
-        outer, self._owner = self._owner, (self._list(owner), self._keys_of(owner))
-        try:
-            yield
-        finally:
-            self._owner = outer
-
-    def drop(self, owner: str) -> int:
-        """Removes the entries that are listed under `owner`, and says how many were there."""
-        paths = [path for path in map(self._path, self._keys_of(owner)) if path.exists()]
-        try:
-            for path in (*paths, self._list(owner)):
-                path.unlink(missing_ok=True)
-        except OSError as error:
-            raise UserError(
-                f"Cannot remove features from {self.folder} ({error.strerror}). Check its rights."
-            ) from error
-        self._used_bytes = None
-        return len(paths)
-
-    def _note(self, key: str) -> None:
-        if self._owner and self.limit_bytes and key not in self._owner[1]:
-            listing, keys = self._owner
-            listing.parent.mkdir(parents=True, exist_ok=True)
-            with listing.open("a") as file:
-                file.write(f"{key}\n")
-            keys.add(key)
-
-    def _list(self, owner: str) -> Path:
-        return self.folder / "owners" / f"{owner}.txt"
-
-    def _keys_of(self, owner: str) -> set[str]:
-        try:
-            keys = self._list(owner).read_text(errors="replace").split()
-        except OSError:
-            return set()
-        return {key for key in keys if re.fullmatch(r"[\w-]+(/[\w-]+)*", key)}  # none leads outside
-
-    def _path(self, key: str) -> Path:
-        return self.folder / f"{key}.npy"
+            self._used_bytes += new_bytes
 
     def _evict(self) -> None:
-        entries = []
-        for path in self.folder.rglob("*.npy"):
-            with contextlib.suppress(OSError):  # another run may be evicting too
-                stat = path.stat()
-                entries.append((stat.st_mtime_ns, stat.st_size, path))
-        self._used_bytes = sum(size for _, size, _ in entries)
+        files = []
+        for path in self.folder.rglob("*"):
+            if path.suffix in (".npy", catalog.SUFFIX) and not path.name.endswith(shards.INDEX):
+                with suppress(OSError):  # another run may be evicting too
+                    found, is_shard = path.stat(), path.name.endswith(shards.ROWS)
+                    index = shards.index_of(path)
+                    size = found.st_size + (
+                        index.stat().st_size if is_shard and index.exists() else 0
+                    )
+                    files.append((found.st_mtime_ns, size, path, is_shard))
+        self._used_bytes = sum(size for _, size, _, _ in files)
         if self._used_bytes <= self.limit_bytes:
             return
-        for _, size, path in sorted(entries):
+        for _, size, path, is_shard in sorted(files):
             # Going a tenth below the limit keeps these scans rare.
             if self._used_bytes <= 0.9 * self.limit_bytes:
                 break
-            path.unlink(missing_ok=True)
+            shards.remove(path) if is_shard else path.unlink(missing_ok=True)
             self._used_bytes -= size
-
-
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")

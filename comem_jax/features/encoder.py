@@ -1,28 +1,28 @@
 """Runs the trunks, frozen or tuned, on each image and text whose features are not yet known."""
 
 import copy
-import logging
-import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from comem_jax.backbones import Backbone, Tuning
 from comem_jax.backbones.tuning import TrunkWeights
-from comem_jax.common.display import printable
 from comem_jax.data.examples import ImageSource
-from comem_jax.data.images import read_image_bytes
+from comem_jax.data.keys import Keyed, distinct, keyed_images, keyed_texts
 from comem_jax.devices import hosts
 from comem_jax.devices.prefetch import ahead
 from comem_jax.devices.progress import progress_bar
-from comem_jax.features.cache import ArrayCache, content_hash
+from comem_jax.features.cache import FeatureCache
 from comem_jax.features.passes import Feature, image_pass, text_pass
+from comem_jax.features.rows import Column, HostRows, Rows
 from comem_jax.features.trunks import DividedTrunks, padded
 
-logger = logging.getLogger(__name__)
-
-Columns = dict[Feature, np.ndarray]  # each with a row for each image, or for each text
+_REMEMBERED = 32  # how many of a tuned encoder's last results
 
 
 class Encoder:
@@ -33,19 +33,21 @@ class Encoder:
 
     Attributes:
         tunable: how a run divides the trunks to train them; None if it leaves them frozen.
+        pixels: decodes the images, and keeps them for as long as a pass may want them.
         encoded: how many images and texts this encoder has run through a trunk.
     """
 
     def __init__(
-        self, backbone: Backbone, cache: ArrayCache, tunable: DividedTrunks | None = None
+        self, backbone: Backbone, cache: FeatureCache, tunable: DividedTrunks | None = None
     ) -> None:
         self.backbone, self.cache, self.tunable = backbone, cache, tunable
         self.encoded = 0
-        self._trunks = DividedTrunks(
-            backbone, cache, Tuning(backbone.image_rules, backbone.compute)
-        )
+        tuning = Tuning(backbone.image_rules, backbone.compute)
+        self._trunks = DividedTrunks(backbone, cache, tuning)
+        self.pixels = self._trunks.pixels = (tunable or self._trunks).pixels
         self._weights, self._is_tuned = self._trunks.initial, False
-        self._recent: dict[str, np.ndarray] | None = None
+        self._recent: dict[Feature, deque[Rows]] | None = None
+        self._keeps_shares = False
         self._prompts: dict[str, np.ndarray] = {}
         self._on_devices: dict[str | bool, Any] = {}
 
@@ -53,23 +55,23 @@ class Encoder:
         """An encoder for the trained part of the trunks; this one, if there is no such part.
 
         Args:
-            remember: keep the pooled features in RAM, as the cache cannot hold a tuned trunk's.
+            remember: hold on to the pooled features, as the cache takes no tuned trunk's.
         """
         if weights is None or self.tunable is None:
             return self
         other = copy.copy(self)
         other._trunks, other._weights, other._is_tuned = self.tunable, weights, True
-        other._recent, other._on_devices, other.encoded = {} if remember else None, {}, 0
-        other._prompts = {}
+        other._recent = defaultdict(partial(deque, maxlen=_REMEMBERED)) if remember else None
+        other._on_devices, other._prompts, other.encoded = {}, {}, 0
         return other
 
     def images(self, sources: Sequence[ImageSource], is_query: bool = False) -> np.ndarray:
         """The pooled features [N, Di]."""
-        return self.features(sources, [Feature.IMAGE], is_query)[Feature.IMAGE]
+        return self.features(sources, [Feature.IMAGE], is_query)[Feature.IMAGE][:]
 
     def texts(self, texts: Sequence[str], is_query: bool = False) -> np.ndarray:
         """The pooled features [N, Dt]."""
-        return self.features(texts, [Feature.TEXT], is_query)[Feature.TEXT]
+        return self.features(texts, [Feature.TEXT], is_query)[Feature.TEXT][:]
 
     def prompts(self, texts: Sequence[str]) -> np.ndarray:
         """The same for the classes' prompts, which are asked for often, and so are kept in RAM."""
@@ -79,119 +81,143 @@ class Encoder:
 
     def features(
         self, items: Sequence[Any], wanted: Collection[Feature], is_query: bool = False
-    ) -> Columns:
+    ) -> dict[Feature, Column]:
         """The `wanted` features of images, or of texts, from at most one pass over each.
+
+        A small column is an array, and a large one stays on disk. Several hosts share the work.
 
         Args:
             is_query: let a few items run as a short batch. That is quicker, but it rounds in its
                 own way, so the result is not cached and must not be trained on.
         """
-        parts = hosts.in_shares(lambda share: self._of_share(share, wanted, is_query), items)
-        if len(parts) == 1:
-            return parts[0]
-        return {feature: np.concatenate([part[feature] for part in parts]) for feature in wanted}
-
-    def _of_share(
-        self, items: Sequence[Any], wanted: Collection[Feature], is_query: bool
-    ) -> Columns:
-        columns = {feature: self._new_column(feature, len(items)) for feature in wanted}
         are_texts = any(feature.is_of_texts for feature in wanted)
-        missing: dict[str, list[int]] = {}  # the rows that have each content
-        for row, item in enumerate(items):
-            if not self._load(columns, row, digest := content_hash(_content(item, are_texts))):
-                missing.setdefault(digest, []).append(row)
+        keyed = keyed_texts(items) if are_texts else keyed_images(items)
+        if hosts.count() == 1:
+            return dict(self._columns(keyed, wanted, is_query))
+        share, own = hosts.own_share(len(keyed)), dict[Feature, np.ndarray | Rows]()
+        mine = keyed.take(np.arange(share.start, share.stop))
+        hosts.from_each(lambda: own.update(self._columns(mine, wanted, is_query)))
+        shared = {feature: HostRows(own[feature], len(keyed)) for feature in wanted}
+        return {f: column if self._keeps_shares else column[:] for f, column in shared.items()}
 
-        firsts, former_copies = [items[rows[0]] for rows in missing.values()], list[int]()
-        results = self._run(firsts, wanted, are_texts, is_query)
-        for (digest, rows), (now, features) in zip(missing.items(), results, strict=True):
-            for feature, column in columns.items():
-                column[rows] = features[feature]
-            if now != digest:
-                logger.warning(
-                    "%s changed while it was being read.", printable(items[rows[0]].name)
-                )
-                former_copies += rows[1:]
-        if former_copies:
-            again = self._of_share([items[row] for row in former_copies], wanted, is_query)
-            for feature, column in columns.items():
-                column[former_copies] = again[feature]
-        return columns
+    @contextmanager
+    def keeping_shares(self) -> Iterator[None]:
+        """Within this, each host is left with the rows that it encoded, and gathers no others."""
+        self._keeps_shares = True
+        try:
+            yield
+        finally:
+            self._keeps_shares = False
+
+    def needs_pixels(self, keys: np.ndarray) -> np.ndarray:
+        """Whether a trunk is likely to run on each of the images that have those keys."""
+        if self.tunable:
+            return np.ones(len(keys), bool)
+        return ~self.cache.has(self._column_name(Feature.IMAGE), keys)
+
+    def _columns(
+        self, items: Keyed, wanted: Collection[Feature], is_query: bool
+    ) -> dict[Feature, np.ndarray | Rows]:
+        columns = {feature: self._known(items, feature) for feature in wanted}
+        missing = np.any([rows.missing for rows in columns.values()], axis=0)
+        pooled = Feature.TEXT if any(f.is_of_texts for f in wanted) else Feature.IMAGE
+        if missing.any():
+            if pooled not in columns:  # it comes with any other, and is soon asked for
+                columns[pooled] = self._known(items, pooled)
+            if self._encode(items, missing, columns, is_query) and self._recent is not None:
+                self._recent[pooled].append(columns[pooled])
+        return {f: columns[f][:] if columns[f].is_small else columns[f] for f in wanted}
+
+    def _known(self, items: Keyed, feature: Feature) -> Rows:
+        """A column with all that is cached or remembered."""
+        rows = Rows(items.keys, feature.shape(self.backbone.shape), feature.dtype)
+        rows.refill = lambda rows: self._encode(items, rows.missing, {feature: rows}, False)
+        if not self._is_tuned:
+            self.cache.find(self._column_name(feature), rows)
+        for earlier in (self._recent or {}).get(feature, ()):
+            rows.fill_from(earlier)
+        return rows
+
+    def _encode(
+        self, items: Keyed, missing: np.ndarray, columns: dict[Feature, Rows], is_query: bool
+    ) -> bool:
+        """Completes `columns` at the `missing` rows, and says whether it ran full batches."""
+        todo, devices = np.flatnonzero(missing), self._trunks.devices
+        todo = todo[distinct(items.keys[todo])[0]]
+        tower = "text" if any(feature.is_of_texts for feature in columns) else "image"
+        size = devices.batch_size(16 if tower == "text" and not self._is_tuned else 8)
+        if is_short := is_query and devices.short_batch_size(len(todo)) < size:
+            size = devices.short_batch_size(len(todo))
+        lacks = {feature: rows.missing for feature, rows in columns.items()}
+        batches = np.split(todo, range(size, len(todo), size))
+        results = self._run(
+            tower, items, [padded(rows, size) for rows in batches], [*columns], is_short
+        )
+        with (
+            closing(results),
+            progress_bar(f"encoding {tower}s", len(todo), hidden=is_short) as bar,
+        ):
+            for positions, outputs in zip(batches, results, strict=True):
+                for feature, rows in columns.items():
+                    if not len(new := np.flatnonzero(lacks[feature][positions])):
+                        continue
+                    values = np.asarray(outputs[feature])[new].astype(feature.dtype)
+                    if is_short or self._is_tuned:
+                        rows.hold(positions[new], values)
+                    else:
+                        self.cache.keep(self._column_name(feature), rows, positions[new], values)
+                self.encoded += len(positions)
+                bar.update(len(positions))
+        for rows in columns.values():
+            rows.fill_from(rows)  # those that are the same as another
+        return not is_short
 
     def _run(
-        self, items: list[Any], wanted: Collection[Feature], are_texts: bool, is_query: bool
-    ) -> Iterator[tuple[str, Columns]]:
-        """Encodes and stores each item. It yields the hash of what was read, and the features."""
-        if not items:
-            return
-        trunks, devices = self._trunks, self._trunks.devices
-        size = devices.batch_size(16 if are_texts and not self._is_tuned else 8)
-        if is_short := is_query and devices.short_batch_size(len(items)) < size:
-            size = devices.short_batch_size(len(items))
+        self,
+        tower: str,
+        items: Keyed,
+        batches: list[np.ndarray],
+        wanted: list[Feature],
+        is_short: bool,
+    ) -> Generator[dict[Feature, jax.Array]]:
+        """Yields each batch's features. The next is on the device by then, and more are decoded."""
+        trunks = self._trunks
         # What goes to the cache always comes from the whole pass, so that its bits never vary.
         pooled_only = (is_short or self._is_tuned) and all(f.is_pooled for f in wanted)
         cached = trunks.caches_lower_blocks and not is_short and Feature.MIDDLE not in wanted
+        tuning, weights = self._placed_weights(tower if is_short else cached)
+        run, feed = (
+            (text_pass, trunks.text_inputs)
+            if tower == "text"
+            else (image_pass, trunks.image_inputs)
+        )
+        started = None
+        with (
+            closing(feed(items, batches, cached)) as inputs,
+            closing(ahead(map(trunks.devices.split, inputs))) as placed,
+        ):
+            for batch in placed:
+                outputs = run(tuning, self.backbone.shape, pooled_only, weights, batch)
+                if started:
+                    yield started
+                started = {feature: outputs[feature] for feature in wanted}
+                for values in started.values():
+                    values.copy_to_host_async()
+        if started:
+            yield started
 
-        def prepared(some: list[Any]) -> tuple[list[bytes], Any]:
-            contents, batch = [_content(item, are_texts) for item in some], padded(some, size)
-            if are_texts:
-                return contents, devices.split(trunks.text_inputs(batch, cached))
-            return contents, devices.split(
-                trunks.image_inputs(batch, padded(contents, size), cached)
-            )
-
-        run, tower = (text_pass, "text") if are_texts else (image_pass, "image")
-        if (layout := tower if is_short else cached) not in self._on_devices:
-            frozen = trunks.frozen_in_step if cached else trunks.frozen
+    def _placed_weights(self, layout: str | bool) -> tuple[Tuning, Any]:
+        """`layout` names one tower, for short batches; or says if the lower blocks are cached."""
+        if layout not in self._on_devices:
+            trunks = self._trunks
+            frozen = trunks.frozen_in_step if layout is True else trunks.frozen
             tuning, weights = trunks.tuning, (self._weights, frozen)
-            if is_short:
-                tuning, weights = trunks.for_queries(self._weights, tower)
-            self._on_devices[layout] = tuning, devices.copies(weights)
-        tuning, weights = self._on_devices[layout]
-        batches = (prepared(items[start : start + size]) for start in range(0, len(items), size))
-        with progress_bar(f"encoding {tower}s", len(items), hidden=is_short) as bar:
-            for contents, inputs in ahead(batches):
-                outputs = run(tuning, self.backbone.shape, pooled_only, weights, inputs)
-                kept = {
-                    f: np.asarray(outputs[f], f.dtype)
-                    for f in outputs
-                    if f in wanted or f.is_pooled
-                }
-                for row, digest in enumerate(map(content_hash, contents)):
-                    features = {feature: values[row] for feature, values in kept.items()}
-                    if not is_short:
-                        self._store(features, digest)
-                    yield digest, features
-                self.encoded += len(contents)
-                bar.update(len(contents))
+            if isinstance(layout, str):
+                tuning, weights = trunks.for_queries(self._weights, layout)
+            self._on_devices[layout] = tuning, trunks.devices.copies(weights)
+        return self._on_devices[layout]
 
-    def _new_column(self, feature: Feature, count: int) -> np.ndarray:
-        shape = (count, *feature.shape(self.backbone.shape))
-        if count and feature in (Feature.PATCHES, Feature.TOKENS):  # too large to keep in RAM
-            with tempfile.TemporaryFile() as file:
-                return np.memmap(file, feature.dtype, "w+", shape=shape)
-        return np.empty(shape, feature.dtype)
-
-    def _load(self, columns: Columns, row: int, digest: str) -> bool:
-        """Fills one row with what is stored, and says whether all of it was there."""
-        get = (self._recent or {}).get if self._is_tuned else self.cache.get
-        for feature, column in columns.items():
-            if (stored := get(self._key(feature, digest))) is None:
-                return False
-            column[row] = stored
-        return True
-
-    def _store(self, features: Columns, digest: str) -> None:
-        for feature, values in features.items():
-            if not self._is_tuned:
-                self.cache.put(self._key(feature, digest), values)
-            elif self._recent is not None and feature.is_pooled:
-                self._recent[self._key(feature, digest)] = values
-
-    def _key(self, feature: Feature, digest: str) -> str:
+    def _column_name(self, feature: Feature) -> str:
         # Two tokenizers may share a vocabulary, and not their rules.
         rules = f"-{self.backbone.input_fingerprint[:8]}" if feature.is_of_texts else ""
-        return f"{self.backbone.feature_fingerprint}/cut/{feature}{rules}/{digest[:2]}/{digest[2:]}"
-
-
-def _content(item: Any, is_text: bool) -> bytes:
-    return item.encode() if is_text else read_image_bytes(item)
+        return f"{self.backbone.feature_fingerprint}/cut/{feature}{rules}"

@@ -11,8 +11,15 @@ import numpy as np
 from comem_jax.backbones.tuning import TrunkInputs
 from comem_jax.common.records import Array
 from comem_jax.data.examples import Example, ImageSource
+from comem_jax.data.images import bare
+from comem_jax.data.keys import Keyed, distinct
+from comem_jax.data.spooled import pairs_of
+from comem_jax.data.workers import LARGE
 from comem_jax.features.encoder import Encoder
 from comem_jax.features.passes import Feature
+from comem_jax.features.rows import Column, HostRows
+
+_BLOCK, _WINDOW = 128, 8192  # images
 
 
 class PairBatch(NamedTuple):
@@ -34,12 +41,13 @@ class FeatureSet:
     Image features have a row for each image, and text features one for each distinct text.
     """
 
-    columns: Mapping[Feature, np.ndarray]
+    columns: Mapping[Feature, Column]
     pair_images: np.ndarray  # [pairs] the row of each pair's image; these never fall
     pair_texts: np.ndarray  # [pairs] the row of each pair's text
     texts: Sequence[str] = ()  # for each pair
     targets: Sequence[Any] = ()  # for each pair
-    sources: Sequence[ImageSource] = ()  # for each image, only where the trunks train
+    # The images and the distinct texts, only where the trunks train.
+    sources: tuple[Keyed[ImageSource], Keyed[str]] | None = None
 
     @classmethod
     def encode(
@@ -50,20 +58,19 @@ class FeatureSet:
         is_query: bool = False,
     ) -> Self:
         """Encodes the pooled features of `examples`, and those in `needs`."""
-        examples, rows = list(examples), dict[str, int]()
-        sources = [example.image for example in examples]
-        texts = [text for example in examples for text in example.texts]
-        pair_texts = np.array([rows.setdefault(text, len(rows)) for text in texts])
+        pairs = pairs_of(examples)
+        firsts, pair_texts = distinct(pairs.text_keys)
+        texts = Keyed(pairs.text_keys, pairs.texts.__getitem__).take(firsts)
         of_images = [Feature.IMAGE, *(feature for feature in needs if not feature.is_of_texts)]
         of_texts = [Feature.TEXT, *(feature for feature in needs if feature.is_of_texts)]
         return cls(
-            encoder.features(sources, of_images, is_query)
-            | encoder.features(list(rows), of_texts, is_query),
-            np.repeat(np.arange(len(examples)), [len(example.texts) for example in examples]),
+            encoder.features(pairs.images, of_images, is_query)
+            | encoder.features(texts, of_texts, is_query),
+            pairs.owners,
             pair_texts,
-            texts,
-            [target for example in examples for _, target in example.pairs],
-            sources if encoder.tunable else (),
+            pairs.texts,
+            pairs.targets,
+            (pairs.images, texts) if encoder.tunable else None,
         )
 
     @property
@@ -78,9 +85,10 @@ class FeatureSet:
         self, pairs: np.ndarray, size: int, texts_from: np.ndarray | None = None
     ) -> PairBatch:
         """The features of `pairs`, padded to `size`. `texts_from` swaps in other pairs' texts."""
-        images = self.pair_images[np.resize(pairs, size)]
-        texts = self.pair_texts[np.resize(pairs if texts_from is None else texts_from, size)]
-        found = {f: self.read(f, texts if f.is_of_texts else images) for f in self.columns}
+        images, texts = self.rows_of(pairs, size, texts_from)
+        found = {
+            f: _for_step(self.columns[f], texts if f.is_of_texts else images) for f in self.columns
+        }
         return PairBatch(
             found[Feature.IMAGE],
             found[Feature.TEXT],
@@ -89,9 +97,21 @@ class FeatureSet:
             extras={f.value: rows for f, rows in found.items() if not f.is_pooled},
         )
 
-    def members(self, pairs: np.ndarray) -> tuple[list[ImageSource], list[str]]:
-        """The image and the text of each of `pairs`, for trunks that train to run on."""
-        return [self.sources[i] for i in self.pair_images[pairs]], [self.texts[p] for p in pairs]
+    def rows_of(
+        self, pairs: np.ndarray, size: int, texts_from: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the images and of the texts that `batch` takes."""
+        texts = self.pair_texts[np.resize(pairs if texts_from is None else texts_from, size)]
+        return self.pair_images[np.resize(pairs, size)], texts
+
+    def thinned(self, most: int) -> Self:
+        """At most so many evenly spaced rows of each column, in memory, and with no pairs."""
+        columns = {
+            feature: column[np.linspace(0, len(column), min(most, len(column)), False, dtype=int)]
+            for feature, column in self.columns.items()
+            if feature.is_pooled
+        }
+        return type(self)(columns, np.zeros(0, int), np.zeros(0, int))
 
     def one_pair_of_each_image(self, rng: np.random.Generator) -> np.ndarray:
         """Every image once, in a random order, with one of its texts."""
@@ -116,6 +136,16 @@ class TrainingSet(NamedTuple):
     features: FeatureSet
     targets: Any = None
 
+    @property
+    def window(self) -> int:
+        """Above 0, an epoch mixes only so many images at a time, from runs of neighbours.
+
+        That is for a large task whose trunks train on shards, which are slow to jump about in.
+        """
+        if not self.features.sources or self.features.image_count < LARGE:
+            return 0
+        return _WINDOW if hasattr(bare(self.features.sources[0][0]), "container") else 0
+
     def batch_count(self, batch_size: int) -> int:
         features = self.features
         count = features.image_count if self.targets is None else len(features.pair_images)
@@ -127,9 +157,17 @@ class TrainingSet(NamedTuple):
             pairs = self.features.one_pair_of_each_image(rng)
         else:
             pairs = rng.permutation(len(self.features.pair_images))
+        if self.window:
+            blocks = self.features.pair_images[pairs] // _BLOCK
+            windows = rng.permutation(blocks.max() + 1) // (self.window // _BLOCK)
+            pairs = pairs[np.argsort(windows[blocks], kind="stable")]
         return np.array_split(pairs, self.batch_count(batch_size))
 
     def batch(self, pairs: np.ndarray, size: int, texts_from: Any = None) -> PairBatch:
         """As `FeatureSet.batch`, with the pairs' targets."""
         targets = jax.tree.map(lambda array: array[np.resize(pairs, size)], self.targets)
         return self.features.batch(pairs, size, texts_from)._replace(targets=targets)
+
+
+def _for_step(column: Column, rows: np.ndarray) -> Any:
+    return column.held(rows) if isinstance(column, HostRows) else column[rows]

@@ -1,10 +1,11 @@
 """A backbone's trunks, divided into the part that may train and the frozen blocks below it."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Self, TypeVar
+from functools import cached_property, partial
+from itertools import tee
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -16,12 +17,12 @@ from comem_jax.backbones.preprocess import tokenize
 from comem_jax.backbones.tuning import Frozen, TrunkInputs, TrunkWeights, lora_rank_within
 from comem_jax.common.randomness import Seeds
 from comem_jax.data.examples import ImageSource
-from comem_jax.data.images import decode_bytes, read_image_bytes
+from comem_jax.data.keys import Keyed, distinct
+from comem_jax.data.pixels import Pixels
 from comem_jax.devices.compiling import Jitted
 from comem_jax.devices.mesh import LocalDevices
-from comem_jax.features.cache import ArrayCache, content_hash
-
-T = TypeVar("T")
+from comem_jax.features.cache import FeatureCache
+from comem_jax.features.rows import Rows, scratch_array
 
 _LOWER_BLOCKS = {
     "image": Jitted(Tuning.image_states, static_argnums=0),
@@ -40,15 +41,16 @@ class DividedTrunks:
     """
 
     def __init__(
-        self, backbone: Backbone, cache: ArrayCache, tuning: Tuning, seed: int = 0
+        self, backbone: Backbone, cache: FeatureCache, tuning: Tuning, seed: int = 0
     ) -> None:
         self.backbone, self.cache, self.tuning = backbone, cache, tuning
         self.initial, self.frozen = tuning.split(backbone.model, Seeds(seed, 0).rng("adapters"))
         self.caches_lower_blocks = tuning.blocks is not None and cache.limit_bytes > 0
         self.devices = LocalDevices()
+        self.pixels = Pixels(backbone.image_rules.resizing, cache.limit_bytes)
 
     @classmethod
-    def for_training(cls, config: ConfigDict, backbone: Backbone, cache: ArrayCache) -> Self:
+    def for_training(cls, config: ConfigDict, backbone: Backbone, cache: FeatureCache) -> Self:
         """Divides the trunks as `tune` and the `trunk` settings ask."""
         trunk, blocks = config.trunk, config.trunk.blocks or None
         compute = replace(Compute() if trunk.float32 else Compute.for_device(), remat=trunk.remat)
@@ -79,58 +81,97 @@ class DividedTrunks:
         compute = replace(self.tuning.compute, unroll=True, remat=False)
         return Tuning(self.tuning.rules, compute), ({tower: trunk}, Frozen({}, {}))
 
-    def inputs(self, sources: Sequence[ImageSource], texts: Sequence[str]) -> TrunkInputs:
-        """What a training step needs to encode these pairs itself."""
-        contents, cached = list(map(read_image_bytes, sources)), self.caches_lower_blocks
-        return TrunkInputs(
-            self.image_inputs(sources, contents, cached), *self.text_inputs(texts, cached)
-        )
+    def inputs(
+        self,
+        images: Keyed[ImageSource],
+        texts: Keyed[str],
+        batches: Iterable[tuple[np.ndarray, np.ndarray]],
+        window: int = 0,
+    ) -> Generator[TrunkInputs]:
+        """Yields what training steps need to encode their pairs themselves.
+
+        Args:
+            batches: for each step, the rows of its images and of its texts.
+            window: see `Pixels.batches`.
+        """
+        (first, second), cached = tee(batches), self.caches_lower_blocks
+        pixels = self.image_inputs(images, (rows for rows, _ in first), cached, window)
+        tokens = self.text_inputs(texts, (rows for _, rows in second), cached)
+        with closing(pixels):
+            for seen, said in zip(pixels, tokens, strict=True):
+                yield TrunkInputs(seen, *said)
 
     def image_inputs(
-        self, sources: Sequence[ImageSource], contents: Sequence[bytes], cached: bool
-    ) -> np.ndarray:
-        """The pixels of the files' `contents`; or, if `cached`, the lower blocks' output."""
+        self,
+        images: Keyed[ImageSource],
+        batches: Iterable[np.ndarray],
+        cached: bool,
+        window: int = 0,
+    ) -> Generator[np.ndarray]:
+        """Yields the pixels of each batch of rows; or, if `cached`, the lower blocks' output."""
+        pixels = partial(self.pixels.batches, images, window=window)
+        if cached:
+            yield from (self._states("image", images, rows, pixels) for rows in batches)
+        else:
+            yield from pixels(batches)
 
-        def decoded(row: int) -> np.ndarray:
-            return self.tuning.rules.pixels(decode_bytes(contents[row], sources[row]))
+    def text_inputs(
+        self, texts: Keyed[str], batches: Iterable[np.ndarray], cached: bool
+    ) -> Generator[tuple[np.ndarray, Any]]:
+        """Yields the token ids; and, if `cached`, the lower blocks' output.
 
-        def pixels(rows: Sequence[int]) -> np.ndarray:
-            with ThreadPoolExecutor() as pool:  # Pillow releases the GIL
-                return np.stack(list(pool.map(decoded, rows)))
-
-        return self._states("image", contents, pixels) if cached else pixels(range(len(sources)))
-
-    def text_inputs(self, texts: Sequence[str], cached: bool) -> tuple[np.ndarray, Any]:
-        """The token ids; and, if `cached`, the lower blocks' output."""
-        ids = tokenize(self.backbone.tokenizer, texts, self.backbone.shape.context)
-        contents = [text.encode() for text in texts]
-        return ids, self._states("text", contents, ids.__getitem__) if cached else None
+        A text is tokenized once, however many of the batches have it.
+        """
+        context = self.backbone.shape.context
+        ids, is_known = scratch_array((len(texts), context), np.int32), np.zeros(len(texts), bool)
+        for rows in batches:
+            if len(new := np.unique(rows[~is_known[rows]])):
+                some = [texts[row] for row in new.tolist()]
+                ids[new], is_known[new] = tokenize(self.backbone.tokenizer, some, context), True
+            raw = partial(map, ids.__getitem__)
+            yield ids[rows], self._states("text", texts, rows, raw) if cached else None
 
     @cached_property
     def _lower_on_devices(self) -> Frozen:
         return self.devices.copies(self.frozen._replace(upper={}))
 
     def _states(
-        self, tower: str, contents: Sequence[bytes], raw: Callable[[list[int]], np.ndarray]
+        self, tower: str, items: Keyed, rows: np.ndarray, raw: Callable[..., Iterable[np.ndarray]]
     ) -> np.ndarray:
-        """The lower blocks' output. `raw` gives their input, for the rows that are not cached."""
-        tuning, size = self.tuning, self.devices.batch_size()
-        folder = f"{self.backbone.feature_fingerprint}/below-{tuning.blocks}-{tuning.compute.dtype}"
-        folder += f"-{self.backbone.input_fingerprint[:8]}" if tower == "text" else ""
-        keys = [f"{folder}/{tower}/{name[:2]}/{name[2:]}" for name in map(content_hash, contents)]
-        rows = {key: row for row, key in enumerate(keys)}
-        found: dict[str, Any] = {key: self.cache.get(key) for key in rows}
-        missing = [row for key, row in rows.items() if found[key] is None]
-        for start in range(0, len(missing), size):
-            some = missing[start : start + size]
-            batch = self.devices.split(raw(padded(some, size)))
-            states = _LOWER_BLOCKS[tower](tuning, self._lower_on_devices, batch)
-            for row, state in zip(some, np.asarray(states, np.float32), strict=False):
-                found[keys[row]] = state
-                self.cache.put(keys[row], state)
-        return np.stack([found[key] for key in keys])
+        """The lower blocks' output. `raw` gives their input, for batches that are not cached."""
+        tuning, size, backbone = self.tuning, self.devices.batch_size(), self.backbone
+        column = f"{backbone.feature_fingerprint}/below-{tuning.blocks}-{tuning.compute.dtype}"
+        column += f"-{backbone.input_fingerprint[:8]}/text" if tower == "text" else "/image"
+
+        def fill(states: Rows) -> None:
+            todo = np.flatnonzero(states.missing)
+            todo = todo[distinct(states.keys[todo])[0]]
+            batches = [todo[start : start + size] for start in range(0, len(todo), size)]
+            inputs = raw([padded(rows[some], size) for some in batches])
+            for some, batch in zip(batches, inputs, strict=True):
+                found = _LOWER_BLOCKS[tower](
+                    tuning, self._lower_on_devices, self.devices.split(batch)
+                )
+                self.cache.keep(column, states, some, np.asarray(found, np.float32)[: len(some)])
+            states.fill_from(states)
+
+        states = Rows(items.keys[rows], self.state_shapes[tower], np.float32)
+        states.refill = fill
+        self.cache.find(column, states)
+        fill(states)
+        return states[:]
+
+    @cached_property
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of the lower blocks' output for one image, and for one text."""
+        shape = self.backbone.shape
+        has_class_token = self.backbone.model.image_trunk.embeddings.class_embedding is not None
+        return {
+            "image": (shape.patches + has_class_token, shape.image.width),
+            "text": (shape.context, shape.text.width),
+        }
 
 
-def padded(items: list[T], size: int) -> list[T]:
-    """Repeats the first item up to `size`, so that a trunk need not compile for another size."""
-    return items + items[:1] * (size - len(items))
+def padded(rows: np.ndarray, size: int) -> np.ndarray:
+    """Repeats the first row up to `size`, so that a trunk need not compile for another size."""
+    return np.concatenate([rows, np.full(size - len(rows), rows[0])])

@@ -13,11 +13,11 @@ from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
 from comem_jax.common.randomness import Seeds
 from comem_jax.data.examples import Example
-from comem_jax.data.images import read_image_bytes
+from comem_jax.data.images import image_digest
+from comem_jax.data.spooled import fingerprint
 from comem_jax.data.streams import sources
 from comem_jax.devices.progress import progress_bar
 from comem_jax.features import Feature
-from comem_jax.features.cache import content_hash
 from comem_jax.methods.base import StoredVectors
 from comem_jax.methods.comem.observing import sampled_rows
 from comem_jax.privacy import membership
@@ -109,7 +109,7 @@ def _given(run: Run, tasks: Sequence[int], trained: Path, unseen: Path) -> Itera
 def _own(run: Run, tasks: Sequence[int]) -> Iterator[_Case]:
     for position in tasks:
         stage, task = run.stages[position], sources.reopen(run.learned[position].source, True)
-        if task and sources.fingerprint(task.train) == stage["data"] and (task.val or task.test):
+        if task and fingerprint(task.train) == stage["data"] and (task.val or task.test):
             yield _Case(position, _looked_at(run, position, task.train), [*task.val, *task.test])
         else:
             logger.warning(
@@ -169,7 +169,7 @@ def _measured(run: Run, case: _Case, stored: Sequence[StoredVectors]) -> dict[st
 def _candidates(run: Run, case: _Case) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """Features [N, Di + Dt], regions if anchors are made of those, and which were trained on."""
     members, others = (
-        {content_hash(read_image_bytes(e.image)): e for e in islice(examples, _MOST_IMAGES)}
+        {image_digest(e.image): e for e in islice(examples, _MOST_IMAGES)}
         for examples in (case.trained, case.unseen)
     )
     if not (unseen := [example for key, example in others.items() if key not in members]):

@@ -255,6 +255,7 @@ def _drop_task(checkpoint: Snapshot, position: int) -> str:
     columns += [c for c in scores["unseen"] if is_joint or c["name"] == stage["name"]]
     cache = feature_cache(0)
     count = sum(map(cache.drop, [stage["data"], *(column["fingerprint"] for column in columns)]))
+    cache.catalog.drop((), [c["source"]["path"] for c in columns if "path" in c["source"]])
     cleared = f"{count:,} entries left the feature cache {cache.folder}."
     if not count:
         cleared = (

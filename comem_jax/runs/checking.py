@@ -16,7 +16,7 @@ from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
 from comem_jax.config import loading as configs
 from comem_jax.data.examples import CLASSIFICATION, Example, Task
-from comem_jax.data.images import read_image_bytes
+from comem_jax.data.images import image_digest
 from comem_jax.data.labels import class_sizes
 from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
 from comem_jax.data.splits.making import SPLITS
@@ -213,7 +213,7 @@ def _counts(task: Task) -> dict[str, Any]:
 def _hashes(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
     images, captions = array("Q"), array("Q")
     for image, texts, *_ in examples:
-        images.extend(_short([read_image_bytes(image)]))
+        images.append(int.from_bytes(image_digest(image)[:8]))
         captions.extend(_short(text.encode() for text in texts))
     return np.array(images), np.array(captions)
 

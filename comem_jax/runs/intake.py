@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from comem_jax import concepts
@@ -14,8 +15,9 @@ from comem_jax.data.examples import CLASSIFICATION, Task
 from comem_jax.data.in_memory import InMemory, in_memory
 from comem_jax.data.labels import prompt
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.screening import admitted, screened, unfit_to_learn
+from comem_jax.data.screening import accepted, admitted, screened, unfit_to_learn
 from comem_jax.data.splits.making import HELD_OUT, SPLITS
+from comem_jax.data.spooled import fingerprint
 from comem_jax.data.streams import benchmarks, sources
 from comem_jax.data.streams.arranging import ArrangedStream
 from comem_jax.data.task_reader import read_task
@@ -36,7 +38,13 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
     if isinstance(data, str | os.PathLike):
         reading = replace(options, held_out_share=0) if held_out else options
         reading = _as_last_read(run, Path(data), reading)
-        task = sources.read_one_task(Path(data), run.config.data, reading)
+        path = Path(data).expanduser().absolute()
+        read = partial(sources.read_one_task, path, run.config.data, reading)
+        if not held_out:
+            task = run.screener.read([path], (reading, run.config.data.to_dict()), read)
+            task = replace(task, name=str(name or task.name))
+            return _trainable(run, accepted(task, options.max_skipped_share))
+        task = read()
     else:
         task = in_memory(data, options, f"task {len(run.stages) + 1}", whole=False)
     if held_out and task.train and tests.kind != task.kind:
@@ -55,14 +63,16 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
         )
         task = replace(task, val=held_out, test=held_out, unseen=(), source={}, origin=origin)
     task = replace(task, name=str(name or task.name))
-    return _trainable(run, admitted(task, options.max_skipped_share))
+    return _trainable(run, admitted(task, options.max_skipped_share, screener=run.screener))
 
 
 def rest_of_stream(run: Run) -> list[Task]:
     """Reads the config's tasks that are still to learn. Those before must be the run's own."""
     learned = run.learned
     begun = [column for column in _begun(run) if sources.is_legacy(column.source)]
-    stream = ArrangedStream(run.config.data, {c.name: c.source for c in (*learned, *begun)})
+    stream = ArrangedStream(
+        run.config.data, {c.name: c.source for c in (*learned, *begun)}, run.screener
+    )
     names = _in_order(run, stream)
     for column, name in zip(learned, names, strict=False):
         task = stream.to_score(name)
@@ -91,7 +101,7 @@ def sets_to_watch(run: Run, extra: Sequence[PathLike]) -> list[Task]:
     listed = [*sources.listed(run.config.evaluate.watch), *(p for p in added if Path(p).exists())]
     new = [path for path in listed if all(path != column.source.get("path") for column in known)]
     tasks = [read_task(Path(p), options, held_out_only=True, whole=True) for p in (*new, *extra)]
-    return [admitted(task, options.max_skipped_share, HELD_OUT) for task in tasks]
+    return [admitted(task, options.max_skipped_share, HELD_OUT, run.screener) for task in tasks]
 
 
 def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Task:
@@ -113,7 +123,7 @@ def examples_to_score(run: Run, data: PathLike | InMemory, split: str) -> Task:
             task = _less_trained_images(run, path, task, split)
     else:
         task = in_memory(data, options, "the rows", whole=True)
-    task = admitted(task, options.max_skipped_share, [split])
+    task = admitted(task, options.max_skipped_share, [split], run.screener)
     if not (examples := getattr(task, split)):
         raise UserError(f"There are no {split} examples to score. Choose another split, or a file.")
     return replace(task, train=[], val=[], test=examples, unseen=())
@@ -137,7 +147,7 @@ def _as_last_read(run: Run, path: Path, options: ReadOptions) -> ReadOptions:
     if any(map(is_it, run.learned[-1:])):
         with suppress(UserError):  # the folder may hold the next task by now
             train = screened(read_task(path, legacy), ["train"]).train
-            return legacy if sources.fingerprint(train) == run.stages[-1]["data"] else options
+            return legacy if fingerprint(train) == run.stages[-1]["data"] else options
     return options
 
 

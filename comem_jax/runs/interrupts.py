@@ -2,11 +2,20 @@
 
 import signal
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
 from comem_jax.devices import hosts
+from comem_jax.devices.compiling import Jitted
+from comem_jax.devices.mesh import shard_own_rows
+
+_any = Jitted(lambda votes: votes.any())
 
 
 class Interrupted(KeyboardInterrupt):
@@ -23,10 +32,22 @@ class Signals:
     def __init__(self) -> None:
         self.received: list[int] = []
         self._stops_at_once = False
+        self._votes = deque[jax.Array]()
 
     def anywhere(self) -> list[int]:
         """Lists the signals that any host has had. All hosts must call this together."""
         return [number for numbers in hosts.from_each(self.received.copy) for number in numbers]
+
+    def lately(self, mesh: Mesh, lag: int) -> bool:
+        """Whether any host has had one, as far as is known without waiting for the devices.
+
+        Several hosts vote on the devices, and count the vote `lag` calls later, all at one step.
+        """
+        if hosts.count() == 1:
+            return bool(self.received)
+        votes = np.full(len(mesh.local_devices), bool(self.received))
+        self._votes.append(_any(shard_own_rows(votes, mesh)))
+        return len(self._votes) > lag and bool(self._votes.popleft())
 
     @contextmanager
     def let_through(self) -> Iterator[None]:

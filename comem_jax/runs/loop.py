@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from comem_jax.common.errors import UserError
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Task
-from comem_jax.data.streams import sources
+from comem_jax.data.spooled import fingerprint, pairs_of
 from comem_jax.devices import hosts
 from comem_jax.report.logs import MetricLog, SilentLog
 from comem_jax.runs import intake
@@ -96,6 +96,8 @@ def _learn_stages(run: Run, stages: Sequence[Sequence[Task]]) -> None:
                 if hosts.count() == 1:  # else the others may be anywhere, or gone
                     _fall_back(run, before)
                 raise
+            for task in tasks:
+                run.encoder.pixels.release(pairs_of(task.train).images.keys)
             _drop_features(run)
             if clock() - reported > _REPORT_SECONDS and tasks is not stages[-1]:
                 run.write_report()
@@ -139,5 +141,5 @@ def _branching(run: Run) -> str:
 
 def _identity(tasks: Sequence[Task]) -> Finished:
     """The name of the stage that learns `tasks`, and the hash of its training data."""
-    examples = (example for task in tasks for example in task.train)
-    return Finished(stage_name(tasks), sources.fingerprint(examples))
+    examples = tasks[0].train if len(tasks) == 1 else (e for task in tasks for e in task.train)
+    return Finished(stage_name(tasks), fingerprint(examples))

@@ -5,6 +5,7 @@ Only `method` and `trainer` load the training code, so a run that just predicts 
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,13 @@ import numpy as np
 from clu.parameter_overview import count_parameters
 from ml_collections import ConfigDict
 
-from comem_jax.backbones import Backbone
+from comem_jax.backbones import Backbone, Compute
 from comem_jax.common.errors import UserError
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.common.trees import filled_like, named_leaves
 from comem_jax.config.loading import check_config
+from comem_jax.data.screening import Screener
 from comem_jax.devices import hosts
 from comem_jax.devices.compiling import require_determinism
 from comem_jax.devices.mesh import data_mesh
@@ -45,6 +47,7 @@ class Run:
 
     Attributes:
         encoder: runs the pretrained trunks.
+        screener: screens data so that the encoder need not read it again.
         stages: the name, data fingerprint and statistics of each finished stage.
         steps: how many steps those took.
         unfinished: the saved progress of the stage after those, if it was begun.
@@ -52,6 +55,8 @@ class Run:
     """
 
     def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
+        if not config.trunk.float32 and (compute := Compute.for_device()) != backbone.compute:
+            backbone = replace(backbone, compute=compute)
         self.config, self.backbone, self.workdir = config, backbone, workdir
         if config.deterministic:
             require_determinism()
@@ -63,7 +68,10 @@ class Run:
         tunable = DividedTrunks.for_training(config, backbone, cache) if is_tuned else None
         self.encoder = Encoder(backbone, cache, tunable)
         self.model = saved.first_model(self.encoder)
-        self.board = Scoreboard(config.evaluate.split, self.encoder)
+        # The catalog has the texts, so it is only for data whose features may stay too.
+        catalog = cache.catalog if config.cache_gb and config.keep_features else None
+        self.screener = Screener(self.encoder.pixels, self.encoder.needs_pixels, catalog)
+        self.board = Scoreboard(config.evaluate.split, self.encoder, self.screener)
         self.stages: list[dict[str, Any]] = []
         self.unfinished: Snapshot | None = None
         self.steps = self.logged_lines = 0

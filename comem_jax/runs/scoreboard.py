@@ -13,6 +13,8 @@ from comem_jax.common.errors import UserError
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Example, Task
 from comem_jax.data.images import BadImage
+from comem_jax.data.screening import PLAIN, Screener
+from comem_jax.data.spooled import fingerprint
 from comem_jax.data.streams import sources
 from comem_jax.features import Encoder, FeatureSet
 from comem_jax.model import Predictor
@@ -66,7 +68,8 @@ class Scoreboard:
             in checkpoints.
     """
 
-    def __init__(self, split: str, encoder: Encoder) -> None:
+    def __init__(self, split: str, encoder: Encoder, screener: Screener = PLAIN) -> None:
+        self._screener = screener
         self.split, self.encoder, self._trunks_train = split, encoder, bool(encoder.tunable)
         self.tasks: list[Column] = []
         self.unseen: list[Column] = []
@@ -212,7 +215,7 @@ class Scoreboard:
         return [unseen for unseen in self.unseen if unseen.name == column.name]
 
     def _column(self, task: Task, examples: Sequence[Example]) -> Column:
-        column = Column(task.name, dict(task.source), sources.fingerprint(examples), kind=task.kind)
+        column = Column(task.name, dict(task.source), fingerprint(examples), kind=task.kind)
         if self._features.get(column.fingerprint) is None:
             self._hold(column, examples)
         elif self._trunks_train:
@@ -234,15 +237,14 @@ class Scoreboard:
         if key not in self._tuned:
             self._tuned[key] = None
             with suppress(BadImage):
-                if sources.fingerprint(self._examples[key]) == key:
-                    self._tuned[key] = _encoded(self._examples[key], predictor.encoder, column)
+                self._tuned[key] = _encoded(self._examples[key], predictor.encoder, column)
         return self._tuned[key]
 
     def _pretrained_features(self, column: Column) -> FeatureSet | None:
         if column.fingerprint not in self._features:
-            task = sources.reopen(column.source)
+            task = sources.reopen(column.source, screener=self._screener)
             found = [split for split in (task.val, task.test, task.unseen) if split] if task else []
-            same = [split for split in found if sources.fingerprint(split) == column.fingerprint]
+            same = [split for split in found if fingerprint(split) == column.fingerprint]
             self._hold(column, same[0] if same else ())
             if not same:
                 logger.info(

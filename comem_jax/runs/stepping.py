@@ -40,7 +40,7 @@ def learn_stage(
         stage.restore(run.unfinished)
         logger.info("Resuming %r at step %d of %d.", stage.name, stage.done, stage.total)
 
-    steps = stage.train()
+    steps, stop = stage.train(every), False
     if run.steps_to_profile and stage.total:
         steps = profiled(steps, run.steps_to_profile, run.workdir.path / "tensorboard")
         run.steps_to_profile = 0
@@ -53,9 +53,12 @@ def learn_stage(
             log.write(run.steps + stage.done, stage.name, metrics)
             bar.set_postfix(loss=f"{metrics['loss/total']:.3f}", refresh=False)
             bar.update()
+            if stop := stop or signals.lately(run.mesh, stage.lead + 1):
+                stage.settle()
+            if not stage.is_settled:
+                continue
             # The last step is always saved, since the closing work may outlast a job's notice.
-            stop, is_due = bool(signals.anywhere()), stage.done % every == 0
-            if stop or is_due or stage.done == stage.total:
+            if stop or stage.done % every == 0 or stage.done == stage.total:
                 progress = stage.snapshot()
                 progress.facts.update(identity._asdict(), logged_lines=log.lines)
                 _save(run, Mark(position, stage.done), before.with_part("stage", progress), log)

@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -33,10 +33,9 @@ class Index(NamedTuple):
 
     @classmethod
     def of_images(cls, predictor: Predictor, folder: Path, options: ReadOptions) -> Self:
-        paths = usable_images(folder, options)
-        return cls(
-            "images", [str(p) for p in paths], predictor.embed_images(paths), predictor.fingerprint
-        )
+        images = usable_images(folder, options)
+        names = list(map(str, images))
+        return cls("images", names, predictor.embed_images(images), predictor.fingerprint)
 
     @classmethod
     def of_texts(cls, predictor: Predictor, path: Path, options: ReadOptions) -> Self:
@@ -101,13 +100,13 @@ class Index(NamedTuple):
         ]
 
 
-def usable_images(folder: Path, options: ReadOptions) -> list[Path]:
+def usable_images(folder: Path, options: ReadOptions) -> list[Any]:
     """The pictures in `folder` and below it that can be opened. The user is told of the rest."""
     reading = Reading(options)
     examples = [Example(path, ()) for path in find_images(folder, reading)]
     origin = Origin(notes=reading.all_notes(), ignored=tuple(reading.dropped.items()))
     found = Task(folder.name, [], [], examples, origin=origin)
-    return [Path(str(e.image)) for e in admitted(found, options.max_skipped_share).test]
+    return [e.image for e in admitted(found, options.max_skipped_share).test]
 
 
 def find_images(folder: Path, reading: Reading) -> list[Path]:

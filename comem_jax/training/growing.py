@@ -12,6 +12,8 @@ from comem_jax.model import Model, Predictor
 from comem_jax.model.classes import ClassPrompts
 from comem_jax.tasks import KINDS, Kind
 
+_CENTRED_ON = 16_384  # images, and as many texts
+
 
 def teacher_of(student: Predictor, method: Method, position: int) -> Predictor:
     """The teacher that `teacher.kind` asks for. The pretrained one borrows the task heads."""
@@ -50,7 +52,7 @@ def grown(
     for name, names in labels.items():
         kind, head = KINDS[name], student.model.task_heads.get(name)
         if head is None:
-            embeddings = hosts.from_lead(student.embeddings)(first_split(name))
+            embeddings = hosts.from_lead(student.embeddings)(first_split(name).thinned(_CENTRED_ON))
             centres = np.stack([some.mean(axis=0) for some in embeddings])
             head = kind.new_head(method.config, centres, Seeds(seeds.seed, 0).rng(f"{name} head"))
         new[name] = kind.with_labels(head, len(names), seeds.rng(f"{name} outputs"))

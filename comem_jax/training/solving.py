@@ -12,7 +12,7 @@ from comem_jax.training.stage import Outcome
 class SolvedStage:
     """Stands in for a `Stage`. It has no steps, so it is never saved half done."""
 
-    done = total = 0
+    done = total = lead = 0
 
     def __init__(
         self, method: Method, model: Model, networks: Params, task: Task, position: int
@@ -21,7 +21,7 @@ class SolvedStage:
         self._student = Predictor.of(model, method.pretrained.encoder)
         self._seeds = Seeds(method.config.seed, position)
 
-    def train(self) -> Generator[Statistics]:
+    def train(self, settle_every: int = 0) -> Generator[Statistics]:
         yield from ()
 
     def finish(self) -> Outcome:

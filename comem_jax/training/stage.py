@@ -3,7 +3,10 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +17,7 @@ from comem_jax.common.randomness import Seeds
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.common.trees import filled_like, named_arrays, on_host
 from comem_jax.data.examples import Task
-from comem_jax.devices.mesh import own_rows, placed, shard, shard_own_rows, weight_layouts
+from comem_jax.devices.mesh import placed, shard, weight_layouts
 from comem_jax.devices.prefetch import ahead
 from comem_jax.features import FeatureSet
 from comem_jax.methods.base import StageEnd, Statistics
@@ -22,10 +25,13 @@ from comem_jax.model import Model, Params, Predictor
 from comem_jax.tasks import KINDS
 from comem_jax.training import growing, metrics
 from comem_jax.training.epochs import epochs_of
+from comem_jax.training.feeding import Feeder
 from comem_jax.training.optimizers import cosine_rate
 from comem_jax.training.step import Batch, Trainer, TrainState
 
 logger = logging.getLogger(__name__)
+
+_LEAD = 2
 
 
 class Outcome(NamedTuple):
@@ -34,6 +40,25 @@ class Outcome(NamedTuple):
     model: Model
     networks: Params  # the method's own
     statistics: Statistics
+
+
+class _Fed(NamedTuple):
+    """A step's batch, with what the host knows of it."""
+
+    batch: Batch
+    kind: str
+    pairs: int
+    drawn: Statistics
+    rate: float
+
+
+class _Queued(NamedTuple):
+    """A step that the device has been given."""
+
+    metrics: dict[str, Any]  # on the device
+    known: Statistics  # without waiting for the device
+    pairs: int
+    waited: float  # the most seconds for which the device can have had no work before it
 
 
 class Stage:
@@ -46,7 +71,8 @@ class Stage:
         position: how many stages are finished.
 
     Attributes:
-        done, total: how many steps it has taken, and how many it has.
+        done, total: how many steps it has reported, and how many it has.
+        lead: how many more the device may have been given, so that it never waits for the host.
     """
 
     def __init__(
@@ -64,14 +90,18 @@ class Stage:
         for task in tasks:
             self._statistics |= method.start_task(task, student, teacher, self.seeds)
         # With the teacher's features at hand, a step runs its trunks only if they move.
-        splits = [
-            (kind, kind.encode(t.train, teacher.encoder))
-            for kind, t in zip(self._kinds, tasks, strict=True)
-        ]
+        with teacher.encoder.keeping_shares():
+            splits = [
+                (kind, kind.encode(t.train, teacher.encoder))
+                for kind, t in zip(self._kinds, tasks, strict=True)
+            ]
 
         def first_split(kind: str) -> FeatureSet:
             index = self._kinds.index(KINDS[kind])
-            return splits[index][1] if teacher is student else student.encode(tasks[index].train)
+            with student.encoder.keeping_shares():
+                return (
+                    splits[index][1] if teacher is student else student.encode(tasks[index].train)
+                )
 
         labels = growing.grown_labels(model, method, splits)
         self._start, old = growing.grown(
@@ -80,26 +110,57 @@ class Stage:
         prompts = growing.class_prompts(student, teacher, known, config.classes.logit_scale)
         self._prompts = placed(prompts, weight_layouts(prompts, trainer.mesh))
         self.sets = [kind.training_set(split, self._start) for kind, split in splits]
-        self._epoch_steps = sum(some.batch_count(config.train.batch_size) for some in self.sets)
+        tunable = trainer.encoder.tunable
+        self._feeder = Feeder(self.sets, config.train.batch_size, trainer.mesh, tunable)
         self._epochs = max(epochs_of(task, config.train) for task in tasks)
         if self._epochs != config.train.epochs:
             logger.info("%r has %d epochs, by train.epochs_for.", self.name, self._epochs)
-        self.done, self.total = 0, self._epochs * self._epoch_steps
+        self.done, self.total = 0, self._epochs * self._feeder.epoch_steps
+        # On a CPU such a step takes every core, and so long that more would delay a stop.
+        self.lead = 0 if tunable and jax.default_backend() == "cpu" else _LEAD
+        self._queued, self._is_settling = deque[_Queued](), False
         self._means: metrics.Means = {}
         start = self._start.params
         self.state = self._placed(trainer.initial_state(start | networks, old, method.carry(start)))
 
-    def train(self) -> Generator[Statistics]:
-        """Takes the remaining steps, and yields the metrics of each."""
-        frozen, clock = self._frozen(), time.perf_counter()
-        for batch, kind, pairs, drawn, rate in ahead(self._batches()):
-            waited = time.perf_counter() - clock
-            self.state, measured = self.trainer.step(self.state, frozen, batch, kind)
-            self._means = metrics.accumulated(self._means, measured | drawn)
-            logged = metrics.checked(jax.device_get(measured), self.name, self.done) | drawn
-            self.done += 1
-            clock, before = time.perf_counter(), clock
-            yield logged | {"learning_rate": rate} | self._speed(pairs, clock - before, waited)
+    @property
+    def is_settled(self) -> bool:
+        """Whether every step that is in `state` has been reported."""
+        return not self._queued
+
+    def settle(self) -> None:
+        """Has `train` give the device no more steps until it `is_settled`."""
+        self._is_settling = True
+
+    def train(self, settle_every: int = 0) -> Generator[Statistics]:
+        """Takes the remaining steps, and yields the metrics of each, up to `lead` steps late.
+
+        Args:
+            settle_every: it `is_settled` at each multiple of this, and at the end.
+        """
+        frozen, queued = self._frozen(), self._queued
+        reported = seen_busy = time.perf_counter()
+        try:
+            with closing(self._batches()) as fed, closing(ahead(fed)) as batches:
+                for batch, kind, pairs, drawn, rate in batches:
+                    is_idle = not queued or queued[-1].metrics["loss/total"].is_ready()
+                    waited = is_idle * (time.perf_counter() - seen_busy)
+                    self.state, measured = self.trainer.step(self.state, frozen, batch, kind)
+                    self._means = metrics.accumulated(self._means, measured | drawn)
+                    queued.append(_Queued(measured, drawn | {"learning_rate": rate}, pairs, waited))
+                    seen_busy, given = time.perf_counter(), self.done + len(queued)
+                    self._is_settling = given == self.total or not given % (
+                        settle_every or math.inf
+                    )
+                    while len(queued) > (0 if self._is_settling else self.lead):
+                        step = queued.popleft()
+                        logged = metrics.checked(jax.device_get(step.metrics), self.name, self.done)
+                        self.done, seen_busy = self.done + 1, time.perf_counter()
+                        seconds, reported = seen_busy - reported, seen_busy
+                        yield logged | step.known | self._speed(step.pairs, seconds, step.waited)
+        finally:
+            self.done += len(queued)
+            queued.clear()
 
     def finish(self) -> Outcome:
         """Lets the method close the stage, once the last step is taken."""
@@ -120,11 +181,13 @@ class Stage:
 
     def split_for(self, predictor: Predictor, index: int) -> FeatureSet:
         """One task's training split, as the predictor's trunks give it."""
-        is_tuned = predictor.model.trunks is not None
-        return predictor.encode(self._tasks[index].train) if is_tuned else self.sets[index].features
+        if predictor.model.trunks is None:
+            return self.sets[index].features
+        with predictor.encoder.keeping_shares():
+            return predictor.encode(self._tasks[index].train)
 
     def snapshot(self) -> Snapshot:
-        facts = {"done": self.done, "sums": metrics.sums_of(self._means)}
+        facts = {"done": self.done + len(self._queued), "sums": metrics.sums_of(self._means)}
         return Snapshot(named_arrays(_as_stored(self.state)), facts)
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -148,52 +211,43 @@ class Stage:
 
     def _task_gradients(self) -> Iterator[Params]:
         weights, frozen = Model.of(self.state.params).params, self._frozen()
-        for task, pairs in self._epoch("importance"):
-            batch, kind = self._batch(task, pairs), self._kinds[task].name
+        batches = self._feeder.batches(lambda: self._feeder.epoch(self.seeds.rng("importance")))
+        for task, _, pairs in batches:
+            batch, kind = (
+                Batch(pairs, None, {}, np.float32(0), prompts=self._prompts),
+                self._kinds[task].name,
+            )
             yield jax.tree.map(on_host, self.trainer.task_gradient(weights, frozen, batch, kind))
 
     def _speed(self, pairs: int, seconds: float, waited: float) -> Statistics:
-        """A step's speed. The device `waited` from the last step's result to this one's start."""
+        """The speed of a step whose result came so many `seconds` after the last one's."""
         tunable, mesh = self.trainer.encoder.tunable, self.trainer.mesh
-        speed = {"pairs_per_second": pairs / seconds, "speed/host_wait": waited / seconds}
+        speed = {"pairs_per_second": pairs / seconds, "speed/host_wait": min(waited / seconds, 1)}
         if tunable:
             speed["speed/tflops"] = tunable.step_flops * pairs / seconds / mesh.size / 1e12
             if peak := peak_tflops(mesh.devices.flat[0].device_kind):
                 speed["speed/utilisation"] = speed["speed/tflops"] / peak
         return speed
 
-    def _batches(self) -> Iterator[tuple[Batch, str, int, Statistics, float]]:
-        """Yields each step's batch, its kind and size, the draw's statistics, and the rate."""
-        trainer, first = self.trainer, self.done
-        for epoch in range(first // self._epoch_steps, self._epochs):
-            weights = {name: np.float32(w) for name, w in trainer.method.weights(epoch).items()}
-            batches = self._epoch("order", epoch)
-            for step, (task, pairs) in enumerate(batches, epoch * len(batches)):
-                if step >= first:
-                    drawn, statistics = trainer.method.draw(self.seeds, step)
-                    rate, is_last = cosine_rate(step, self.total), (step + 1) % len(batches) == 0
-                    rest = {"drawn": drawn, "weights": weights, "rate": rate, "ends_epoch": is_last}
-                    batch = self._batch(task, pairs)._replace(**shard(rest, trainer.mesh))
-                    logged_rate = float(rate) * trainer.config.train.learning_rate
-                    yield batch, self._kinds[task].name, len(pairs), statistics, logged_rate
-
-    def _epoch(self, purpose: str, epoch: int = 0) -> list[tuple[int, np.ndarray]]:
-        """The task and the pairs of each batch of an epoch."""
-        rng, size = self.seeds.rng(purpose, epoch), self.trainer.config.train.batch_size
-        batches = [
-            (task, pairs) for task, s in enumerate(self.sets) for pairs in s.epoch(size, rng)
-        ]
-        return [batches[index] for index in rng.permutation(len(batches))]
-
-    def _batch(self, task: int, pairs: np.ndarray) -> Batch:
-        """A batch of the real pairs alone, on the mesh."""
-        mesh, tunable = self.trainer.mesh, self.trainer.encoder.tunable
-        size = math.ceil(self.trainer.config.train.batch_size / mesh.size) * mesh.size
-        batch = shard(self.sets[task].batch(pairs, size), mesh)
-        if tunable:  # each host reads and decodes only the images that its own devices take
-            own = self.sets[task].features.members(np.resize(pairs, size)[own_rows(size, mesh)])
-            batch = batch._replace(inputs=shard_own_rows(tunable.inputs(*own), mesh))
-        return Batch(batch, None, {}, np.float32(0), prompts=self._prompts)
+    def _batches(self) -> Generator[_Fed]:
+        """Yields each step's batch. The method draws on a thread of its own, beside the reading."""
+        trainer, method, steps = self.trainer, self.trainer.method, range(self.done, self.total)
+        plan = partial(self._feeder.plan, self.seeds, self._epochs, self.done)
+        draws = ahead(method.draw(self.seeds, step) for step in steps)
+        with closing(draws), closing(self._feeder.batches(plan)) as real:
+            for step, (drawn, statistics), (task, count, pairs) in zip(
+                steps, draws, real, strict=True
+            ):
+                epoch, within = divmod(step, self._feeder.epoch_steps)
+                weights = {name: np.float32(w) for name, w in method.weights(epoch).items()}
+                rate, is_last = (
+                    cosine_rate(step, self.total),
+                    within + 1 == self._feeder.epoch_steps,
+                )
+                rest = shard((drawn, weights, rate, is_last), trainer.mesh)
+                batch = Batch(pairs, *rest, prompts=self._prompts)  # type: ignore[misc]
+                logged_rate = float(rate) * trainer.config.train.learning_rate
+                yield _Fed(batch, self._kinds[task].name, count, statistics, logged_rate)
 
 
 def stage_name(tasks: Sequence[Task]) -> str:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from comem_jax.backbones.tuning import Frozen, Tuning
 from comem_jax.devices import hosts
 from comem_jax.devices.compiling import Jitted
-from comem_jax.devices.mesh import batch_layout, weight_layouts
+from comem_jax.devices.mesh import assembled, batch_layout, weight_layouts
 from comem_jax.features import PairBatch
 from comem_jax.methods.base import Method, Scalars, Step
 from comem_jax.model import Model, Params
@@ -82,12 +82,8 @@ class Trainer:
 
     def _compile_task_gradient(self, tuning: Tuning | None) -> Jitted:
         def loss(params: Params, frozen: Frozen | None, batch: Batch, kind: str) -> jax.Array:
-            pairs = _encoded(
-                tuning,
-                frozen,
-                model := Model.of(params)._replace(prompts=batch.prompts[0]),
-                batch.pairs,
-            )
+            model = Model.of(params)._replace(prompts=batch.prompts[0])
+            pairs = _encoded(tuning, frozen, model, assembled(batch.pairs, self.mesh))
             return KINDS[kind].loss(model, pairs, self.config.train.logit_scale)
 
         return Jitted(jax.grad(loss), static_argnums=3)
@@ -112,6 +108,7 @@ def _stepped(
 ) -> tuple[TrainState, Scalars, Any]:
     """Takes a step. It gives the next state, the metrics, and its largest temporary arrays."""
     encode, teacher = partial(_encoded, tuning, frozen), state.teacher
+    batch = batch._replace(pairs=assembled(batch.pairs, mesh))
     teacher_pairs = encode(teacher, batch.pairs)
 
     def seen(params: Params, pairs: PairBatch) -> Step:

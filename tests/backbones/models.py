@@ -14,7 +14,7 @@ from comem_jax.backbones.layers import ModelShape, TowerShape
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import TrunkInputs
 from comem_jax.features import Encoder
-from comem_jax.features.cache import ArrayCache
+from comem_jax.features.cache import FeatureCache
 
 SMALL = ModelShape(
     image=TowerShape(16, 3, 2, 24, "gelu_pytorch_tanh", 1e-6),
@@ -56,7 +56,7 @@ def plain_features(trunks, rules, pairs):
 
 def encoder_of(backbone):
     """An encoder that caches nothing."""
-    return Encoder(backbone, ArrayCache(Path(os.devnull), 0))
+    return Encoder(backbone, FeatureCache(Path(os.devnull), 0))
 
 
 def trunks_of(model):

@@ -14,7 +14,7 @@ from comem_jax.concepts.parsers.prompted import LanguageModel, PromptedParser, Q
 from comem_jax.concepts.parsers.vocabulary import Vocabulary
 from comem_jax.concepts.parsers.word_lists import WordListParser
 from comem_jax.data.scenes.captioned import scene_task
-from comem_jax.features.cache import ArrayCache
+from comem_jax.features.cache import FeatureCache
 
 CLINIC = """
 entities = ["nodule", "left lung", "lung", "Rib", "裙子", "腰带"]
@@ -32,7 +32,7 @@ def extractor(tmp_path, vocabulary="", **changes):
         (tmp_path / "words.toml").write_text(vocabulary, "utf-8-sig")
         changes["vocabulary"] = str(tmp_path / "words.toml")
     settings = ConceptSettings(**load_config().concepts.to_dict() | changes)
-    return Extractor(settings, ArrayCache(tmp_path / "cache", 10**8), min_images=2)
+    return Extractor(settings, FeatureCache(tmp_path / "cache", 10**8), min_images=2)
 
 
 def said(parser, *captions, **given):
@@ -179,7 +179,7 @@ def test_a_model_gives_its_likeliest_choice_and_is_asked_once(tmp_path, tiny, ki
 
     choices = ("on", "on top", "under it", "near", "left of")
     questions = [Question(f"question {'ab ' * n}", choices[n % 3 :]) for n in range(6)]
-    cache = ArrayCache(tmp_path / "cache", 10**8)
+    cache = FeatureCache(tmp_path / "cache", 10**8)
     answers = LanguageModel(str(tmp_path / "model"), cache)(questions)
 
     def log_likelihood(question, choice):

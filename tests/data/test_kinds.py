@@ -12,7 +12,8 @@ from comem_jax import UserError
 from comem_jax.data.examples import Answers, Truth
 from comem_jax.data.in_memory import rows_task, table_task
 from comem_jax.data.reading import ReadOptions
-from comem_jax.data.streams.sources import Stream, fingerprint
+from comem_jax.data.spooled import fingerprint
+from comem_jax.data.streams.sources import Stream
 from comem_jax.data.task_reader import read_task
 from tests.data.benchmark_writers import notes_of, pairs, tasks_at
 from tests.data.writers import put, put_images, table

@@ -11,6 +11,7 @@ from comem_jax.data.in_memory import EncodedImage
 from comem_jax.data.labels import class_sizes, prompt, read_labels, readable
 from comem_jax.data.scenes.objects import CLASSES, classification_task
 from comem_jax.data.splits.making import SPLITS, make_class_splits, split_by_hash
+from comem_jax.data.spooled import fingerprint
 from comem_jax.data.streams import sources
 from comem_jax.data.streams.arranging import ArrangedStream
 from tests.data.writers import put
@@ -126,4 +127,4 @@ def test_a_longer_stream_divides_the_classes_and_each_part_is_found_again():
 def test_a_fingerprint_covers_the_name_and_the_prompt():
     cat = labelled("cat", 0)
     others = [cat._replace(texts=("a cat",)), cat._replace(targets=(Label("Cat"),))]
-    assert len({sources.fingerprint([example]) for example in (cat, *others)}) == 3
+    assert len({fingerprint([example]) for example in (cat, *others)}) == 3

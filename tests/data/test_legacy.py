@@ -7,7 +7,8 @@ import pytest
 
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.splits.making import split_by_hash
-from comem_jax.data.streams.sources import Stream, fingerprint, reopen
+from comem_jax.data.spooled import fingerprint
+from comem_jax.data.streams.sources import Stream, reopen
 from comem_jax.runs import intake
 from comem_jax.runs.scoreboard import Column
 from tests.data.test_layouts import captions

@@ -19,6 +19,7 @@ from comem_jax.data.protocols.skills import one_of_ten
 from comem_jax.data.protocols.vqacl import arranged
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.splits.making import HELD_OUT, SPLITS, split_by_hash
+from comem_jax.data.spooled import fingerprint
 from comem_jax.data.streams import sources
 from comem_jax.data.task_reader import read_task
 from tests.data import benchmark_writers as write
@@ -178,7 +179,7 @@ def test_a_stream_is_parsed_once_and_so_are_all_its_tasks_when_reopened(plain, m
     for task in tasks.values():
         again = sources.reopen(json.loads(json.dumps(task.source)))
         for split in ("val", "test", "unseen"):
-            assert len({sources.fingerprint(getattr(t, split)) for t in (task, again)}) == 1
+            assert len({fingerprint(getattr(t, split)) for t in (task, again)}) == 1
     assert len(parsed) == 4
 
 
@@ -413,11 +414,11 @@ def test_a_fingerprint_covers_labels_foils_and_answers(checklist, plain):
         (tasks_at(checklist)["size"], {"true": False, "foil": "x"}),
         (read_task(plain), {"given": ("x",), "scoring": "tdiuc"}),
     ):
-        seen = {sources.fingerprint(task.test)}
+        seen = {fingerprint(task.test)}
         for name, value in changes.items():
             first, *rest = task.test[0].targets
             task.test[0] = task.test[0]._replace(targets=(first._replace(**{name: value}), *rest))
-            seen.add(sources.fingerprint(task.test))
+            seen.add(fingerprint(task.test))
         assert len(seen) == 3
 
 

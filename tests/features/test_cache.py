@@ -10,7 +10,7 @@ from tokenizers import normalizers
 
 from comem_jax.backbones.checkpoints.tiny import letter_pair_tokenizer
 from comem_jax.features import Encoder, Feature
-from comem_jax.features.cache import ArrayCache
+from comem_jax.features.cache import FeatureCache
 from tests.support import read_stream
 
 
@@ -20,7 +20,7 @@ def images(stream):
 
 
 def encoder_in(tiny, folder, limit=10**9):
-    return Encoder(tiny, ArrayCache(folder, limit))
+    return Encoder(tiny, FeatureCache(folder, limit))
 
 
 def regions(encoder, images):
@@ -107,7 +107,7 @@ def test_a_tokenizer_with_the_same_words_and_other_rules_has_its_own_entries(tin
 
 
 def test_the_least_recently_used_go_first(tmp_path):
-    cache = ArrayCache(tmp_path, limit_bytes=5000)
+    cache = FeatureCache(tmp_path, limit_bytes=5000)
     for index in range(4):
         cache.put(f"k/{index}", np.zeros(250, np.float32))
         os.utime(tmp_path / f"k/{index}.npy", (index, index))
@@ -124,7 +124,7 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tiny, tmp_path, caplog
 
 
 def test_what_was_used_for_an_owner_can_be_dropped_and_nothing_else(tmp_path):
-    cache, value = ArrayCache(tmp_path / "cache", 10**6), np.zeros(3)
+    cache, value = FeatureCache(tmp_path / "cache", 10**6), np.zeros(3)
     cache.put("old/read", value), cache.put("old/unread", value)
     with cache.on_behalf_of("outer"):
         cache.get("old/read")
@@ -134,5 +134,5 @@ def test_what_was_used_for_an_owner_can_be_dropped_and_nothing_else(tmp_path):
     np.save(tmp_path / "outside.npy", value)
     with (tmp_path / "cache/owners/outer.txt").open("a") as listing:
         listing.write(f"../outside\n{tmp_path / 'outside'}\n")
-    assert ArrayCache(tmp_path / "cache", 0).drop("outer") == 2
+    assert FeatureCache(tmp_path / "cache", 0).drop("outer") == 2
     assert {path.stem for path in tmp_path.rglob("*.npy")} == {"unread", "inner", "outside"}

@@ -13,7 +13,7 @@ from comem_jax.backbones import Compute, Tuning, load_backbone
 from comem_jax.backbones.preprocess import tokenize
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.features import Encoder, Feature
-from comem_jax.features.cache import ArrayCache
+from comem_jax.features.cache import FeatureCache
 from comem_jax.features.trunks import DividedTrunks
 from tests.backbones.checkpoints import write_clip, write_siglip
 from tests.backbones.models import encoder_of
@@ -99,7 +99,7 @@ def test_one_pass_gives_every_feature_as_transformers_does(backbones, kind, unro
 
 
 def test_the_cache_holds_what_was_asked_for_and_the_pooled_features(tiny, tmp_path):
-    encoder = Encoder(tiny, ArrayCache(tmp_path, 10**9))
+    encoder = Encoder(tiny, FeatureCache(tmp_path, 10**9))
     first = encoded(encoder, [Feature.MIDDLE, Feature.TOKENS]) | encoded(encoder, POOLED)
     assert (encoder.encoded, len(stored(tmp_path))) == (6, 12)
     every = encoded(encoder)
@@ -117,7 +117,7 @@ def test_no_items_give_empty_columns_of_the_right_shape(tiny):
 
 @pytest.mark.parametrize("wanted", [POOLED, list(Feature)], ids=["pooled", "all"])
 def test_a_short_query_matches_the_full_batch_and_is_not_cached(tiny, tmp_path, wanted):
-    encoder = Encoder(tiny, ArrayCache(tmp_path, 10**9))
+    encoder = Encoder(tiny, FeatureCache(tmp_path, 10**9))
     short = encoded(encoder, wanted, is_query=True)
     assert not any(tmp_path.iterdir())
     full = encoded(encoder, wanted)
@@ -127,7 +127,7 @@ def test_a_short_query_matches_the_full_batch_and_is_not_cached(tiny, tmp_path, 
 
 
 def test_a_query_that_fills_a_batch_is_cached_like_any_other(tiny, tmp_path):
-    encoder = Encoder(tiny, ArrayCache(tmp_path, 10**9))
+    encoder = Encoder(tiny, FeatureCache(tmp_path, 10**9))
     texts = [f"query {index}" for index in range(encoder._trunks.devices.batch_size(16))]
     found = encoder.texts(texts, is_query=True)
     np.testing.assert_array_equal(found, encoder_of(tiny).texts(texts))
@@ -136,7 +136,7 @@ def test_a_query_that_fills_a_batch_is_cached_like_any_other(tiny, tmp_path):
 
 def tuned(backbone, folder, limit=10**9, **settings):
     """An encoder that can be tuned, weights that have moved, and the plain model that they make."""
-    store, rng = ArrayCache(folder, limit), np.random.default_rng(0)
+    store, rng = FeatureCache(folder, limit), np.random.default_rng(0)
     trunks = DividedTrunks(backbone, store, Tuning(backbone.image_rules, **settings))
     weights = jax.tree.map(lambda x: x + rng.normal(0, 0.05, x.shape).astype("f"), trunks.initial)
     model = trunks.tuning.merged(weights, trunks.frozen, backbone.model.heads)

@@ -122,7 +122,7 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
         monkeypatch.setattr(holder, name, watched)
 
     spy(type(stream), "read_bytes", str)
-    spy(cache.ArrayCache, "get", lambda _, key: key.rpartition("/")[2])
+    spy(cache.FeatureCache, "get", lambda _, key: key.rpartition("/")[2])
     finish = Stage.finish
 
     def finish_and_check(stage):

@@ -51,11 +51,6 @@ def subfolders(folder: Path, depth: int = DEPTH) -> list[Path]:
     return [path for child in children for path in (child, *subfolders(child, depth - 1))]
 
 
-def stamp(path: Path) -> tuple[int, int]:
-    """Returns what changes when a file does, for the key of a cache."""
-    return (found := path.stat()).st_mtime_ns, found.st_size
-
-
 def has_images(folder: Path) -> bool:
     folders = (folder, *subfolders(folder))
     return any(is_image(entry.name) for each in folders for entry in entries(each))

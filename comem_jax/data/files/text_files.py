@@ -14,7 +14,7 @@ from typing import Any
 import chardet
 import numpy as np
 
-from comem_jax.data.files.folders import stamp
+from comem_jax.data.files.spans import stamp
 from comem_jax.data.reading import WARNING, BadRecord, Reading, refusal
 
 logger = logging.getLogger(__name__)
@@ -156,12 +156,6 @@ def _warn(path: Path, text: str, reading: Reading | str) -> None:
     (files := reading.shared.setdefault("not unicode", set())).add(path)
     is_early = len(files) <= _MOST_WARNINGS
     reading.note(WARNING + warning if is_early else "More files are not Unicode.")
-
-
-def read_span(path: Path, offset: int, size: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(size)
 
 
 def is_gzipped(path: Path) -> bool:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from comem_jax.data.files.folders import entries, other_files
-from comem_jax.data.files.text_files import filled_lines, peek, read_json, read_lines, read_span
+from comem_jax.data.files.spans import read_span
+from comem_jax.data.files.text_files import filled_lines, peek, read_json, read_lines
 from comem_jax.data.formats.json_records import each_record, read_json_file
 from comem_jax.data.reading import Reading, Row, refusal
 from comem_jax.data.splits.making import SPLIT_WORDS, split_of

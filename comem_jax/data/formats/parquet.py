@@ -1,6 +1,7 @@
 """Reads Parquet tables, whose images are paths or are in the table, as on the Hugging Face hub."""
 
 import hashlib
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,10 +20,10 @@ _STATUS = "status"  # img2dataset keeps a row, without an image, for each failed
 _UNLABELLED = -1  # as Hugging Face hides a test split's classes
 
 
-class _Cursor:
+class _Cursor(threading.local):
     """Reads images forward, a batch at a time. Going back starts the row group again.
 
-    A task's files share one, so that only one is open.
+    A task's files share one, so that each thread has only one open.
     """
 
     place: tuple[Path, int] | None = None
@@ -50,6 +51,10 @@ class _Cell:
     address: tuple[Path, str, int, int] = field(compare=False)
     number: int = field(compare=False)
     saved_as: str = field(compare=False)  # the path that the table has for it, if any
+
+    @property
+    def container(self) -> Path:
+        return self.address[0]
 
     def read_bytes(self) -> bytes:
         return self.cursor.read(*self.address)

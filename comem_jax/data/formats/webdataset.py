@@ -3,21 +3,18 @@
 import gzip
 import re
 import tarfile
-import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from comem_jax.data.examples import CLASSIFICATION, Text
-from comem_jax.data.files.folders import stamp
-from comem_jax.data.files.text_files import MAX_LINE, parse_json, read_lines, read_span
-from comem_jax.data.images import MAX_BYTES, SUFFIXES, is_image
+from comem_jax.data.files.spans import Member, read_span
+from comem_jax.data.files.text_files import MAX_LINE, parse_json, read_lines
+from comem_jax.data.images import SUFFIXES, is_image
 from comem_jax.data.labels import as_spelled
 from comem_jax.data.reading import BadRecord, NoColumns, Reading, ReadOptions, Row, refusal
 from comem_jax.data.tables.columns import described_captions
@@ -34,42 +31,10 @@ _ANY_SHARD_MAY_HAVE = 64_000_000  # bytes, unpacked
 MAX_TEXT = 256_000_000  # bytes in one gzipped shard, since they are held in memory
 
 _DAMAGE = (tarfile.TarError, OSError, EOFError, zlib.error, ValueError, OverflowError, MemoryError)
-_lock = threading.Lock()
 
 
-@dataclass(frozen=True, slots=True)
-class _Member:
-    """A file in a shard. `content` is a gzipped shard's text, kept to save going back for it."""
-
-    name: str
-    shard: Path
-    offset: int
-    size: int
-    is_packed: bool = False
-    content: bytes | None = field(default=None, compare=False)
-
-    def read_bytes(self) -> bytes:
-        if self.size > MAX_BYTES:
-            raise ValueError(f"larger than the limit of {MAX_BYTES:,} bytes")
-        if self.content is not None:
-            return self.content
-        if not self.is_packed:
-            return read_span(self.shard, self.offset, self.size)
-        with _lock:
-            try:
-                file = _kept_open(self.shard, stamp(self.shard))
-                file.seek(self.offset)
-                return file.read(self.size)
-            except (EOFError, zlib.error) as error:
-                _kept_open.cache_clear()
-                raise ValueError("its shard is damaged") from error
-
-    def __str__(self) -> str:
-        return f"{self.shard}, {self.name}"
-
-
-_Captions = tuple[_Member | None, Sequence[Text]]  # the member that has them, and the captions
-_Fields = dict[str, _Member]  # by what follows the sample's key, such as ".jpg"
+_Captions = tuple[Member | None, Sequence[Text]]  # the member that has them, and the captions
+_Fields = dict[str, Member]  # by what follows the sample's key, such as ".jpg"
 
 
 def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
@@ -107,12 +72,12 @@ def read_shard(path: Path, reading: Reading) -> Iterator[Row]:
     return (row for _, row in sorted(rows, key=lambda placed: placed[0]))
 
 
-def _groups(found: Iterable[_Member]) -> list[tuple[str, list[_Member]]]:
+def _groups(found: Iterable[Member]) -> list[tuple[str, list[Member]]]:
     """Groups members by their name up to its first dot, wherever in the shard they are.
 
     A name that comes again with an image and a text of its own is another sample.
     """
-    groups, latest = [], dict[str, list[_Member]]()
+    groups, latest = [], dict[str, list[Member]]()
     for key, neighbours in groupby(found, key=lambda m: re.sub(r"\.[^/]*$", "", m.name)):
         run = list(neighbours)
         if key in latest and not (_captioned(run) and _captioned(latest[key])):
@@ -123,14 +88,14 @@ def _groups(found: Iterable[_Member]) -> list[tuple[str, list[_Member]]]:
     return groups
 
 
-def _captioned(group: list[_Member], texts: tuple[str, ...] = _TEXTS) -> set[str]:
+def _captioned(group: list[Member], texts: tuple[str, ...] = _TEXTS) -> set[str]:
     """Returns the names, less the suffix, of the images that have a text of the same name."""
     written = {_stem(m.name) for m in group if m.name.lower().endswith(texts)}
     images = (m.name for m in group if is_image(m.name))
     return {_stem(name) for name in images if name in written or _stem(name) in written}
 
 
-def _samples(key: str, group: list[_Member]) -> Iterable[tuple[str, list[_Member]]]:
+def _samples(key: str, group: list[Member]) -> Iterable[tuple[str, list[Member]]]:
     """Splits a group into several samples, where the dots are a part of the images' names."""
     if len(group) < 4:
         return [(key, group)]
@@ -146,7 +111,7 @@ def _samples(key: str, group: list[_Member]) -> Iterable[tuple[str, list[_Member
     return samples.items()
 
 
-def _image(fields: _Fields, options: ReadOptions) -> _Member | None:
+def _image(fields: _Fields, options: ReadOptions) -> Member | None:
     """Chooses the named image, or one with a text of its own, or ".jpg" before ".depth.png"."""
     if named := fields.get(f".{options.image_column.lower()}"):
         return named
@@ -208,7 +173,7 @@ def _facts(fields: _Fields, options: ReadOptions) -> dict[str, Any]:
     return {}
 
 
-def _text(member: _Member, encoding: str) -> str:
+def _text(member: Member, encoding: str) -> str:
     if member.size > MAX_LINE:
         raise BadRecord(f"its text is longer than the limit of {MAX_LINE:,} bytes. Shorten it.")
     try:
@@ -227,7 +192,7 @@ def is_shard(path: Path) -> bool:
     return path.suffix.lower() == ".tar"
 
 
-def _members(path: Path, reading: Reading) -> Iterator[_Member]:
+def _members(path: Path, reading: Reading) -> Iterator[Member]:
     """Yields the regular files in order, and counts the other members, except folders."""
     try:
         is_packed, held = read_span(path, 0, 2) == b"\x1f\x8b", 0
@@ -244,7 +209,7 @@ def _members(path: Path, reading: Reading) -> Iterator[_Member]:
                     if (held := held + size) > MAX_TEXT:
                         raise _too_large(path, f"{MAX_TEXT:,} bytes of text")
                     content = file.read(size)
-                yield _Member(name, path, member.offset_data, size, is_packed, content)
+                yield Member(name, path, member.offset_data, size, is_packed, content)
             # tarfile takes a header that is cut or damaged for the end of the archive.
             file.seek(shard.offset)
             if file.read(512) != bytes(512):
@@ -279,12 +244,6 @@ class _Bounded(gzip.GzipFile):
     def _check(self, position: int) -> None:
         if position > self._limit:
             raise _too_large(self._path, f"{self._limit:,} bytes for a file of its size")
-
-
-@lru_cache(maxsize=1)
-def _kept_open(shard: Path, _stamp: object) -> gzip.GzipFile:
-    """Keeps one gzipped shard open, since reading on is fast and going back starts it again."""
-    return gzip.GzipFile(shard)
 
 
 def _too_large(path: Path, limit: str) -> Exception:

@@ -9,7 +9,7 @@ from pathlib import PurePath
 import numpy as np
 
 from comem_jax.data.examples import Example
-from comem_jax.data.streamed import select
+from comem_jax.data.spooled import select
 
 SPLITS = ("train", "val", "test")
 HELD_OUT = ("val", "test")

@@ -12,7 +12,8 @@ from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
 from comem_jax.data.examples import CLASSIFICATION, Task
 from comem_jax.data.labels import part_of_classes
-from comem_jax.data.streamed import select
+from comem_jax.data.screening import PLAIN, Screener
+from comem_jax.data.spooled import select
 from comem_jax.data.streams.sources import Learned, Stream
 
 logger = logging.getLogger(__name__)
@@ -38,9 +39,9 @@ class ArrangedStream:
     Those of a classification task divide its classes, in every split.
     """
 
-    def __init__(self, data: Any, learned: Learned) -> None:
+    def __init__(self, data: Any, learned: Learned, screener: Screener = PLAIN) -> None:
         learned = {source.get("part_of", name): source for name, source in learned.items()}
-        first, second = Stream(data, learned), _second_stream(data, learned)
+        first, second = Stream(data, learned, screener), _second_stream(data, learned, screener)
         for note in (*first.notes, *(second.notes if second else ())):
             logger.warning("%s", printable(note))
         others = [_Part(second, name) for name in second.names] if second else []
@@ -92,7 +93,7 @@ class ArrangedStream:
         return replace(whole, name=part.name, train=train, source=source)
 
 
-def _second_stream(data: Any, learned: Learned) -> Stream | None:
+def _second_stream(data: Any, learned: Learned, screener: Screener) -> Stream | None:
     if not data.interleave and (data.root or data.builtin != "mixed"):
         if data.builtin == "mixed":
             logger.warning("data.interleave is empty, so the stream has data.root's tasks only.")
@@ -100,7 +101,7 @@ def _second_stream(data: Any, learned: Learned) -> Stream | None:
     data = copy.deepcopy(data)
     data.root, data.tasks, data.builtin = data.interleave, "", "svlc"
     data.kind = data.kind or "matching"
-    return Stream(data, learned)
+    return Stream(data, learned, screener)
 
 
 def _cut(stream: Stream, length: int) -> list[_Part]:

@@ -1,10 +1,10 @@
 """Finds tasks from a config, and finds them again in a later process."""
 
 import copy
-import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,15 @@ from comem_jax.data.examples import Example, Task
 from comem_jax.data.files.accounting import outside_tasks
 from comem_jax.data.files.discovery import Entry, contents, recognise
 from comem_jax.data.files.folders import entries
-from comem_jax.data.images import read_image_bytes
 from comem_jax.data.labels import part_of_classes
 from comem_jax.data.protocols.assembly import Download
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.scenes import streams as builtin
-from comem_jax.data.screening import admitted, screened
+from comem_jax.data.screening import PLAIN, Screener, accepted, screened
 from comem_jax.data.splits.making import HELD_OUT, SPLITS, split_of
 from comem_jax.data.streams import benchmarks
 from comem_jax.data.streams.finding import find_task, find_tasks
 from comem_jax.data.task_reader import read_task
-from comem_jax.devices import hosts
 
 Learned = Mapping[str, Mapping[str, Any]]  # the `Task.source` of each finished task, by name
 
@@ -37,7 +35,10 @@ class Stream:
     `learned` keep their places, even if their files have gone.
     """
 
-    def __init__(self, data: Any, learned: Learned | None = None) -> None:
+    def __init__(
+        self, data: Any, learned: Learned | None = None, screener: Screener = PLAIN
+    ) -> None:
+        self._screener = screener
         self._data, self._options, self._learned = data, read_options(data), learned or {}
         self.names = listed(data.tasks)  # in order
         self.notes: tuple[str, ...] = ()  # on the files under the root that belong to no task
@@ -97,8 +98,9 @@ class Stream:
             return self._parsed[name]
         if not (entry := self.entries.get(name)):
             raise UserError(f"The files of {name} are gone. Restore them, or edit data.tasks.")
-        options = self._options.legacy if is_legacy(self._learned.get(name, {})) else self._options
-        task = read_task(options=options, held_out_only=held_out_only, **entry._asdict())
+        task = read_task(
+            options=self._options_for(name), held_out_only=held_out_only, **entry._asdict()
+        )
         if len(self.names) > 1 and split_of(name) in HELD_OUT:
             note = (
                 f"{name!r} is a task of its own, and is trained on. If it is held-out data, move "
@@ -108,17 +110,29 @@ class Stream:
         return replace(task, name=name)
 
     def to_learn(self, name: str) -> Task:
-        task = self.read(name)
-        return admitted(task, self._options.max_skipped_share) if self._data.root else task
+        if not self._data.root:
+            return self.read(name)
+        return accepted(self._screened(name, SPLITS), self._options.max_skipped_share)
 
     def to_score(self, name: str) -> Task | None:
         """Reads a finished task's held-out splits, or returns None if its files are gone."""
         if not self._data.root:
             return self.read(name)
         try:
-            return screened(self.read(name, held_out_only=True), HELD_OUT)
+            return self._screened(name, HELD_OUT)
         except UserError:
             return None
+
+    def _screened(self, name: str, splits: Sequence[str]) -> Task:
+        read = partial(self.read, name, held_out_only="train" not in splits)
+        screener = self._screener
+        if not (entry := self.entries.get(name)):
+            return screened(read(), splits, screener)
+        how = name, entry, self._options_for(name), len(self.names) > 1
+        return screener.read(_with_neighbours(entry.path, entry.beside), how, read, splits)
+
+    def _options_for(self, name: str) -> ReadOptions:
+        return self._options.legacy if is_legacy(self._learned.get(name, {})) else self._options
 
 
 def read_one_task(path: Path, data: Any, options: ReadOptions) -> Task:
@@ -159,7 +173,9 @@ def read_options(data: Any) -> ReadOptions:
     return ReadOptions(**{field.name: data[field.name] for field in fields(ReadOptions)})
 
 
-def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | None:
+def reopen(
+    source: Mapping[str, Any], with_training: bool = False, screener: Screener = PLAIN
+) -> Task | None:
     """Reads the held-out splits of the task with this `Task.source`; None if it has gone."""
 
     def own_part(task: Task) -> Task:
@@ -167,26 +183,16 @@ def reopen(source: Mapping[str, Any], with_training: bool = False) -> Task | Non
 
     if "path" not in source:
         return own_part(builtin.task(source)) if source else None
+    splits = SPLITS if with_training else HELD_OUT
     try:
-        read = benchmarks.reopen if "protocol" in source else _read_again
-        found = read(source, with_training)
-        return found and own_part(screened(found, SPLITS if with_training else HELD_OUT))
+        if "protocol" in source:
+            found = benchmarks.reopen(source, with_training)
+            return found and own_part(screened(found, splits, screener))
+        paths = _with_neighbours(Path(source["path"]), source.get("beside", ()))
+        read = partial(_read_again, source, with_training)
+        return own_part(screener.read(paths, json.dumps(source, sort_keys=True), read, splits))
     except UserError:
         return None
-
-
-def fingerprint(examples: Iterable[Example]) -> str:
-    """Hashes the images, texts, targets and triplets in order, wherever their files are."""
-
-    def described(examples: Iterable[Example]) -> Iterator[bytes]:
-        for image, texts, targets, triplets in examples:
-            said = json.dumps([*texts, *targets, *filter(None, triplets)]).encode()
-            yield hashlib.sha256(read_image_bytes(image)).digest() + said
-
-    digest = hashlib.sha256()
-    for description in hosts.mapped(described, examples):
-        digest.update(description)
-    return digest.hexdigest()[:24]
 
 
 def some_examples(examples: Sequence[Example], images: int = 2048) -> list[Example]:
@@ -204,6 +210,10 @@ def _read_again(source: Mapping[str, Any], with_training: bool) -> Task:
     part = {key: source[key] for key in ("years", "group", "beside", "whole") if key in source}
     path, options = Path(source["path"]), ReadOptions.stored_in(source)
     return read_task(path, options, held_out_only=not with_training, **part)
+
+
+def _with_neighbours(path: Path, beside: Iterable[str]) -> list[Path]:
+    return [path, *(path.parent / name for name in beside)]
 
 
 def _require(root: Path, missing: list[str], found: Iterable[str]) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 from comem_jax.common.errors import UserError
 from comem_jax.common.records import Concept, Evidence, LabelledTexts
 from comem_jax.data.examples import Task
-from comem_jax.data.images import read_image_bytes
+from comem_jax.data.images import image_digest
+from comem_jax.data.keys import text_key
 from comem_jax.devices import hosts
 from comem_jax.features import Feature
-from comem_jax.features.cache import content_hash
 from comem_jax.memory import ConceptMemory
 from comem_jax.methods.comem.observing import sampled_rows
 from comem_jax.model import Predictor
@@ -109,11 +109,10 @@ def _with_digests(classes: Classes, task: Task) -> tuple[Classes, set[str]]:
     """
     examples, digests, fresh = defaultdict(list), dict(classes.digests), set()
     for example in task.train:
-        examples[example.targets[0].name].append(content_hash(read_image_bytes(example.image)))
+        examples[example.targets[0].name].append(image_digest(example.image).hex()[:32])
     for name, hashes in examples.items():
-        if (digest := content_hash("".join(sorted(hashes)).encode())[:12]) not in digests.get(
-            name, ()
-        ):
+        digest = text_key("".join(sorted(hashes))).hex()[:12]
+        if digest not in digests.get(name, ()):
             digests[name] = (*digests.get(name, ()), digest)
             fresh.add(name)
     if same := len(examples) - len(fresh):

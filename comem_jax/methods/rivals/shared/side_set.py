@@ -27,10 +27,8 @@ class SideSet:
     ) -> PairBatch:
         """As `FeatureSet.batch`, with what `Step.encode` needs to encode the pairs again."""
         batch = self._training.batch(pairs, size, texts_from)
-        if not self._tunable:
+        if not (self._tunable and self.features.sources):
             return batch
-        images, _ = self.features.members(np.resize(pairs, size))
-        _, texts = self.features.members(
-            np.resize(pairs if texts_from is None else texts_from, size)
-        )
-        return batch._replace(inputs=self._tunable.inputs(images, texts))
+        rows = self.features.rows_of(pairs, size, texts_from)
+        [inputs] = self._tunable.inputs(*self.features.sources, [rows])
+        return batch._replace(inputs=inputs)
