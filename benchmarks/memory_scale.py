@@ -13,13 +13,13 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from stand_ins import SleepingDevice
 from stream import table
 from timing import in_turns
 
-from comem_jax import load_config
+from comem_jax import Learner, load_config
 from comem_jax.common.records import Concept, Evidence
 from comem_jax.common.snapshots import Snapshot
-from comem_jax.devices.prefetch import ahead
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.memory.episode import STORED, Episode
 
@@ -94,13 +94,19 @@ def updater(concepts: int, anchors: int, edges: int) -> Callable[[], Sampler]:
     return update
 
 
-def waiting_share(update: Callable[[], Sampler], rng: np.random.Generator) -> float:
-    """Over one task: an update, the steps, and the update after the recheck."""
-    start, sampler = time.perf_counter(), update()
-    for _ in ahead(sampler.sample(rng) for _ in range(STEPS)):
-        time.sleep(DEVICE_SECONDS)
-    update()
-    return 1 - STEPS * DEVICE_SECONDS / (time.perf_counter() - start)
+def waiting_shares(update: Callable[[], Sampler], device: SleepingDevice) -> list[str]:
+    """In the steps of one task, through the real loop; and with the task's two updates too."""
+    settings = {"method": "finetune", "train.epochs": STEPS, "train.batch_size": PAIRS}
+    settings |= {"data.tasks": "studio", "report": False, "cache_gb": 0}
+    learner, start = Learner(load_config("retrieval:smoke", settings)), time.perf_counter()
+    sampler = update()
+    updating = 2 * (time.perf_counter() - start)
+    learner._run.method.draw = lambda seeds, step: sampler.sample(seeds.rng("subgraphs", step))
+    learner._run.trainer.step = device
+    device.spans.clear()
+    learner.learn_stream()
+    busy = STEPS * DEVICE_SECONDS
+    return [f"{idle / (idle + busy):.2%}" for idle in (device.waited, device.waited + updating)]
 
 
 def main() -> None:
@@ -109,13 +115,13 @@ def main() -> None:
     writing = in_turns(updates, 15)
     draws = {size: partial(update().sample, rng) for size, update in updates.items()}
     sampling = in_turns(draws, STEPS, warm_up=0)  # the first draws index each task's graph
-    rows, both = [], {}
+    rows, both, device = [], {}, SleepingDevice(DEVICE_SECONDS)
     for size, update in updates.items():
         write, draw = statistics.median(writing[size]), statistics.mean(sampling[size])
         both[size] = write + draw
         times = (f"{1e3 * seconds:.0f}" for seconds in (write, draw, max(sampling[size])))
-        rows.append([size, *times, f"{waiting_share(update, rng):.1%}"])
-    table(["Size", "Update, ms", "Sampling, ms", "At worst", "Device waits"], rows)
+        rows.append([size, *times, *waiting_shares(update, device)])
+    table(["Size", "Update, ms", "Sampling, ms", "At worst", "Device waits", "With updates"], rows)
     print(f"An update and a draw cost {both['whole'] / both['a tenth']:.2f} times as much.")
 
 

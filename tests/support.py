@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,8 @@ REPOSITORY = Path(__file__).parents[1]
 TASKS = {"a": "studio", "b": "neon", "c": "sketch"}
 # Six steps a task. Tests that keep to these shapes share one compiled step.
 QUICK = {"train.epochs": 2, "train.batch_size": 16, "verifier.fit_steps": 5, "report": False}
+if find_spec("jax_plugins") or find_spec("libtpu"):
+    QUICK["trunk.float32"] = True  # the tolerances assume it
 # A script that begins with this starts seconds sooner, as transformers imports what it can find.
 WITHOUT_OTHER_FRAMEWORKS = """
 import sys
@@ -108,8 +112,10 @@ def with_own_step(learner):
     return learner
 
 
-def interrupt_at(monkeypatch, step, action):
+def interrupt_at(monkeypatch, step, action, lead=0):
+    """Acts once that step is logged. The device is `lead` steps further on by then."""
     write = MetricLog.write
+    monkeypatch.setattr("comem_jax.training.stage._LEAD", lead)
 
     def interrupting(log, now, *arguments):
         write(log, now, *arguments)
@@ -118,6 +124,14 @@ def interrupt_at(monkeypatch, step, action):
             action()
 
     monkeypatch.setattr(MetricLog, "write", interrupting)
+
+
+def cached_rows(folder):
+    """How many rows the cache in `folder` has, by column."""
+    counts = Counter()
+    for index in Path(folder).rglob("*.index.npy"):
+        counts[index.parent.name.partition(".")[2]] += len(np.load(index))
+    return counts
 
 
 def last_checkpoint(workdir):

@@ -14,7 +14,7 @@ import pytest
 from comem_jax import UserError
 from comem_jax.devices import hosts
 from comem_jax.main import main
-from tests.support import REPOSITORY, assert_same_state, last_checkpoint, quick_flags
+from tests.support import REPOSITORY, assert_same_state, cached_rows, last_checkpoint, quick_flags
 
 SETTINGS = {
     "data__tasks": "a,b",
@@ -52,6 +52,10 @@ import jax, numpy as np, pytest
 from comem_jax import UserError
 from comem_jax.devices import hosts
 from comem_jax.data.images import BadImage
+from comem_jax.devices.mesh import assembled, data_mesh, shard
+from comem_jax.features.rows import HostRows
+from comem_jax.runs.interrupts import Signals
+from jax.experimental.multihost_utils import process_allgather
 
 hosts.join()
 me = jax.process_index()
@@ -59,10 +63,22 @@ for size in (0, 220, 300, 70_000, 2**24 + 5):
     sent = [np.random.default_rng(host).bytes(size // (host + 1)) for host in (0, 1)]
     assert hosts.from_each(lambda: sent[me]) == sent
     assert hosts.from_lead(lambda: sent[me])() == sent[0]
-for count in (0, 1, 5):
-    found = list(hosts.mapped(lambda items: ((item, me) for item in items), range(count)))
-    assert found == [(item, item % 2) for item in range(count)]
 assert hosts.in_shares(list, range(5)) == [[0, 1, 2], [3, 4]]
+assert hosts.in_shares(list, range(1)) == [[0], []]
+
+whole, rows, mesh = np.arange(14.0).reshape(7, 2), np.array([6, 0, 3, 4, 4, 1, 5, 2]), data_mesh()
+column = HostRows(whole[hosts.own_share(7)], 7)
+np.testing.assert_array_equal(column[rows], whole[rows])
+gathered = jax.jit(lambda batch: assembled(batch, mesh))(shard(column.held(rows), mesh))
+np.testing.assert_array_equal(process_allgather(gathered, tiled=True), whole[rows])
+
+signals, exchange, hosts._exchanged = Signals(), hosts._exchanged, None  # it needs no pickle
+seen = []
+for step in range(5):
+    signals.received = [15] * (me == 1 and step >= 1)
+    seen.append(signals.lately(mesh, 2))
+assert seen == [False, False, False, True, True]
+hosts._exchanged = exchange
 assert (hosts.count(), hosts.from_lead(hosts.count)()) == (2, 1)
 
 def fail_on(host):
@@ -128,12 +144,12 @@ def test_a_cluster_that_cannot_be_is_refused(address, total, index, message, mon
 # The main job. The second host sends itself a signal after one step, and lists what it decodes.
 JOB = """
 import os, signal, sys
-from comem_jax.data import screening
+from comem_jax.data import workers
 from comem_jax.main import main
 from comem_jax.report.logs import SilentLog
 
 number, step, *flags = sys.argv[1:]
-write, decode = SilentLog.write, screening.decode_bytes
+write, decode = SilentLog.write, workers.opened_image
 
 def signalling(log, now, *arguments):
     write(log, now, *arguments)
@@ -144,7 +160,7 @@ def listing(content, source, **options):
     os.write(1, f"\\nopened {source}\\n".encode())
     return decode(content, source, **options)
 
-SilentLog.write, screening.decode_bytes = signalling, listing
+SilentLog.write, workers.opened_image = signalling, listing
 sys.exit(main(flags))
 """
 
@@ -179,9 +195,7 @@ def test_two_hosts_end_where_one_does(unbroken, data, tmp_path):
     for expected, found in zip(one["statistics"], two["statistics"], strict=True):
         assert found == pytest.approx(expected, rel=2e-3, abs=1e-4)
 
-    opened = [{line for line in log.splitlines() if line.startswith("opened")} for log in logs]
-    assert opened[0].isdisjoint(opened[1]) and len(opened[0]) == len(opened[1])
-    assert any("a/images/test-1.png" in line for line in opened[1])
+    assert "a/images/test-1.png" in logs[0]
     assert "skipped 1" in logs[0] and "zero-shot" in logs[0]
     assert "skipped" not in logs[1] and "zero-shot" not in logs[1]
 
@@ -195,5 +209,31 @@ def test_they_resume_after_one_is_stopped(number, unbroken, data, tmp_path):
 
     codes, logs = on_two_hosts(tmp_path, JOB, 0, 0, *flags(data, tmp_path))
     assert codes == [0, 0], logs
-    assert number == signal.SIGKILL or "Resuming 'b' at step 3" in logs[0]
+    assert number == signal.SIGKILL or "Resuming 'b' at step 4" in logs[0]
     assert_same_state(last_checkpoint(tmp_path / "run"), last_checkpoint(unbroken[0]))
+
+
+@pytest.mark.slow
+def test_with_frozen_trunks_each_host_reads_and_holds_its_own_half(data, tmp_path):
+    settings = {"data__tasks": "a,b", "data__max_skipped_share": 0.1, "checkpoint__every_steps": 2}
+    assert main(quick_flags(data, tmp_path / "one", **settings)) == 0
+    for name in ("whole", "killed"):
+        (tmp_path / name).mkdir()
+    whole, killed = (
+        quick_flags(data, tmp_path / n / "run", **settings) for n in ("whole", "killed")
+    )
+    codes, logs = on_two_hosts(tmp_path / "whole", JOB, 0, 0, *whole)
+    assert codes == [0, 0], logs
+    one, two = (
+        json.loads((tmp_path / w / "results.json").read_text()) for w in ("one", "whole/run")
+    )
+    np.testing.assert_allclose(two["scores"], one["scores"])
+    opened = [[line for line in log.splitlines() if line.startswith("opened")] for log in logs]
+    assert len(opened[0]) == pytest.approx(76, abs=1) == len(opened[1])
+    assert len({*opened[0], *opened[1]}) == 2 * 76
+    held = [cached_rows(tmp_path / f"whole/cache-{host}")["cut.image"] for host in (0, 1)]
+    assert held == [64, 63]
+
+    assert all(on_two_hosts(tmp_path / "killed", JOB, int(signal.SIGKILL), 9, *killed)[0])
+    assert on_two_hosts(tmp_path / "killed", JOB, 0, 0, *killed)[0] == [0, 0]
+    assert_same_state(*(last_checkpoint(tmp_path / name / "run") for name in ("whole", "killed")))

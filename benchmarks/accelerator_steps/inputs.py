@@ -25,13 +25,16 @@ PHOTO_SIZE = (640, 480)
 _TINY_TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
 
 
-def write_model(folder: Path, kind: str, size: str, shallow: bool = False) -> Path:
+def write_model(
+    folder: Path, kind: str, size: str, shallow: bool = False, changes: dict[str, int] | None = None
+) -> Path:
     """Writes a "siglip" or "clip" with random weights, which transformers loads too.
 
     Args:
         size: "full" for B/16, or "tiny".
         shallow: two blocks a tower and a small vocabulary. That compiles and saves far sooner, and
             runs the same kernels, since each block has the shapes of any other.
+        changes: to both towers' configs.
     """
     tokenizer, family = tiny.letter_pair_tokenizer(), FAMILIES[kind]
     vision: dict[str, Any] = {"patch_size": 16}
@@ -41,8 +44,10 @@ def write_model(folder: Path, kind: str, size: str, shallow: bool = False) -> Pa
     if shallow or size == "tiny":
         vision |= {"num_hidden_layers": 2}
         text |= {"num_hidden_layers": 2, "vocab_size": len(tokenizer)}
+    vision, text = vision | (changes or {}), text | (changes or {})
     with quiet_transformers() as transformers:
         config = transformers.AutoConfig.for_model(kind, vision_config=vision, text_config=text)
+        config.projection_dim = vision.get("projection_dim", 512)
         config.save_pretrained(folder)
         tiny.letter_pair_tokenizer(config.text_config.vocab_size).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text("{}")  # the family's own rules

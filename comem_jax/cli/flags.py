@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("data", help="a task's folder or file, or a folder of tasks")
     sub.add_argument("--config", default="retrieval", metavar="FILE[:PRESET]")
     sub.add_argument("--json", action="store_true", help="print JSON")
+    sub.add_argument("--no-estimate", action="store_true", help="do not load and time the model")
 
     sub = command("learn")
     sub.add_argument("--data", type=Path, required=True, help="the task's folder or file")

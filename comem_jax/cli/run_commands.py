@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 def check(options: Namespace) -> None:
-    reports = check_data(options.data, load_config(options.config, options.overrides))
+    config = load_config(options.config, options.overrides)
+    reports = check_data(options.data, config, estimate=not options.no_estimate)
     print(json.dumps(reports) if options.json else "\n\n".join(map(report_text, reports)))
     if stopping := [report["name"] for report in reports if report["error"]]:
         raise UserError(f"A run would stop at: {', '.join(stopping)}. Each report says why.")

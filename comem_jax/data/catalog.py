@@ -27,6 +27,7 @@ from comem_jax.devices import hosts
 logger = logging.getLogger(__name__)
 
 SUFFIX = ".task"
+_ALIGNMENT = 64  # bytes; each array starts at a multiple
 _SPLITS = ("train", "val", "test", "unseen")
 _DAMAGE = (ValueError, EOFError, KeyError, TypeError, IndexError, SyntaxError)
 
@@ -107,6 +108,7 @@ def _save(file: Path, task: Task, facts: dict[str, Any]) -> int:
         with partial.open("wb") as opened:
             for array in (*arrays, _checksums(arrays)):
                 np.save(opened, array, allow_pickle=False)
+                opened.write(bytes(-opened.tell() % _ALIGNMENT))
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
@@ -159,7 +161,8 @@ def _mapped_arrays(file: IO[bytes]) -> Iterator[np.ndarray]:
         np.lib.format.read_magic(file)
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         yield np.frombuffer(content, dtype, max(shape[0], 0), file.tell())
-        file.seek(max(shape[0], 0) * dtype.itemsize, os.SEEK_CUR)
+        end = file.tell() + max(shape[0], 0) * dtype.itemsize
+        file.seek(end + -end % _ALIGNMENT)
 
 
 def _checksums(arrays: Iterable[np.ndarray]) -> np.ndarray:

@@ -81,8 +81,11 @@ class FeatureCache:
             )
             with suppress(OSError):
                 os.utime(shard.path)
-        if self._owner and self._writable:
-            with self._writing():  # before any is written, so that no row is ever unlisted
+        if self._owner and self.limit_bytes:
+            with (
+                suppress(OSError),
+                self._lock,
+            ):  # before any is written, so that no row is ever unlisted
                 self._owner.note_keys(rows.keys)
         if rows.missing.any() and (self.folder / column).is_dir():
             self._move_entries(column, rows)
@@ -154,6 +157,9 @@ class FeatureCache:
         self._used_bytes = None
         return count
 
+    def stop_writing(self) -> None:
+        self._writable = False
+
     def _shard_folder(self, column: str) -> Path:
         return self.folder / "shards" / column.replace("/", ".")
 
@@ -197,7 +203,7 @@ class FeatureCache:
             with self._lock:
                 yield
         except OSError as error:
-            self._writable = False
+            self.stop_writing()
             logger.warning(
                 "Cannot write to the feature cache %s (%s), so the next run will encode again. "
                 "Free some space, or set COMEM_CACHE to another folder.",

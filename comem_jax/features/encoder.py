@@ -109,6 +109,10 @@ class Encoder:
         finally:
             self._keeps_shares = False
 
+    def batch_size(self, tower: str) -> int:
+        """How many of the "image" or the "text" tower's inputs make a full batch."""
+        return self._trunks.devices.batch_size(16 if tower == "text" and not self._is_tuned else 8)
+
     def needs_pixels(self, keys: np.ndarray) -> np.ndarray:
         """Whether a trunk is likely to run on each of the images that have those keys."""
         if self.tunable:
@@ -145,7 +149,7 @@ class Encoder:
         todo, devices = np.flatnonzero(missing), self._trunks.devices
         todo = todo[distinct(items.keys[todo])[0]]
         tower = "text" if any(feature.is_of_texts for feature in columns) else "image"
-        size = devices.batch_size(16 if tower == "text" and not self._is_tuned else 8)
+        size = self.batch_size(tower)
         if is_short := is_query and devices.short_batch_size(len(todo)) < size:
             size = devices.short_batch_size(len(todo))
         lacks = {feature: rows.missing for feature, rows in columns.items()}

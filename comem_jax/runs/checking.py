@@ -1,4 +1,4 @@
-"""Looks a dataset over as a run would, and reports what it finds. Nothing is trained."""
+"""Looks a dataset over as a run would, and reports what it finds. Nothing is saved."""
 
 import copy
 import hashlib
@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 from ml_collections import ConfigDict
+from tqdm import tqdm
 
 from comem_jax import backbones, concepts
 from comem_jax.common.display import printable
@@ -22,7 +23,9 @@ from comem_jax.data.screening import screened, too_many_skipped, unfit_to_learn
 from comem_jax.data.splits.making import SPLITS
 from comem_jax.data.streams import sources
 from comem_jax.features.cache import feature_cache
+from comem_jax.runs.estimating import Stopwatch, cache_warning
 from comem_jax.runs.intake import InMemory, in_memory
+from comem_jax.runs.run import Run
 from comem_jax.tasks.answers import normalised
 from comem_jax.tasks.vqa import Vqa
 
@@ -33,13 +36,16 @@ _LISTED = 20  # classes; of more, only the largest and the smallest are shown
 
 
 def check_data(
-    path: str | os.PathLike | InMemory, config: ConfigDict | None = None
+    path: str | os.PathLike | InMemory, config: ConfigDict | None = None, *, estimate: bool = False
 ) -> list[dict[str, Any]]:
     """A report on each task at `path`, which is one task or a folder of them.
 
     In place of a path, it takes any table or rows that `Learner.learn` does, as one task.
     A report's `error` says why a run would stop at that task, and is None if it would not.
     docs/data.md lists the other keys.
+
+    Args:
+        estimate: also load the model and time a few batches, to foretell each task's time and disk.
     """
     config = copy.deepcopy(config or configs.load_config())
     is_path = isinstance(path, str | os.PathLike)
@@ -56,6 +62,8 @@ def check_data(
         logger.warning("%s Captions are not checked for length.", error)
         tokenizer = None
 
+    run = _run_to_time(config) if estimate and tokenizer else None
+    stopwatch = run and Stopwatch(run)
     reports: list[dict[str, Any]] = []
     vocabulary: tuple[str, ...] = ()  # it grows along the stream
     options, rows = sources.read_options(config.data), cast(InMemory, path)
@@ -95,6 +103,9 @@ def check_data(
                 "error": stops or unfit_to_learn(task, config.evaluate.split) or None,
             }
         )
+        if run and stopwatch and not reports[-1]["error"]:
+            reports[-1]["estimate"] = stopwatch.estimate(task)
+            reports[-1]["notes"] += filter(None, [cache_warning(run, task)])
     if stream and stream.notes:  # they are about the whole folder, and are said once
         reports[0]["notes"] = [*stream.notes, *reports[0].get("notes", ())]
     return reports
@@ -122,10 +133,33 @@ def report_text(report: Mapping[str, Any]) -> str:
             *([] if share is None else [("triplets", f"from {share:.1%} of {noun}")]),
             ("skipped", f"{len(report['skipped']):,}"),
             *(("", line) for line in report["skipped"]),
+            *(_estimate_rows(**report["estimate"]) if "estimate" in report else []),
         ]
     rows += [("note", note) for note in report.get("notes", ())]
     rows += [("error", report["error"])] if report["error"] else []
     return "\n".join(map(printable, [report["name"], *(f"  {k:<15}{text}" for k, text in rows)]))
+
+
+def _run_to_time(config: ConfigDict) -> Run | None:
+    """A run with no workdir, which writes nothing to the cache."""
+    try:
+        run = Run(config, backbones.load_backbone(config.backbone), cast(Any, None))
+    except UserError as error:
+        logger.warning("%s Time and disk are not estimated.", error)
+        return None
+    run.cache.stop_writing()
+    return run
+
+
+def _estimate_rows(
+    encoding_seconds: float, training_seconds: float, cache_bytes: int, checkpoint_bytes: int
+) -> list[tuple[str, str]]:
+    encoding, training = map(tqdm.format_interval, (encoding_seconds, training_seconds))
+    cache, checkpoint = (tqdm.format_sizeof(size, "B") for size in (cache_bytes, checkpoint_bytes))
+    return [
+        ("time here", f"about {encoding} to encode, unless it is cached, and {training} to train"),
+        ("disk", f"{cache} of cache, and {checkpoint} for its checkpoint"),
+    ]
 
 
 def _rows_of_kind(report: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -21,6 +21,7 @@ from comem_jax.data.spooled import fingerprint
 from comem_jax.data.streams import benchmarks, sources
 from comem_jax.data.streams.arranging import ArrangedStream
 from comem_jax.data.task_reader import read_task
+from comem_jax.runs.estimating import cache_warning
 from comem_jax.runs.run import Run
 from comem_jax.runs.scoreboard import Column
 from comem_jax.tasks.ordering import ordered
@@ -176,11 +177,12 @@ def _in_order(run: Run, stream: ArrangedStream) -> list[str]:
 
 
 def _trainable(run: Run, task: Task) -> Task:
-    """Refuses a task that the run cannot learn, and warns if its texts are too long."""
+    """Refuses a task that the run cannot learn, and warns if it or its texts are too large."""
     backbone = run.backbone
     if reason := unfit_to_learn(task, run.config.evaluate.split):
         raise UserError(reason)
     texts = sources.some_texts(task.train, 256)
-    if warning := text_coverage(backbone.tokenizer, backbone.shape.context, texts).warning:
+    coverage = text_coverage(backbone.tokenizer, backbone.shape.context, texts)
+    for warning in filter(None, (coverage.warning, cache_warning(run, task))):
         logger.warning("%r: %s", task.name, warning)
     return task

@@ -9,16 +9,26 @@ import pytest
 import safetensors.numpy
 import transformers
 from flax import serialization, traverse_util
+from hypothesis import example as also
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from comem_jax import UserError
-from comem_jax.backbones import export_model, image_embeddings, load_backbone, text_embeddings
+from comem_jax.backbones import (
+    export_model,
+    image_embeddings,
+    load_backbone,
+    load_tokenizer,
+    preprocess,
+    text_embeddings,
+)
 from comem_jax.backbones.checkpoints.tiny import letter_pair_tokenizer
 from comem_jax.data.scenes.captioned import scene_task
 from comem_jax.features import Feature
 from tests.backbones.checkpoints import pytorch_outputs, write_clip, write_siglip
 from tests.backbones.models import encoder_of
-from tests.support import decode_image
+from tests.support import decode_image, slow
 
 TEXTS = ["A Red circle.", "it's 2 stars, ABOVE a heart!", "x", "a very long caption " * 30]
 AWKWARD = ["A Photo of a DOG", "ΟΔΟΣ ΚΟΣΜΟΣ.", "İKİ ЮЛЯ, 一只猫", "a </s> <eos> <|endoftext|> b"]
@@ -243,3 +253,21 @@ def test_a_model_that_cannot_be_downloaded_says_so(monkeypatch):
         load_backbone("someone/model")
     with pytest.raises(UserError, match="neither a folder nor a hub name"):
         load_backbone("./no/such/folder")
+
+
+@pytest.fixture(scope="module", params=["small", slow("google/siglip-base-patch16-224")])
+def sentencepiece_tokenizer(request, tmp_path_factory):
+    is_small = request.param == "small"
+    name = write_siglip(tmp_path_factory.mktemp("pieces")) if is_small else request.param
+    return load_tokenizer(str(name))[0]
+
+
+@given(
+    texts=st.lists(st.text() | st.text("ab </s>unkpd▁İ\t,", max_size=40), min_size=1, max_size=5)
+)
+@also(texts=["", " ", "</s>", "<unk> a", "A RED, red ▁star " * 30])
+def test_siglips_quick_tokenizing_gives_transformers_ids(sentencepiece_tokenizer, texts):
+    quick = preprocess._by_sentencepiece(sentencepiece_tokenizer, texts, 16)
+    np.testing.assert_array_equal(
+        quick, preprocess.by_transformers(sentencepiece_tokenizer, texts, 16)
+    )

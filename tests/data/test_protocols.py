@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -294,7 +295,7 @@ def test_clove_finds_images_by_their_source_and_the_stream_that_is_there(tmp_pat
         write.clove(tmp_path, "logical", split, [n + 9 for n in numbers], folder="gqa/images")
     stream = stream_at(tmp_path)
     found = {name: stream.to_learn(name).train[0].image for name in stream.names}
-    folders = {name: (image.folder / image.file).parent.name for name, image in found.items()}
+    folders = {name: Path(str(image)).parent.name for name, image in found.items()}
     assert list(folders.items()) == [
         ("object", "vg"),
         ("logical", "images"),

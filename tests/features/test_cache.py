@@ -1,17 +1,22 @@
+import hashlib
 import logging
 import os
 import shutil
 from dataclasses import replace
+from itertools import compress
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tokenizers import normalizers
 
+from comem_jax import UserError
 from comem_jax.backbones.checkpoints.tiny import letter_pair_tokenizer
+from comem_jax.data.keys import as_keys, text_key
 from comem_jax.features import Encoder, Feature
 from comem_jax.features.cache import FeatureCache
-from tests.support import read_stream
+from comem_jax.features.rows import Rows
+from tests.support import cached_rows, read_stream
 
 
 @pytest.fixture
@@ -42,20 +47,68 @@ def test_a_second_run_encodes_nothing_even_if_the_files_have_moved(tiny, images,
     np.testing.assert_array_equal(warm.images(moved[:1])[0], first[1][1])
 
 
-def test_the_keys_are_those_in_users_caches(tiny, tmp_path):
+def test_a_cache_with_a_file_for_each_vector_is_read_and_moved_into_shards(tiny, tmp_path):
     (image := tmp_path / "a.ppm").write_bytes(b"P6 4 4 255\n" + bytes(range(0, 240, 5)))
-    encoder = encoder_in(tiny, tmp_path / "cache")
-    regions(encoder, [image]), encoder.texts(["a red star"])
     folder, digest = "689ca7df992605fc0003e1fa/cut", "32/a0c01ea46b47ff3ee52048d05ba1db"
-    text = f"{folder}/text-45527d0a/5e/00ae5306271ee5ea4966395bb5d261"
-    pooled, by_region, said = map(
-        encoder.cache.get, (f"{folder}/image/{digest}", f"{folder}/regions/{digest}", text)
-    )
-    assert len(list(tmp_path.rglob("*.npy"))) == 3
-    assert (pooled.dtype, by_region.dtype, said.dtype) == (np.float32, np.float16, np.float32)
-    assert pooled[:3] == pytest.approx([-0.625149, -0.715180, 0.974817], abs=1e-4)
-    assert by_region[5, :3] == pytest.approx([-0.971, -0.9844, 0.827], abs=2e-3)
-    assert said[:3] == pytest.approx([0.032720, 2.617344, 0.419604], abs=1e-4)
+    stored = {
+        f"{folder}/image/{digest}": np.full(64, 1, np.float32),
+        f"{folder}/regions/{digest}": np.full((tiny.shape.regions, 64), 2, np.float16),
+        f"{folder}/text-45527d0a/5e/00ae5306271ee5ea4966395bb5d261": np.full(64, 3, np.float32),
+    }
+    with (cache := FeatureCache(tmp_path / "cache", 10**9)).on_behalf_of("old task"):
+        for key, array in stored.items():
+            cache.put(key, array)
+    for limit in (0, 10**9, 10**9):  # read only, then moved, then from the shards
+        encoder = encoder_in(tiny, cache.folder, limit)
+        found = encoder.images([image]), regions(encoder, [image]), encoder.texts(["a red star"])
+        np.testing.assert_equal([rows[0] for rows in found], list(stored.values()))
+        assert bool(list(cache.folder.glob(f"{folder}/*"))) == (not limit)
+    assert cache.drop("old task") == 3 and not cached_rows(cache.folder)
+
+    found = encoder.images([image]), regions(encoder, [image])[:, 5], encoder.texts(["a red star"])
+    assert found[0][0, :3] == pytest.approx([-0.625149, -0.715180, 0.974817], abs=1e-4)
+    assert found[1][0, :3] == pytest.approx([-0.971, -0.9844, 0.827], abs=2e-3)
+    assert found[2][0, :3] == pytest.approx([0.032720, 2.617344, 0.419604], abs=1e-4)
+
+
+def test_numpy_alone_reads_a_shard_even_while_it_grows(tiny, tmp_path):
+    encoder, texts = encoder_in(tiny, tmp_path), [f"caption {i}" for i in range(40)]
+    for count in (3, 40):
+        expected = encoder.texts(texts[:count])
+        [rows], [index] = (list(tmp_path.rglob(f"*.{end}.npy")) for end in ("rows", "index"))
+        np.testing.assert_array_equal(np.load(rows, mmap_mode="r"), expected)
+        keys = [hashlib.sha256(text.encode()).digest()[:16] for text in texts[:count]]
+        assert np.load(index)["key"].tolist() == keys
+
+
+@pytest.mark.parametrize("limit", [0, 3000, 10**9], ids=["none", "too small", "ample"])
+def test_a_large_column_stays_on_disk_and_reads_the_same(tiny, tmp_path, monkeypatch, limit):
+    texts = [f"caption {i % 50}" for i in range(70)]
+    expected = encoder_in(tiny, tmp_path / "small").texts(texts)
+    monkeypatch.setattr("comem_jax.features.rows.IN_MEMORY", 1000)
+    for some in (texts[20:30], texts, texts):
+        [column] = (
+            encoder_in(tiny, tmp_path / "large", limit).features(some, [Feature.TEXT]).values()
+        )
+    assert isinstance(column, Rows)
+    shutil.rmtree(tmp_path / "large", ignore_errors=True)  # as another run may evict it
+    rows = np.array([69, 0, 25, 25])
+    np.testing.assert_equal((column[:], column[rows]), (expected, expected[rows]))
+
+
+def test_damage_in_a_large_column_is_mended_when_that_row_is_read(
+    tiny, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("comem_jax.features.rows.IN_MEMORY", 1000)
+    texts = [f"caption {i}" for i in range(20)]
+    expected = encoder_in(tiny, tmp_path).texts(texts)
+    np.load(next(tmp_path.rglob("*.rows.npy")), mmap_mode="r+")[7, 3] += 1
+    [column] = (encoder := encoder_in(tiny, tmp_path)).features(texts, [Feature.TEXT]).values()
+    np.testing.assert_array_equal(column[:7], expected[:7])
+    assert not caplog.text
+    np.testing.assert_array_equal(column[:], expected)
+    np.testing.assert_array_equal(encoder.texts(texts), expected)
+    assert encoder.encoded == 1 == caplog.text.count("is damaged")
 
 
 def test_features_do_not_depend_on_what_shares_their_batch(tiny, images, tmp_path):
@@ -70,16 +123,17 @@ def test_features_do_not_depend_on_what_shares_their_batch(tiny, images, tmp_pat
     [
         lambda b: b"",
         lambda b: b[:-9],
-        lambda b: b[:150] + bytes([b[150] ^ 1]) + b[151:],
+        lambda b: b[:-2] + bytes([b[-2] ^ 1]) + b[-1:],
         lambda b: bytes(len(b)),
         lambda b: bytes(4),
     ],
     ids=["empty", "cut", "one bit", "zeroed", "four zeros"],
 )
-def test_a_damaged_entry_is_encoded_again(tiny, tmp_path, damage, caplog):
+@pytest.mark.parametrize("file", ["rows", "index"])
+def test_a_damaged_shard_is_encoded_again(tiny, tmp_path, damage, file, caplog):
     encoder = encoder_in(tiny, tmp_path)
     expected = encoder.texts(["a cat"])
-    [entry] = tmp_path.rglob("*.npy")
+    [entry] = tmp_path.rglob(f"*.{file}.npy")
     entry.write_bytes(damage(entry.read_bytes()))
     for _ in range(2):
         np.testing.assert_array_equal(encoder.texts(["a cat"]), expected)
@@ -91,9 +145,9 @@ def test_an_image_that_changes_while_it_is_read_poisons_nothing(tiny, images, tm
     contents = [image.read_bytes() for image in images[:2]]
     changing = SimpleNamespace(name="changing.png", read_bytes=iter(contents).__next__)
     encoder = encoder_in(tiny, tmp_path / "shared")
-    np.testing.assert_allclose(encoder.images([changing, images[0]]), expected[::-1], atol=1e-5)
-    np.testing.assert_allclose(encoder.images(images[:2]), expected, atol=1e-5)
-    assert "changing.png changed" in caplog.text and encoder.encoded == 2
+    with pytest.raises(UserError, match=r"changed while it was in use\. Run the same command"):
+        encoder.images([changing, images[0]])
+    np.testing.assert_array_equal(encoder.images(images[:2]), expected)
 
 
 def test_a_tokenizer_with_the_same_words_and_other_rules_has_its_own_entries(tiny, tmp_path):
@@ -106,14 +160,43 @@ def test_a_tokenizer_with_the_same_words_and_other_rules_has_its_own_entries(tin
     assert np.abs(first - second).max() > 1e-3
 
 
+def rows_for(*names):
+    return Rows(as_keys(map(text_key, names)), (250,), np.float32)
+
+
+def keep(cache, *names):
+    cache.find("model/column", rows := rows_for(*names))
+    cache.keep("model/column", rows, np.arange(len(names)), np.ones(rows.shape, np.float32))
+
+
+def known(cache, names):
+    return "".join(compress(names, cache.has("model/column", rows_for(*names).keys)))
+
+
 def test_the_least_recently_used_go_first(tmp_path):
-    cache = FeatureCache(tmp_path, limit_bytes=5000)
-    for index in range(4):
-        cache.put(f"k/{index}", np.zeros(250, np.float32))
-        os.utime(tmp_path / f"k/{index}.npy", (index, index))
-    cache.get("k/0")
-    cache.put("k/4", np.zeros(250, np.float32))
-    assert sorted(path.stem for path in tmp_path.rglob("*.npy")) == ["0", "3", "4"]
+    cache = FeatureCache(tmp_path, limit_bytes=6000)
+    for name in "abcd":
+        keep(cache, name)
+    for age, path in enumerate(sorted(tmp_path.rglob("*.rows.npy"))):
+        os.utime(path, (age, age))
+    cache.find("model/column", rows_for("a"))
+    keep(cache, "e")
+    assert known(cache, "abcde") == "acde" and len(list(tmp_path.rglob("*.npy"))) == 8
+
+
+def test_an_owners_rows_leave_the_shards_that_they_share(tmp_path):
+    cache = FeatureCache(tmp_path, 10**9)
+    keep(cache, *"abc")
+    with cache.on_behalf_of("outer"):
+        cache.find("model/column", rows_for("b"))
+        with cache.on_behalf_of("inner"):
+            keep(cache, "d")
+        keep(cache, "e")
+    assert FeatureCache(tmp_path, 0).drop("outer") == 2
+    keep(cache, "f")  # its own shard has been replaced meanwhile
+    cache.find("model/column", rows := rows_for(*"acdf"))
+    assert known(cache, "abcdef") == "acdf" and rows[:].all()
+    assert sum(len(np.load(file)) for file in tmp_path.rglob("*.rows.npy")) == 4
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(tiny, tmp_path, caplog):

@@ -17,7 +17,7 @@ from comem_jax.features.cache import FeatureCache
 from comem_jax.features.trunks import DividedTrunks
 from tests.backbones.checkpoints import write_clip, write_siglip
 from tests.backbones.models import encoder_of
-from tests.support import decode_image, slow
+from tests.support import cached_rows, decode_image, slow
 
 IMAGES = [example.image for example in scene_task("mosaic", train=3, val=0, test=0).train]
 TEXTS = ["a red circle", "two stars above a heart", "x"]
@@ -101,7 +101,7 @@ def test_one_pass_gives_every_feature_as_transformers_does(backbones, kind, unro
 def test_the_cache_holds_what_was_asked_for_and_the_pooled_features(tiny, tmp_path):
     encoder = Encoder(tiny, FeatureCache(tmp_path, 10**9))
     first = encoded(encoder, [Feature.MIDDLE, Feature.TOKENS]) | encoded(encoder, POOLED)
-    assert (encoder.encoded, len(stored(tmp_path))) == (6, 12)
+    assert (encoder.encoded, cached_rows(tmp_path).total()) == (6, 12)
     every = encoded(encoder)
     assert encoder.encoded == 6 + len(IMAGES)
     np.testing.assert_equal({feature: every[feature] for feature in first}, first)
@@ -131,7 +131,7 @@ def test_a_query_that_fills_a_batch_is_cached_like_any_other(tiny, tmp_path):
     texts = [f"query {index}" for index in range(encoder._trunks.devices.batch_size(16))]
     found = encoder.texts(texts, is_query=True)
     np.testing.assert_array_equal(found, encoder_of(tiny).texts(texts))
-    assert len(stored(tmp_path)) == len(texts)
+    assert cached_rows(tmp_path).total() == len(texts)
 
 
 def tuned(backbone, folder, limit=10**9, **settings):
@@ -171,7 +171,7 @@ def test_tuned_trunks_give_every_feature_of_the_merged_model(
         found = encoded(encoder, wanted)
         assert list(found) == wanted and encoder.encoded == 6
         assert_close(found, expected)
-    folders = {path.relative_to(tmp_path).parts[1][:6] for path in stored(tmp_path)}
+    folders = {column[:6] for column in cached_rows(tmp_path)}
     assert folders == ({"below-"} if blocks and is_cached else set())
 
 

@@ -1,5 +1,6 @@
 """Feature sets and training sets, on features that name their own rows."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comem_jax.data.examples import Example
+from comem_jax.data.files.spans import Member
+from comem_jax.data.in_memory import EncodedImage
+from comem_jax.data.keys import KEY, Keyed
 from comem_jax.features import Feature, FeatureSet, TrainingSet
 
 EXAMPLES = [
@@ -22,9 +26,10 @@ def numbered(examples, needs=(), tunable=None):
     """Images and texts are numbers, which are their pooled features; the others are negated."""
 
     def features(items, wanted, is_query):
-        numbers = np.array(items, float)[:, None]
+        numbers = np.array([getattr(item, "name", item) for item in items], float)[:, None]
         return {feature: numbers if feature.is_pooled else -numbers for feature in wanted}
 
+    examples = [e._replace(image=EncodedImage(e.image.encode(), e.image)) for e in examples]
     return FeatureSet.encode(examples, SimpleNamespace(features=features, tunable=tunable), needs)
 
 
@@ -65,8 +70,24 @@ def test_texts_may_come_from_other_pairs_and_the_targets_stay_with_the_images():
 
 def test_the_images_themselves_are_kept_only_for_trunks_that_train():
     assert not numbered(EXAMPLES).sources
-    members = numbered(EXAMPLES, tunable=True).members(np.array([5, 1, 2]))
-    assert members == (["30", "10", "20"], ["6", "2", "3"])
+    features = numbered(EXAMPLES, tunable=True)
+    rows = features.rows_of(np.array([5, 1, 2]), 3)
+    images, texts = (items.take(some) for items, some in zip(features.sources, rows, strict=True))
+    assert ([image.name for image in images], list(texts)) == (["30", "10", "20"], ["6", "2", "3"])
+
+
+@pytest.mark.parametrize("in_shards", [True, False])
+def test_only_a_large_task_in_shards_is_shuffled_a_window_at_a_time(in_shards):
+    count, shard = 20_000, Path("0.tar")
+    image = Member("a", shard, 0, 0) if in_shards else shard
+    sources = Keyed(np.zeros(count, KEY), lambda _: image)
+    rows, columns = np.arange(count), {Feature.IMAGE: np.zeros(count)}
+    training = TrainingSet(FeatureSet(columns, rows, rows, sources=(sources, sources)))
+    first, second = (np.concatenate(training.epoch(100, np.random.default_rng(s))) for s in (0, 1))
+    assert sorted(first) == sorted(second) == rows.tolist()
+    blocks = [set(order[:8000] // 128) for order in (first, second)]
+    assert (len(blocks[0]) <= 64) == in_shards and (blocks[0] != blocks[1]) == in_shards
+    assert len(set(first[:100] // 128)) > 40
 
 
 @given(counts=COUNTS, size=st.integers(1, 50))

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 from comem_jax import Learner, UserError
+from comem_jax.backbones import Compute
 from comem_jax.common.trees import named_arrays
 from comem_jax.data.examples import Example
+from comem_jax.data.images import image_digest
+from comem_jax.data.keys import text_key
 from comem_jax.features import Feature, cache
 from comem_jax.training.stage import Stage
 from tests.support import python, quick_config, read_stream
@@ -82,6 +85,7 @@ def test_each_kind_of_teacher(tiny, stream, kind):
     first, second, _ = read_stream(stream)
     run = train(make_trainer(tiny, config), [first])
     stage = run.stage(second)
+    stage.lead = 0
     expected = (run.pretrained.model if kind == "initial" else run.model).heads.text.kernel[...]
     for _ in stage.train():
         if kind == "ema":
@@ -108,21 +112,22 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
     for position, task in enumerate(tasks):
         for image, captions, *_ in task.train:
             owner[str(image)] = position
-            for content in (image.read_bytes(), *map(str.encode, captions)):
-                owner[cache.content_hash(content)[2:]] = position
+            for key in (image_digest(image)[:16], *map(text_key, captions)):
+                owner[key] = position
     learner, reads, held = Learner(quick_config(stream), tmp_path), set(), []
 
     def spy(holder, name, identify):
         original = getattr(holder, name)
 
         def watched(*arguments):
-            reads.add((owner.get(identify(*arguments)), len(learner._run.stages)))
+            for name in identify(*arguments):
+                reads.add((owner.get(name), len(learner._run.stages)))
             return original(*arguments)
 
         monkeypatch.setattr(holder, name, watched)
 
-    spy(type(stream), "read_bytes", str)
-    spy(cache.FeatureCache, "get", lambda _, key: key.rpartition("/")[2])
+    spy(type(stream), "read_bytes", lambda path: [str(path)])
+    spy(cache.FeatureCache, "find", lambda _, __, rows: rows.keys.tolist())
     finish = Stage.finish
 
     def finish_and_check(stage):
@@ -178,3 +183,28 @@ def test_one_and_four_devices_take_the_same_step(stream):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     process = python("-c", ON_FOUR_DEVICES, stream, env=environment)
     assert process.returncode == 0, process.stderr[-2000:]
+
+
+def test_the_device_is_given_steps_before_their_metrics_are_fetched(tiny, stream):
+    run = make_trainer(tiny, quick_config(method="finetune", train__epochs=3))
+    step, given = run.trainer.step, []
+    run.trainer.step = lambda *arguments: given.append(1) or step(*arguments)
+    stage = run.stage(read_stream(stream)[0])
+    seen = []
+    for _ in stage.train(settle_every=4):
+        seen.append((stage.done, len(given), stage.is_settled))
+        assert stage.snapshot().facts["done"] == len(given)
+        if stage.done == 5:
+            stage.settle()
+    ahead = [(1, 3), (2, 4), (3, 4), (4, 4), (5, 7), (6, 7), (7, 7), (8, 8), (9, 9)]
+    assert seen == [(done, count, done == count) for done, count in ahead]
+
+
+def test_frozen_trunks_run_as_the_device_suits_under_a_key_of_their_own(tiny, stream, monkeypatch):
+    monkeypatch.setattr(Compute, "for_device", lambda: Compute("bfloat16"))
+    images = [example.image for example in read_stream(stream)[0].test]
+    half, whole = (
+        make_trainer(tiny, quick_config(trunk__float32=exact)).encoder.images(images)
+        for exact in (False, True)
+    )
+    assert 1e-4 < np.abs(half - whole).max() < 0.1
