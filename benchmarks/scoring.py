@@ -99,7 +99,9 @@ def main() -> None:
                 jobs["NumPy's bare product"] = partial(product, options.images)
             seconds = {n: median(s) for n, s in in_turns(jobs, options.rounds, warm_up=0).items()}
             for name, taken in seconds.items():
-                share = f", {taken / seconds['the other']:.2f} of the other" if options.against else ""
+                share = (
+                    f", {taken / seconds['the other']:.2f} of the other" if options.against else ""
+                )
                 print(f"  {name}: {taken:.2f} s{share}")
 
 

@@ -137,12 +137,11 @@ class Scoreboard:
             if due and (predictor := model_of(model)) is not None:
                 for column in due:
                     if (features := self._features_for(predictor, column)) is not None:
-                        column.scores[model], shares = KINDS[column.kind].assess(
-                            predictor, features
-                        )
+                        assess = KINDS[column.kind].assess_with_confusions
+                        column.scores[model], shares, confusions = assess(predictor, features)
                         if model == models - 1:
                             self.by_image[column.fingerprint] = shares
-                            column.confusions = KINDS[column.kind].confusions(predictor, features)
+                            column.confusions = confusions
 
     def note_cosines(
         self,

@@ -90,9 +90,11 @@ class Kind(ABC):
     def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:
         """The scores on one split as percentages, and for each image its share of the `metric`."""
 
-    def confusions(self, predictor: Predictor, features: FeatureSet) -> list[Confusion]:
-        """The commonest mistakes on one split, for the report."""
-        return []
+    def assess_with_confusions(
+        self, predictor: Predictor, features: FeatureSet
+    ) -> tuple[Scores, np.ndarray, list[Confusion]]:
+        """What `assess` gives, and from the same predictions the commonest mistakes."""
+        return *self.assess(predictor, features), []
 
     def summary(self, tasks: Sequence[Scores]) -> Scores:
         """The scores of several tasks in one: by default their macro-average."""

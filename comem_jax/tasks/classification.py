@@ -67,17 +67,20 @@ class Classification(Kind):
         return logit_distillation(old, new, mask, head.in_use)
 
     def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:
-        ranking, truth = _ranked(predictor, features)
-        return classification_scores(ranking, truth), 100.0 * (ranking.best(1)[:, 0] == truth)
+        return self.assess_with_confusions(predictor, features)[:2]
 
-    def confusions(self, predictor: Predictor, features: FeatureSet) -> list[Confusion]:
+    def assess_with_confusions(
+        self, predictor: Predictor, features: FeatureSet
+    ) -> tuple[Scores, np.ndarray, list[Confusion]]:
         ranking, truth = _ranked(predictor, features)
-        pairs = zip(truth.tolist(), ranking.best(1)[:, 0].tolist(), strict=True)
+        best = ranking.best(1)[:, 0]
+        pairs = zip(truth.tolist(), best.tolist(), strict=True)
         mistakes = Counter(pair for pair in pairs if pair[0] != pair[1])
-        return [
+        confusions = [
             [ranking.names[true], ranking.names[taken], count]
             for (true, taken), count in mistakes.most_common(_MOST_CONFUSIONS)
         ]
+        return classification_scores(ranking, truth), 100.0 * (best == truth), confusions
 
     def label(self, target: Label) -> str:
         return target.name

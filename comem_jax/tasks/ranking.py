@@ -21,12 +21,12 @@ from comem_jax.devices.mesh import LocalDevices
 
 TIE = 1e-6  # equal embeddings can differ by rounding after a matrix product
 # Each shape is compiled, so there are few. Thousands of items fill the large tile with little left.
-_SMALL_TILE, _LARGE_TILE = 128, 1008
+_SMALL_TILE, _LARGE_TILE = 144, 1008
 _MOST_FOR_SMALL_TILES = 2**21  # cells of the table
 _SLOTS = (5, 16, 64)  # right items in a row of a tile; a query with more takes several rows
 _SLOTS_A_PRODUCT = 150  # counting for this many takes about as long as a row's product
-_FOLDS = 16
-_PAIRS_AT_ONCE = 64
+_FOLDS = 9  # divides both tiles
+_PAIRS_AT_ONCE, _PAIRS_A_PRODUCT = 256, 32
 
 
 class Side(NamedTuple):
@@ -86,14 +86,21 @@ def wrong_above(
 
 
 def _cosines_of(pairs: np.ndarray, queries: np.ndarray, items: np.ndarray) -> np.ndarray:
-    """[P] each pair's cosine. A small matrix product rounds it as a tile's does, on a CPU."""
+    """[P] each pair's cosine, which the tiles need before they have come to it."""
 
     def of_chunks(starts: Sequence[int]) -> list[np.ndarray]:
         chunks = (_padded(pairs.T[at : at + _PAIRS_AT_ONCE], _PAIRS_AT_ONCE).T for at in starts)
-        return jax.device_get([_diagonal(queries[asking], items[own]) for asking, own in chunks])
+        return jax.device_get([_paired(queries[asking], items[own]) for asking, own in chunks])
 
     shares = hosts.in_shares(of_chunks, range(0, pairs.shape[1], _PAIRS_AT_ONCE))
     return np.concatenate([chunk for share in shares for chunk in share])[: pairs.shape[1]]
+
+
+def _diagonals(queries: jax.Array, items: jax.Array) -> jax.Array:
+    """Row-by-row products. On a CPU, small matrix products round them just as a tile does."""
+    groups = (-1, _PAIRS_A_PRODUCT, queries.shape[1])
+    tables = queries.reshape(groups) @ items.reshape(groups).mT
+    return jnp.diagonal(tables, axis1=1, axis2=2).ravel()
 
 
 def _counted(
@@ -234,4 +241,4 @@ def _padded(array: Any, length: int) -> np.ndarray:
 
 
 _count_tiles = Jitted(jax.vmap(_count_tile, in_axes=(0, None)))  # one on each device
-_diagonal = Jitted(lambda queries, items: jnp.diagonal(queries @ items.T))
+_paired = Jitted(_diagonals)
