@@ -28,6 +28,7 @@ class ReadOptions:
     images: str = ""
     encoding: str = ""
     held_out_share: float = 0.1
+    held_out_most: int = 5000
     max_skipped_share: float = 0.05
     label_column: str = ""
     kind: str = ""
@@ -40,8 +41,18 @@ class ReadOptions:
     @classmethod
     def stored_in(cls, source: Mapping[str, Any]) -> "ReadOptions":
         """Returns the options that read the task with this `Task.source` as it was first read."""
-        options: dict[str, Any] = {"split_column": LEGACY, **source["options"]}
+        options: dict[str, Any] = {"split_column": LEGACY, "held_out_most": 0, **source["options"]}
         return cls(**options)
+
+    def splitting_as(self, source: Mapping[str, Any]) -> "ReadOptions":
+        """These options, but with the cap and any legacy rules of the task with this `Task.source`.
+
+        A task that a run has begun or learned must keep its splits, whatever later tasks get.
+        """
+        if "options" not in source:
+            return self
+        then = self.stored_in(source)
+        return replace(self.legacy if then.is_legacy else self, held_out_most=then.held_out_most)
 
     @property
     def has_other_kind(self) -> bool:
@@ -60,7 +71,7 @@ class ReadOptions:
 
     @property
     def legacy(self) -> "ReadOptions":
-        return replace(self, split_column=LEGACY)
+        return replace(self, split_column=LEGACY, held_out_most=0)
 
     @property
     def is_legacy(self) -> bool:

@@ -67,11 +67,17 @@ def read_task(
         reading.note(f"{why}, so all {len(train):,} images are scored.")
     elif not test:
         make = make_class_splits if has_classes else make_splits
-        train, val, test = make(train, options.held_out_share)
+        train, val, test, is_capped = make(train, options.held_out_share, options.held_out_most)
         if test:
             reading.note(
                 f"{why}, so images are held out by a hash of their names: "
                 f"{len(val):,} for val and {len(test):,} for test (data.held_out_share)."
+            )
+        if is_capped:
+            exception = " The cap leaves every class an image in each." * has_classes
+            reading.note(
+                f"Val and test are each capped at {options.held_out_most:,} images, and the rest "
+                f"are trained on (data.held_out_most; 0 for no cap).{exception}"
             )
     if has_classes and train and train is not test:
         note_sizes(train, chain(val, test), reading)

@@ -40,6 +40,7 @@ DEFAULTS: dict[str, Any] = {
         "images": "",  # a folder to look for images in, before the task's own
         "encoding": "",  # empty for UTF-8, UTF-16 or Windows-1252
         "held_out_share": 0.1,  # for each of val and test, where the data has neither
+        "held_out_most": 5000,  # images in each of those two; the rest train. 0 for no cap
         "split_column": "",  # empty to find it by its values; "none"; "legacy" (docs/splits.md)
         "keep_splits": False,  # train on an image even if the data also holds it out
         "whole_texts": False,  # an image's text file is one caption, not a caption a line

@@ -126,18 +126,20 @@ def _begun(run: Run) -> list[Column]:
 
 
 def _as_last_read(run: Run, path: Path, options: ReadOptions) -> ReadOptions:
-    """Makes `options` legacy if the run read this task that way, to resume or repeat it."""
-    path, legacy = path.expanduser().resolve(), options.legacy
+    """Makes `options` split this task as the run last did, to resume or repeat it."""
+    path = path.expanduser().resolve()
 
-    def is_it(column: Column) -> bool:
-        return sources.is_legacy(column.source) and Path(column.source["path"]).resolve() == path
+    def as_then(columns: Sequence[Column]) -> ReadOptions:
+        files = (column.source for column in columns if "path" in column.source)
+        same = (source for source in files if Path(source["path"]).resolve() == path)
+        return options.splitting_as(next(same, {}))
 
-    if any(map(is_it, _begun(run))):
-        return legacy
-    if any(map(is_it, run.learned[-1:])):
+    if (then := as_then(_begun(run))) != options:
+        return then
+    if (then := as_then(run.learned[-1:])) != options:
         with suppress(UserError):  # the folder may hold the next task by now
-            train = screened(read_task(path, legacy), ["train"]).train
-            return legacy if sources.fingerprint(train) == run.stages[-1]["data"] else options
+            train = screened(read_task(path, then), ["train"]).train
+            return then if sources.fingerprint(train) == run.stages[-1]["data"] else options
     return options
 
 
