@@ -37,7 +37,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "above 0": (
         lambda value: value > 0,
         """checkpoint.every_steps checkpoint.keep data.scenes.train data.scenes.test
-        train.epochs train.batch_size train.clip_norm
+        evaluate.every train.epochs train.batch_size train.clip_norm
         fusion.hidden fusion.new_answers trunk.lora_rank mesh.fsdp
         classes.logit_scale
         train.logit_scale verifier.images verifier.held_out_share verifier.max_concepts

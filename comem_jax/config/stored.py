@@ -17,7 +17,7 @@ from comem_jax.presets.retrieval import DEFAULTS, all_defaults
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
 _FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
-_FREE |= {"keep_features", "report", "deterministic"}
+_FREE |= {"keep_features", "report", "deterministic", "evaluate.every"}
 _FREE |= {"classes.classifier"}  # until there are classes, which the method then checks
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.

@@ -63,6 +63,7 @@ DEFAULTS: dict[str, Any] = {
     "evaluate": {
         "split": "test",  # choose settings on "val"
         "watch": "",  # folders or files to score after every task and never train on, with commas
+        "every": 1,  # score all tasks after every Nth and the last; between, only the one learned
     },
     "checkpoint": {
         "every_steps": 500,  # also at each task's end, on SIGTERM and on Ctrl-C

@@ -92,6 +92,12 @@ def mismatches(groups: Groups) -> Iterator[str]:
     for name, some in (("held_out_data", runs), ("training_data", in_turn)):
         if len({tuple(sorted(r.results[name])) for r in some if name in r.results}) > 1:
             yield f"The runs differ in their {name.replace('_', ' ')}."
+    for label, members in groups.items():
+        if skipped := max(len(run.results.get("partial_rows", ())) for run in members):
+            yield (
+                f"{label} scored only the task just learned after {skipped} of its tasks "
+                "(evaluate.every), so its forgetting rests on fewer scores and may be too low."
+            )
     seeds = {label: [run.settings["seed"] for run in members] for label, members in groups.items()}
     if len(set(map(tuple, seeds.values()))) > 1:
         yield "The rows have different seeds, so those cannot be paired."

@@ -1,7 +1,7 @@
 """The summary metrics of a stream, from its score matrix."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -12,7 +12,10 @@ Metrics = dict[str, Score]
 
 
 def continual_metrics(
-    scores: Matrix, zero_shot: Sequence[Score], among: Sequence[int] | None = None
+    scores: Matrix,
+    zero_shot: Sequence[Score],
+    among: Sequence[int] | None = None,
+    partial_rows: Collection[int] = (),
 ) -> Metrics:
     """Summarises R = `scores`, where R[i][j] is the score on task j after task i of T.
 
@@ -26,12 +29,16 @@ def continual_metrics(
     A metric is None where it is undefined, as most are for a single row, and where a score that
     it needs is None: a mean over whichever tasks happen to be left would mislead. The means
     are over the tasks j in `among`, or by default over all.
+
+    In `partial_rows`, counted from 0, only R[i][i] was to be measured. A task's best is then taken
+    over the scores that were, so forgetting is at most what the whole matrix would give.
     """
     among = range(len(zero_shot)) if among is None else among
     final = scores[-1] if scores else [None] * len(zero_shot)
     old, new = [j for j in among if j < len(scores) - 1], [j for j in among if 0 < j < len(scores)]
     columns = list(zip(*scores, strict=True))
-    best = {j: _if_known(max, columns[j][j:-1]) for j in old}
+    whole = [i for i in range(len(scores) - 1) if i not in partial_rows]
+    best = {j: _if_known(max, (scores[i][j] for i in (j, *whole) if i >= j)) for j in old}
     return {
         "last": _mean(final[j] for j in among),
         "average": _mean(row[j] for row in scores for j in among),
@@ -42,17 +49,25 @@ def continual_metrics(
     }
 
 
-def progress(scores: Matrix, zero_shot: Sequence[Score]) -> list[Metrics]:
+def progress(
+    scores: Matrix, zero_shot: Sequence[Score], partial_rows: Collection[int] = ()
+) -> list[Metrics]:
     """Returns the metrics after each task, as if the stream had ended there."""
-    return [continual_metrics(scores[:n], zero_shot, range(n)) for n in range(1, len(scores) + 1)]
+    return [
+        continual_metrics(scores[:n], zero_shot, range(n), partial_rows)
+        for n in range(1, len(scores) + 1)
+    ]
 
 
-def by_kind(scores: Matrix, zero_shot: Sequence[Score], kinds: Sequence[str]) -> dict[str, Metrics]:
+def by_kind(
+    scores: Matrix,
+    zero_shot: Sequence[Score],
+    kinds: Sequence[str],
+    partial_rows: Collection[int] = (),
+) -> dict[str, Metrics]:
     """Returns the metrics over each kind's tasks. Other kinds still count as time to forget in."""
-    return {
-        kind: continual_metrics(scores, zero_shot, [j for j, k in enumerate(kinds) if k == kind])
-        for kind in kinds
-    }
+    tasks = {kind: [j for j, k in enumerate(kinds) if k == kind] for kind in kinds}
+    return {kind: continual_metrics(scores, zero_shot, tasks[kind], partial_rows) for kind in tasks}
 
 
 def by_skill(

@@ -19,7 +19,7 @@ from comem_jax.report.graph_map import graph_map
 from comem_jax.report.memory_views import classifier_rows
 from comem_jax.report.plots.drawing import colour
 from comem_jax.report.plots.run import Logged, Results, gains, run_plots, score_rows
-from comem_jax.report.table import numbered, score_text
+from comem_jax.report.table import numbered, partial_rows_note, score_text
 
 _MOST_CONFUSIONS = 12
 
@@ -45,6 +45,7 @@ def report_files(
         zero_shot=continual_metrics([results["zero_shot"]], results["zero_shot"])["last"],
         tasks=numbered(results["tasks"]),
         rows=list(zip(labels, cells, strict=True)),
+        partial_rows_note=partial_rows_note(results),
         plots=_data_urls(plots),
         settings=flattened(config),
         versions=versions,

@@ -30,7 +30,19 @@ def score_table(results: Mapping[str, Any]) -> str:
     ]
     notes = [f"{', '.join(repeating)}: {_REPEATS} in results.json."] if repeating else []
     summary = [_listed(results), *_by_kind(results), cost]
-    return "\n".join([as_text(rows), "", *summary, *notes])
+    return "\n".join([as_text(rows), "", *summary, *notes, *partial_rows_note(results)])
+
+
+def partial_rows_note(results: Mapping[str, Any]) -> list[str]:
+    """Says what the metrics rest on, if `evaluate.every` has left scores out."""
+    if not (partial := results.get("partial_rows")):
+        return []
+    return [
+        f"After {len(partial)} of the {len(results['scores'])} tasks, only the task just learned "
+        "was scored (evaluate.every).",
+        "Forgetting is from each task's best measured score, so it may be too low. A metric that "
+        "needs a skipped score is n/a.",
+    ]
 
 
 def scores_text(scores: Mapping[str, float]) -> str:

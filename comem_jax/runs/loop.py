@@ -32,7 +32,10 @@ def learn(opened: OpenRun, tasks: Sequence[Task], watch: Sequence[str | os.PathL
         watched = intake.sets_to_watch(run, watch)
         stages = _stages(run, tasks)
         if stages:
-            run.board.plan(len(run.stages), tasks)
+            every = run.config.evaluate.every if len(stages) > 1 else 1  # `joint` has one stage
+            run.board.plan(len(run.stages), tasks, every)
+        elif run.stages and not run.unfinished:
+            run.board.end_at(len(run.stages))
         for task in watched:
             run.board.watch(task)
         run.board.measure(len(run.stages) + 1, run.ranker)

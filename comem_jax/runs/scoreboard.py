@@ -34,6 +34,7 @@ class Column:
         source: where to look for it again.
         scores: the pretrained model's, then those after each stage; None if not measured.
         confusions: the commonest mistakes of the last model that was scored on it.
+        scored_alone: whether the model after this task is scored on no other column.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Column:
     scores: list[Scores | None] = field(default_factory=list)
     kind: str = "retrieval"
     confusions: list[Confusion] = field(default_factory=list)
+    scored_alone: bool = False
 
     def headline(self, model: int) -> float | None:
         """The kind's metric for the model after that many stages."""
@@ -85,9 +87,15 @@ class Scoreboard:
         """A task's column. Its split is encoded now, so that a bad file shows before training."""
         return self._column(task, getattr(task, self.split))
 
-    def plan(self, position: int, tasks: Sequence[Task]) -> None:
-        """Sets the tasks from `position` on. Those that were already expected keep their scores."""
+    def plan(self, position: int, tasks: Sequence[Task], every: int = 1) -> None:
+        """Sets the tasks from `position` on. Those that were already expected keep their scores.
+
+        Args:
+            every: a whole row is scored after each task whose number this divides, and the last.
+        """
         planned = [self.column(task) for task in tasks]
+        for number, column in enumerate(planned[:-1], start=position + 1):
+            column.scored_alone = number % every > 0
         known = {column.fingerprint: column.scores for column in self.tasks[position:]}
         novel = []
         for task, column in zip(tasks, planned, strict=True):
@@ -99,6 +107,10 @@ class Scoreboard:
         self.keep_first(position)
         self.tasks += planned
         self.unseen += novel
+
+    def end_at(self, stages: int) -> None:
+        """Makes the newest model's row a whole one, as no task is to follow it for now."""
+        self.tasks[stages - 1].scored_alone = False
 
     def relocate(self, column: Column, source: dict[str, Any]) -> None:
         """Notes that a task's files have moved."""
@@ -123,14 +135,17 @@ class Scoreboard:
             self.watched.append(column)
 
     def measure(self, models: int, model_of: Callable[[int], Predictor | None]) -> None:
-        """Fills in the missing scores of the first `models` models, where the data is there."""
+        """Fills in the missing scores of the first `models` models, where the data is there.
+
+        What `plan` has left out is not missing, so no checkpoint is ever loaded for it.
+        """
         columns = [*self.tasks, *self.unseen, *self.watched]
         for model in range(models):
             for column in columns:
                 column.scores += [None] * (model + 1 - len(column.scores))
             due = [
                 c
-                for c in columns
+                for c in self._alone_after(model) or columns
                 if c.scores[model] is None and self._pretrained_features(c) is not None
             ]
             self._tuned.clear()
@@ -155,8 +170,9 @@ class Scoreboard:
         Args:
             first, count: the tasks that were just learned. `trained` gives each one's split.
         """
+        is_alone = bool(self._alone_after(first + 1))
         for index, column in enumerate(self.tasks[: first + count]):
-            if column.kind != "retrieval":
+            if column.kind != "retrieval" or (is_alone and index < first):
                 continue
             features = self._features_for(newest, column)
             if features := features or (trained(newest, index - first) if index >= first else None):
@@ -166,6 +182,7 @@ class Scoreboard:
         """The part of `results.json` that is about scores. `together` is for `joint`."""
         zero_shot, *rows = [[c.headline(m) for c in self.tasks] for m in range(stages + 1)]
         names, kinds = [c.name for c in self.tasks], [c.kind for c in self.tasks]
+        partial = [row for row in range(stages) if self._alone_after(row + 1)]
         return {
             "split": self.split,
             "tasks": names,
@@ -174,9 +191,10 @@ class Scoreboard:
             "metrics": [KINDS[kind].metric for kind in kinds],
             "zero_shot": zero_shot,
             "scores": rows,
-            **continual_metrics(rows, zero_shot),
-            "progress": [] if together else progress(rows, zero_shot),
-            "by_kind": by_kind(rows, zero_shot, kinds),
+            "partial_rows": partial,
+            **continual_metrics(rows, zero_shot, partial_rows=partial),
+            "progress": [] if together else progress(rows, zero_shot, partial),
+            "by_kind": by_kind(rows, zero_shot, kinds, partial),
             "by_skill": by_skill(rows, zero_shot, names, [c.size for c in self.tasks]),
             "summary": _summaries(self.tasks, stages),
             "unseen": {
@@ -206,6 +224,10 @@ class Scoreboard:
         self.histograms, self.by_image = dict(snapshot.arrays), {}
         for name in _COLUMNS:
             setattr(self, name, [Column(**column) for column in facts[name]])
+
+    def _alone_after(self, stages: int) -> list[Column]:
+        """The one column to score the model after that many stages on; empty if it is all."""
+        return [column for column in self.tasks[:stages][stages - 1 :] if column.scored_alone]
 
     def _unseen_of(self, column: Column) -> list[Column]:
         return [unseen for unseen in self.unseen if unseen.name == column.name]

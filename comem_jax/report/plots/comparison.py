@@ -48,7 +48,8 @@ def _progress(groups: Groups) -> Axes:
     best = list(in_turn)[: len(drawing.COLOURS)]
     for index, runs in enumerate(in_turn[label] for label in best):
         scores = np.array([[p["last"] for p in run.results["progress"]] for run in runs], float)
-        axes.plot(np.arange(scores.shape[1]) + 1, scores.mean(0), "o-", color=drawing.colour(index))
+        known = np.flatnonzero(~np.isnan(means := scores.mean(0)))
+        axes.plot(known + 1, means[known], "o-", color=drawing.colour(index))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     drawing.legend(axes, [drawing.label(label, 36) for label in best])
     return axes

@@ -57,9 +57,10 @@ def _curves(results: Results) -> Axes:
     scores, lines = score_rows(results)[1], []
     for task, column in enumerate(scores.T):
         learned, colour = min(task + 1, len(column) - 1), drawing.colour(task)
-        steps = np.arange(len(column))
-        axes.plot(steps[: learned + 1], column[: learned + 1], ":", color=colour)
-        lines += axes.plot(steps[learned:], column[learned:], "o-", color=colour, markersize=4)
+        steps = np.flatnonzero(~np.isnan(column))  # a line joins the scores that were measured
+        before, after = steps[steps <= learned], steps[steps >= learned]
+        axes.plot(before, column[before], ":", color=colour)
+        lines += axes.plot(after, column[after], "o-", color=colour, markersize=4)
     axes.set_xlabel("tasks learned (dotted: before its turn)")
     drawing.legend(axes, [drawing.label(name, 16) for name in numbered(results["tasks"])], lines)
     return axes
