@@ -81,6 +81,36 @@ def test_values_and_errors_reach_every_host(tmp_path):
     assert codes == [0, 0], logs
 
 
+SCORING = """
+import numpy as np
+from comem_jax.devices import hosts
+
+hosts.join()
+from comem_jax.tasks import ranking
+from tests.tasks.test_retrieval import assert_as_naive, awkward_set
+
+starts, count_tiles = set(), ranking._count_tiles
+
+def noting(rows, columns):
+    starts.add(int(columns.first))
+    return count_tiles(rows, columns)
+
+ranking._count_tiles = noting
+found = assert_as_naive(*awkward_set(1, 300))
+first, second = hosts.from_each(lambda: found)
+assert first == second
+first, second = hosts.from_each(lambda: starts)
+assert first - second and second - first
+one = np.ones((1, 4), "f")  # which leaves the second host nothing to do
+assert assert_as_naive(one, one, np.arange(1), np.arange(1), awkward_set(0, 1)[-1])[1] == [100]
+"""
+
+
+def test_hosts_share_the_scoring_and_agree_on_it(tmp_path):
+    codes, logs = on_two_hosts(tmp_path, SCORING)
+    assert codes == [0, 0], logs
+
+
 # The second host is late for its first exchange, and again in compiling a program for all devices.
 LATE = """
 import time, jax, numpy as np
