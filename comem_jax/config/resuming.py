@@ -12,7 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from comem_jax.config import loading as configs
-from comem_jax.config.stored import NOT_REMEMBERED, implied_settings, stored_settings
+from comem_jax.config.stored import BEFORE_IT_EXISTED, NOT_REMEMBERED, stored_settings
 from comem_jax.presets.retrieval import PRESETS
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,11 @@ def former_values(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, An
     """Those of a saved run's own settings that a later version has given another default."""
     given = configs.settings_of(config)
     revised = _REVISED.get(_closest(given, given.keys() - configs.overridden(config))[0], "")
-    keys = {*revised.split(), *implied_settings(stored)}
-    return {key: value for key, value in _kept(config, stored).items() if key in keys}
+    return {
+        key: value
+        for key, value in _kept(config, stored).items()
+        if key in revised.split() or (key, value) in BEFORE_IT_EXISTED.items()
+    }
 
 
 def listing(settings: Mapping[str, Any]) -> str:

@@ -34,7 +34,7 @@ _TUNABLE = tuple(
     fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
 # What a run did before there was such a setting, where that is not the setting's default.
-_BEFORE_IT_EXISTED = {"data.held_out_most": 0}
+BEFORE_IT_EXISTED = {"data.held_out_most": 0}
 
 
 def stored_config(stored: Mapping[str, Any]) -> ConfigDict:
@@ -46,7 +46,7 @@ def stored_config(stored: Mapping[str, Any]) -> ConfigDict:
         if not is_of_a_method(key):
             converted(key, value)
     add_missing(config := ConfigDict(stored), DEFAULTS)
-    config.update_from_flattened_dict(implied_settings(stored))
+    config.update_from_flattened_dict(_implied(stored))
     return config.lock()
 
 
@@ -64,13 +64,13 @@ def reopened_config(stored: Mapping[str, Any], overrides: Mapping[str, Any] | No
 
 def stored_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting of a saved run by its dotted key, with values for those that it lacks."""
-    return flattened(all_defaults()) | implied_settings(stored) | flattened(stored)
+    return flattened(all_defaults()) | _implied(stored) | flattened(stored)
 
 
-def implied_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _implied(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a saved run lacks, and whose defaults would change what it does."""
     own = flattened(stored)
-    return {key: value for key, value in _BEFORE_IT_EXISTED.items() if key not in own}
+    return {key: value for key, value in BEFORE_IT_EXISTED.items() if key not in own}
 
 
 def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:

@@ -67,7 +67,7 @@ def labelled(name, number):
 
 
 def places(examples, share):
-    parts = zip(SPLITS, make_class_splits(examples, share), strict=True)
+    parts = zip(SPLITS, make_class_splits(examples, share)[:3], strict=True)
     return {example.image.name: split for split, part in parts for example in part}
 
 
@@ -78,7 +78,7 @@ def test_made_splits_cover_each_class_and_ignore_order_and_other_classes(seed):
     sizes = {f"{seed}-{n}": rng.choice([1, 2, 3, 4, 9, 40]) for n in range(6)}
     examples = [labelled(name, n) for name, size in sizes.items() for n in range(size)]
     found = places(examples, share)
-    assert len(found) == len(examples) == sum(map(len, make_class_splits(examples, share)))
+    assert len(found) == len(examples) == sum(map(len, make_class_splits(examples, share)[:3]))
     for name, size in sizes.items():
         own = {found[f"{name}/{n}.jpg"] for n in range(size)}
         assert own == set(["train", "test", "val"][:size])
