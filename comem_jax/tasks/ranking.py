@@ -134,9 +134,11 @@ def _counted(
     count_share = partial(_count_columns, rows, (*items, item_bars), tile)
     shares = hosts.in_shares(count_share, range(0, len(items.vectors), tile))
     by_slot, found, by_item = zip(*shares, strict=True)
-    in_tiles = sum(found)[places]
+    in_tiles = np.sum(found, axis=0)[places]
     scores = in_tiles - items.discounts[right]
-    by_pair = sum(by_slot)[places] - _right_above(asking, scores, items.copies[right], bars)
+    by_pair = np.sum(by_slot, axis=0)[places] - _right_above(
+        asking, scores, items.copies[right], bars
+    )
     others = np.concatenate(by_item)[: len(items.vectors)] - 1
     return Counts(np.maximum(by_pair, 0), np.maximum(others, 0)), in_tiles
 

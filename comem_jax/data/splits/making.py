@@ -105,7 +105,7 @@ def _capped(
             first_out = np.partition(turns[inside], most)[most]
             places[inside & (turns >= first_out) & (turns != _ALWAYS)] = _TRAIN
     train, val, test = (select(examples, places == place) for place in (_TRAIN, _VAL, _TEST))
-    return MadeSplits(train, val, test, is_capped=len(val) + len(test) < before)
+    return MadeSplits(train, val, test, is_capped=len(val) + len(test) < int(before))
 
 
 def _position(name: str) -> float:
