@@ -104,9 +104,9 @@ class FeatureCache:
         if self._writable and values.nbytes <= self.limit_bytes:
             crcs = shards.checksums(keys, values)
             with self._writing():
-                shard = self._shard_to_grow(column, rows)
+                before = (shard := self._shard_to_grow(column, rows)).nbytes
                 rows.point(positions, shard, shard.append(keys, values, crcs), crcs)
-                self._count(values.nbytes + len(keys) * shards.ENTRY.itemsize)
+                self._count(shard.nbytes - before)
                 is_cached = True
         if not is_cached or rows.is_small or rows.has_met_damage:
             rows.hold(positions, values)

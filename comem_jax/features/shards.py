@@ -65,7 +65,8 @@ class GrowingShard:
         _append(self._index, entries, first)
         if not first:
             self._partial.replace(index_of(self.path))
-        self.count, self.nbytes = first + len(keys), self.nbytes + values.nbytes + entries.nbytes
+        self.count += len(keys)
+        self.nbytes = sum(file.seek(0, os.SEEK_END) for file in (self._rows, self._index))
         return np.arange(first, self.count)
 
     def __del__(self) -> None:

@@ -70,9 +70,8 @@ def task_to_learn(run: Run, data: PathLike | InMemory, name: str | None, test: I
 def rest_of_stream(run: Run) -> list[Task]:
     """Reads the config's tasks that are still to learn. Those before must be the run's own."""
     learned = run.learned
-    begun = [column for column in _begun(run) if sources.is_legacy(column.source)]
     stream = ArrangedStream(
-        run.config.data, {c.name: c.source for c in (*learned, *begun)}, run.screener
+        run.config.data, {c.name: c.source for c in (*learned, *_begun(run))}, run.screener
     )
     names = _in_order(run, stream)
     for column, name in zip(learned, names, strict=False):
@@ -137,18 +136,20 @@ def _begun(run: Run) -> list[Column]:
 
 
 def _as_last_read(run: Run, path: Path, options: ReadOptions) -> ReadOptions:
-    """Makes `options` legacy if the run read this task that way, to resume or repeat it."""
-    path, legacy = path.expanduser().resolve(), options.legacy
+    """Makes `options` split this task as the run last did, to resume or repeat it."""
+    path = path.expanduser().resolve()
 
-    def is_it(column: Column) -> bool:
-        return sources.is_legacy(column.source) and Path(column.source["path"]).resolve() == path
+    def as_then(columns: Sequence[Column]) -> ReadOptions:
+        files = (column.source for column in columns if "path" in column.source)
+        same = (source for source in files if Path(source["path"]).resolve() == path)
+        return options.splitting_as(next(same, {}))
 
-    if any(map(is_it, _begun(run))):
-        return legacy
-    if any(map(is_it, run.learned[-1:])):
+    if (then := as_then(_begun(run))) != options:
+        return then
+    if (then := as_then(run.learned[-1:])) != options:
         with suppress(UserError):  # the folder may hold the next task by now
-            train = screened(read_task(path, legacy), ["train"]).train
-            return legacy if fingerprint(train) == run.stages[-1]["data"] else options
+            train = screened(read_task(path, then), ["train"]).train
+            return then if fingerprint(train) == run.stages[-1]["data"] else options
     return options
 
 

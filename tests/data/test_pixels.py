@@ -28,7 +28,7 @@ def files(tmp_path_factory):
     folder, rng, paths = tmp_path_factory.mktemp("images"), np.random.default_rng(0), []
     for index in range(300):
         image = Image.fromarray(rng.integers(256, size=(12, 16, 4), dtype=np.uint8))
-        image = image.convert(("RGB", "RGB", "RGBA", "L", "P")[index % 5])
+        image = image.convert(("RGB", "RGB", "RGBA", "L", "LA")[index % 5])
         (exif := Image.Exif())[274] = 6 if index % 5 == 1 else 1
         image.save(path := folder / f"{index}.{'png' if index % 5 > 1 else 'jpg'}", exif=exif)
         paths.append(path)

@@ -132,7 +132,7 @@ class Stream:
         return screener.read(_with_neighbours(entry.path, entry.beside), how, read, splits)
 
     def _options_for(self, name: str) -> ReadOptions:
-        return self._options.legacy if is_legacy(self._learned.get(name, {})) else self._options
+        return self._options.splitting_as(self._learned.get(name, {}))
 
 
 def read_one_task(path: Path, data: Any, options: ReadOptions) -> Task:
