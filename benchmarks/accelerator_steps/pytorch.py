@@ -54,6 +54,8 @@ def run(job: Job) -> str:
     error = float(np.max([abs(m["first_loss"] / ours["first_loss"] - 1) for m in modes.values()]))
     ratio = ours["pairs_per_second"] / max(rates.values())
     job.note(loss_error=error, ours_over_their_best=ratio)
+    if fed := ours.get("fed_pairs_per_second"):  # PyTorch's batch is on the device all the same
+        job.note(fed_over_their_best=fed / max(rates.values()))
     if not error <= LOSS_TOLERANCE:
         raise Failed(f"The first loss differs from ours by {error:.1%}, so the work is not alike.")
     return f"{summary}; our rate is {ratio:.2f} times their best"

@@ -5,6 +5,7 @@ import statistics
 import tarfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from logging.handlers import BufferingHandler
 from typing import Any
 
@@ -13,16 +14,18 @@ from etils import epath
 from timing import in_turns
 
 from comem_jax.backbones.flops import peak_tflops
+from comem_jax.data.workers import LARGE
 from comem_jax.runs.profiling import profiled
+from comem_jax.runs.run import Run
 
 from .inputs import next_stage, photo_task, tuned_run
 from .job import Failed, Job
 
-WARM_STEPS = 4  # the first compiles, and meanwhile the next few batches are read ahead
-FED_STEPS, PROFILED_STEPS, ROUNDS = 10, 3, 5
+STEPS, PROFILED_STEPS, ROUNDS = 14, 3, 5
+FED_IMAGES = 2 * LARGE  # on an accelerator: far more than are decoded ahead
 # Adam's first steps move every weight by the whole rate. These are too low to overshoot.
 SETTINGS = {"trunk.learning_rate": 2e-7, "train.learning_rate": 2e-6}
-SETTINGS |= {"train.epochs": WARM_STEPS + FED_STEPS}
+SETTINGS |= {"train.epochs": STEPS}
 
 
 class _Watched:
@@ -53,9 +56,7 @@ def run(job: Job) -> str:
         if len(history) == 1:
             job.note(first_step_seconds=clock[1] - clock[0], first_loss=metrics["loss/task"])
             job.note(messages=[record.getMessage() for record in said.buffer])
-    fed = FED_STEPS * job.batch / (clock[-1] - clock[WARM_STEPS])
-    waited = statistics.median(metrics["speed/host_wait"] for metrics in history[WARM_STEPS:])
-    job.note(fed_pairs_per_second=fed, host_wait=waited, last_loss=history[-1]["loss/task"])
+    job.note(last_loss=history[-1]["loss/task"])
 
     def step() -> Any:
         stage.state, metrics = watched.step(stage.state, *watched.last_inputs)
@@ -68,10 +69,26 @@ def run(job: Job) -> str:
     share = peak and tflops / peak
     job.note(**figures, tflops=tflops, share_of_peak=share, peak_memory_gb=used and used / 1e9)
     _write_profile(job, lambda: jax.block_until_ready(step()))
+    stage.state = None  # the next stage needs its memory
+    fed = _fed_rate(job, tuned)
+    job.note(fed_share_of_peak=share and share * fed / rate)
     if not history[-1]["loss/task"] < history[0]["loss/task"]:
         raise Failed(f"The loss on one batch did not fall in {len(history)} steps.")
     of_peak = f" ({share:.0%} of peak)" if share else ""
     return f"{rate:,.1f} pairs/s at a batch of {job.batch}{of_peak}; {fed:,.1f} when fed from JPEGs"
+
+
+def _fed_rate(job: Job, tuned: Run) -> float:
+    """The rate over one epoch of the training loop, in which every image is read and decoded."""
+    task = photo_task(job.photos, job.batch)
+    copies = 4 if job.platform == "cpu" else -(-FED_IMAGES // job.batch)
+    tuned.config.train.epochs = 1
+    stage = next_stage(tuned, replace(task, train=list(task.train) * copies))
+    start = time.perf_counter()
+    waits = [metrics["speed/host_wait"] for metrics in stage.train()]
+    fed = copies * job.batch / (time.perf_counter() - start)
+    job.note(fed_pairs_per_second=fed, host_wait=statistics.median(waits))
+    return fed
 
 
 def timed(job: Job, step: Callable[[], Any], wait: Callable[[Any], Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 They are in one temporary file with no name, so nothing is left however the process ends.
 """
 
-import os
 import shutil
 import tempfile
 import threading
@@ -12,8 +11,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import cached_property
+from io import FileIO
 from itertools import islice
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -137,14 +137,14 @@ class Pixels:
             self._free += [slot for slot in slots if slot != NOWHERE]
 
     @cached_property
-    def _file(self) -> IO[bytes]:
+    def _file(self) -> FileIO:
         return tempfile.TemporaryFile(buffering=0)
 
     @property
     def _target(self) -> workers.Target:
         assert self._resizing
         with self._lock:
-            return workers.Target(self._file.fileno(), os.getpid(), self._resizing)
+            return workers.Target(self._file, self._resizing)
 
     def _request(self, images: Keyed[ImageSource], batches: list[np.ndarray]) -> _Window:
         rows = np.unique(np.concatenate(batches))
@@ -172,9 +172,11 @@ class Pixels:
             yield self._read(window.slots[positions].tolist())
 
     def _read(self, slots: Sequence[int]) -> np.ndarray:
-        pixels, descriptor = np.empty((len(slots), *self._shape), np.uint8), self._file.fileno()
-        for image, slot in zip(pixels, slots, strict=True):
-            os.preadv(descriptor, [image.data], slot * self._slot_bytes)
+        pixels = np.empty((len(slots), *self._shape), np.uint8)
+        with workers.file_lock:
+            for image, slot in zip(pixels, slots, strict=True):
+                self._file.seek(slot * self._slot_bytes)
+                self._file.readinto(image.data)
         return pixels
 
     def _claim(self, count: int) -> list[int]:

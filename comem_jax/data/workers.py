@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, cast
 
 import loky
 
@@ -36,6 +36,7 @@ from comem_jax.data.images import (
 LARGE = 10_000  # images. With fewer, processes would take longer to start than they save.
 NOWHERE = -1  # as a slot: only check that the image is whole
 _IDLE_SECONDS = 300
+file_lock = threading.Lock()  # threads share one position in a target's file
 
 
 class Opened(NamedTuple):
@@ -64,8 +65,7 @@ class Preread(NamedTuple):
 class Target(NamedTuple):
     """The file that takes the pixels, in slots of one size. They never pass through a pipe."""
 
-    descriptor: int
-    process: int
+    file: IO[bytes] | Path  # a worker process opens it by a path
     resizing: Resizing
 
 
@@ -91,7 +91,9 @@ def submit(
     An image that can only be reached by reading up to it, as in Parquet, is read here, in order.
     """
     jobs = [source if _can_be_sent(source) else Preread.of(source) for source in map(bare, sources)]
-    return (_processes() if in_processes else threads()).submit(_open_all, jobs, slots, target)
+    if target and in_processes and not isinstance(target.file, Path):
+        target = target._replace(file=Path(f"/proc/{os.getpid()}/fd/{target.file.fileno()}"))
+    return (_processes() if in_processes else _threads()).submit(_open_all, jobs, slots, target)
 
 
 def finished(future: Future) -> list[Opened | BadImage]:
@@ -105,7 +107,7 @@ def finished(future: Future) -> list[Opened | BadImage]:
 
 
 @cache
-def threads() -> ThreadPoolExecutor:
+def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores(), thread_name_prefix="comem-images")
 
 
@@ -141,11 +143,10 @@ def _can_be_sent(source: object) -> bool:
 def _open_all(
     sources: Sequence[ImageSource | Preread], slots: Sequence[int], target: Target | None
 ) -> list[Opened | BadImage]:
-    if target is None or target.process == os.getpid():
-        return [_open(source, slot, target) for source, slot in zip(sources, slots, strict=True)]
-    with Path(f"/proc/{target.process}/fd/{target.descriptor}").open("r+b", 0) as file:
-        own = target._replace(descriptor=file.fileno(), process=os.getpid())
-        return _open_all(sources, slots, own)
+    if target and isinstance(target.file, Path):
+        with target.file.open("r+b", buffering=0) as file:
+            return _open_all(sources, slots, target._replace(file=file))
+    return [_open(source, slot, target) for source, slot in zip(sources, slots, strict=True)]
 
 
 def _open(source: ImageSource | Preread, slot: int, target: Target | None) -> Opened | BadImage:
@@ -161,10 +162,11 @@ def _open(source: ImageSource | Preread, slot: int, target: Target | None) -> Op
     except BadImage as error:
         return error
     try:
-        left, offset = pixels.data.cast("B"), slot * pixels.nbytes
-        while left:  # a disk that is nearly full takes a part, and only then fails
-            written = os.pwrite(target.descriptor, left, offset)
-            left, offset = left[written:], offset + written
+        file, left = cast(IO[bytes], target.file), pixels.data.cast("B")
+        with file_lock:
+            file.seek(slot * pixels.nbytes)
+            while left:  # a disk that is nearly full takes a part, and only then fails
+                left = left[file.write(left) :]
     except OSError as error:
         raise no_temporary_space(error) from error
     return found
