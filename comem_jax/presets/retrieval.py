@@ -22,7 +22,7 @@ DEFAULTS: dict[str, Any] = {
     "tune": "head",  # what trains: the layers above the cut; or the trunks too, "full" or "lora"
     "deterministic": False,  # on a GPU, give up some speed so that a run repeats bit for bit
     "hub_discount": 0.0,  # try 0.5: rank down what the memory says would fit any query
-    "cache_gb": 20.0,  # cap on the feature cache under $COMEM_CACHE; 0 writes nothing to it
+    "cache_gb": 20.0,  # cap on the cache under $COMEM_CACHE, and on kept pixels; 0 keeps neither
     "keep_features": True,  # else a task's entries leave that cache when the task ends
     "report": True,  # write report.html and plots/ when the run ends
     "profile_steps": 0,  # trace this many steps, after the first, into the workdir's tensorboard/
@@ -87,7 +87,7 @@ DEFAULTS: dict[str, Any] = {
         # A step that would not fit the device gets these two unasked.
         "remat": False,  # run each block again in the backward pass, to save memory
         "micro_batch": 0,  # above 0, the most pairs in the trunks at once, over all devices
-        "float32": False,  # on an accelerator too, in place of bfloat16 and fused attention
+        "float32": False,  # in place of an accelerator's bfloat16; this holds for frozen trunks too
     },
     "mesh": {"fsdp": 1},  # so many devices share one copy of the weights and the optimizer's state
     "fusion": {  # the head for matching, and the one for VQA

@@ -14,7 +14,8 @@ from comem_jax.config.resuming import former_values
 from comem_jax.data.examples import Example, Label
 from comem_jax.data.reading import ReadOptions
 from comem_jax.data.splits.making import make_class_splits, make_splits, split_by_hash
-from comem_jax.data.streams.sources import Stream, fingerprint
+from comem_jax.data.spooled import fingerprint
+from comem_jax.data.streams.sources import Stream
 from comem_jax.data.task_reader import read_task
 from comem_jax.runs import intake
 from comem_jax.runs.sweeps import differences
