@@ -44,7 +44,7 @@ from comem_jax.model import Model
 from comem_jax.training.step import Batch, Trainer
 
 CONFIG = load_config()
-MATRIX, PRODUCTS = "matrix products", 8
+MATRICES, PRODUCTS = ("JAX's products", "PyTorch's products"), 8
 
 
 class Workload(NamedTuple):
@@ -187,7 +187,7 @@ def measure(contenders: list[Contender], rounds: int, calls: int) -> dict[str, d
         low, median, high = np.percentile(seconds[name], [0, 50, 100]) / calls
         results[name] = {"seconds": float(median), "output": output}
         span = f"({1e3 * low:.2f} to {1e3 * high:.2f})"
-        print(f"{task:7}{name:17}{1e3 * median:9.2f} ms {span}", flush=True)
+        print(f"{task:7}{name:19}{1e3 * median:9.2f} ms {span}", flush=True)
     return results
 
 
@@ -195,7 +195,15 @@ def matrix_contender(task: str, size: int, dtype: str) -> Contender:
     """`PRODUCTS` of square matrices of random values; zeros would run faster."""
     left, right = jax.random.normal(jax.random.key(0), (2, size, size), dtype)
     product = jax.jit(jnp.matmul)
-    return Contender(task, MATRIX, lambda: [product(left, right)[0, 0] for _ in range(PRODUCTS)])
+    return Contender(
+        task, MATRICES[0], lambda: [product(left, right)[0, 0] for _ in range(PRODUCTS)]
+    )
+
+
+def pytorch_matrix_contender(task: str, size: int, dtype: str, device: str) -> Contender:
+    """The same in PyTorch, whose products are the faster on some processors."""
+    left, right = torch.randn(2, size, size, dtype=getattr(torch, dtype), device=device)
+    return Contender(task, MATRICES[1], lambda: [(left @ right)[0, 0] for _ in range(PRODUCTS)])
 
 
 def summarise(
@@ -207,8 +215,11 @@ def summarise(
     print(f"\nGFLOP to encode a pair: {whole / 1e9:.1f}, of which we run {executed / 1e9:.1f}\n")
     print(f"{'':24}{'pairs/s':>10}{'TFLOP/s':>10}{'of matrix':>11}{'of peak':>9}")
     for task, passes in (("encode", 1), ("train", 3)):
-        matrix = PRODUCTS * 2 * side**3 / results[task].pop(MATRIX)["seconds"] / 1e12
+        work_done = PRODUCTS * 2 * side**3 / 1e12
+        bare = {name: work_done / results[task].pop(name)["seconds"] for name in MATRICES}
+        matrix = max(bare.values())  # the ceiling is the better library's
         summary[f"{task}_matrix_tflops"] = round(matrix, 3)
+        summary[f"{task}_bare_tflops"] = {name: round(rate, 3) for name, rate in bare.items()}
         speeds = {name: len(work.pairs.tokens) / r["seconds"] for name, r in results[task].items()}
         for name, speed in speeds.items():
             rate = speed * passes * (executed if name == "ours" else whole) / 1e12
@@ -256,8 +267,12 @@ def main() -> None:
     results: dict[str, dict[str, Any]] = {"encode": {}, "train": {}}
     modes = ["eager"] if arguments.compile_mode == "none" else ["eager", arguments.compile_mode]
     half, side = compute.dtype == "bfloat16", 8192 if on_gpu else 2048
-    rivals = partial(pytorch_contender, work, device="cuda" if on_gpu else "cpu", half=half)
+    place = "cuda" if on_gpu else "cpu"
+    rivals = partial(pytorch_contender, work, device=place, half=half)
     makers = [(task, partial(rivals, task, mode)) for task in results for mode in modes]
+    makers += [
+        (t, partial(pytorch_matrix_contender, t, side, compute.dtype, place)) for t in results
+    ]
     for task in results:
         makers.append((task, partial(our_contender, work, task, compute)))
         makers.append((task, partial(matrix_contender, task, side, compute.dtype)))
@@ -271,6 +286,7 @@ def main() -> None:
 
     summary = summarise(results, work, side, arguments.peak or peak_tflops(device.device_kind))
     setting = {"model": arguments.model, "batch": batch, "device": device.device_kind}
+    setting["instructions"] = torch.backends.cpu.get_cpu_capability()
     print(json.dumps(setting | summary))
 
 
