@@ -9,6 +9,7 @@ import signal
 import tarfile
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -21,8 +22,10 @@ from comem_jax.data.catalog import Catalog
 from comem_jax.data.examples import Answers, Example, Label, Truth
 from comem_jax.data.files.spans import Member
 from comem_jax.data.images import HashedImage, ImageFile
+from comem_jax.data.reading import ReadOptions
 from comem_jax.data.screening import Screener
 from comem_jax.data.spooled import Spooled, fingerprint, pairs_of, select, spooled
+from comem_jax.data.streams.sources import reopen
 from comem_jax.data.task_reader import read_task
 from comem_jax.runs.checking import report_text
 from comem_jax.runs.interrupts import Interrupted
@@ -156,6 +159,49 @@ def test_no_text_is_cached_unless_features_may_stay(stream, tmp_path, monkeypatc
     monkeypatch.setattr(Catalog, "remembered", None)
     Learner(quick_config(keep_features=False), tmp_path / "run").learn(stream / "a")
     assert not cached_rows(cache)["cut.image"]
+
+
+def test_scoring_a_finished_task_caches_none_of_its_training_texts(stream, tmp_path, monkeypatch):
+    monkeypatch.setattr("comem_jax.data.catalog.LARGE", 1)
+    shard = as_shards(stream, tmp_path / "data") / "a/train-1.tar"
+    task = read_task(shard.rename(tmp_path / "data/pairs.tar"))
+    for _ in range(2):
+        again = reopen(task.source, screener=Screener(catalog=Catalog(tmp_path / "catalog")))
+        assert list(again.test) == list(task.test)
+    stored = next(tmp_path.glob("catalog/*")).read_bytes()
+    assert [example.image.name.encode() in stored for example in (*task.train, task.test[0])] == [
+        *[False] * len(task.train),
+        True,
+    ]
+
+
+def test_a_failure_that_may_pass_is_not_remembered(stream, tmp_path, monkeypatch):
+    monkeypatch.setattr("comem_jax.data.catalog.LARGE", 1)
+    screener, path = Screener(catalog=Catalog(tmp_path)), stream / "a"
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageFile, "read_bytes", Mock(side_effect=OSError(5, "Input/output error")))
+        assert len(screener.read([path], "", lambda: read_task(path)).origin.skipped) == 76
+    assert not screener.read([path], "", lambda: read_task(path)).origin.skipped
+
+
+def test_a_file_that_a_reader_takes_from_beside_the_task_counts_too(stream, tmp_path, monkeypatch):
+    monkeypatch.setattr("comem_jax.data.catalog.LARGE", 1)
+    (folder := tmp_path / "vqa").mkdir()
+    shutil.copy(stream / "a/images/test-0.png", tmp_path / "COCO_val2014_000000000001.jpg")
+    ids, screener = (
+        {"question_id": 7, "image_id": 1},
+        Screener(catalog=Catalog(tmp_path / "catalog")),
+    )
+    answers = {"answers": [{"answer": "red"}], "multiple_choice_answer": "red"}
+    (path := folder / "val2014_annotations.json").write_text(
+        json.dumps({"annotations": [ids | answers]})
+    )
+    for question in ("What colour?", "Which hue?"):
+        asked = {"questions": [ids | {"question": question}]}
+        (folder / "val2014_questions.json").write_text(json.dumps(asked))
+        options = ReadOptions(images=str(tmp_path))
+        task = screener.read([path], "", lambda o=options: read_task(path, o, whole=True))
+        assert task.test[0].texts == (question,) and list(tmp_path.glob("catalog/*"))
 
 
 def flip_a_bit(file):

@@ -7,15 +7,18 @@ import hashlib
 import json
 import logging
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import PIL
 
 from comem_jax.data.examples import Origin, Task
 from comem_jax.data.files.folders import walk
@@ -29,6 +32,10 @@ logger = logging.getLogger(__name__)
 SUFFIX = ".task"
 _ALIGNMENT = 64  # bytes; each array starts at a multiple
 _SPLITS = ("train", "val", "test", "unseen")
+# Why an image or a row was skipped, if that cannot change while its file stays the same.
+_LASTING = re.compile(
+    r": (missing|empty|not an image|truncated or damaged|no \w+|(more|larger) than .*)$"
+)
 _DAMAGE = (ValueError, EOFError, KeyError, TypeError, IndexError, SyntaxError)
 
 
@@ -46,11 +53,15 @@ class Catalog:
         self,
         paths: Sequence[Path],
         how: object,
+        screened_splits: Sequence[str],
         read: Callable[[], Task],
         screen: Callable[[Task], Task],
     ) -> Task:
         """`screen(read())`, of the task at `paths`. `repr(how)` has all else that counts."""
-        file = self.folder / f"{_hash(paths[0])}-{_hash((paths, how, _readers()))}{SUFFIX}"
+        file = (
+            self.folder
+            / f"{_hash(paths[0])}-{_hash((paths, how, screened_splits, _readers()))}{SUFFIX}"
+        )
         stamp = _stamp(_files_in(paths))
         known = _load(file, stamp)
         if all(hosts.from_each(lambda: known is not None)) and known:
@@ -59,16 +70,21 @@ class Catalog:
         splits = [getattr(task, name) for name in _SPLITS]
         if sum(map(len, splits)) < LARGE or not all(map(can_be_spooled, splits)):
             return screen(task)
-        outside = sorted(_image_folders(splits, paths))
+        outside = sorted(_outside(task, paths))
         facts = {"stamp": stamp, "outside": outside, "outside_stamp": _stamp(_listed(outside))}
+        if "train" not in screened_splits:  # it is not wanted, and may have been forgotten
+            task = replace(task, train=[])
         task = screen(task)
-        with suppress(OSError):  # the feature cache is in the same place, and will say so
-            self._written(_save(file, task, facts))
+        if all(_LASTING.search(cause) for cause in task.origin.skipped):
+            with suppress(OSError):  # the feature cache is in the same place, and will say so
+                self._written(_save(file, task, facts))
         return task
 
     def drop(self, owners: Collection[str], paths: Iterable[str] = ()) -> int:
         """Removes the tasks at `paths`, and those with a split whose fingerprint is in `owners`."""
         prefixes, count = tuple(_hash(Path(path)) for path in paths), 0
+        for unfinished in self.folder.glob("*.partial"):
+            unfinished.unlink(missing_ok=True)
         for file in self.folder.glob(f"*{SUFFIX}"):
             try:
                 with file.open("rb") as opened:
@@ -84,6 +100,8 @@ class Catalog:
 def _save(file: Path, task: Task, facts: dict[str, Any]) -> int:
     given = {id(split): split for split in (getattr(task, name) for name in _SPLITS)}
     splits = [spooled(split) for split in given.values()]  # val and test may be one
+    if not task.train:  # the records that they share with it have its texts too
+        splits = [replace(Spooled.of(split), digests=split.digests) for split in splits]
     tables = {id(split.records): split.records for split in splits}
     arrays = [array for records in tables.values() for array in records[1:]]
     for split in splits:
@@ -126,7 +144,7 @@ def _load(file: Path, stamp: str) -> Task | None:
     except _DAMAGE:
         logger.warning("The cache entry %s is damaged, so its task is read again.", file)
         return None
-    rest = iter(arrays)
+    rest = iter(arrays)  # in the order of `_save`
     facts = json.loads(next(rest).tobytes())
     if (stamp, _stamp(_listed(facts["outside"]))) != (facts["stamp"], facts["outside_stamp"]):
         return None
@@ -136,15 +154,20 @@ def _load(file: Path, stamp: str) -> Task | None:
         Records(list(map(Path, paths)), *(next(rest) for _ in Records._fields[1:]))
         for paths in facts["paths"]
     ]
-    splits = [
-        Spooled(tables[split["records"]], rows, digests if len(digests) else None)
-        for split, rows, digests in zip(facts["splits"], rest, rest, strict=True)
-    ]
-    for split, described in zip(splits, facts["splits"], strict=True):
-        split.fingerprint = described["fingerprint"]
-    format_, notes, skipped, usable, ignored, template = facts["origin"]
+    splits = []
+    for described in facts["splits"]:
+        rows, digests = next(rest), next(rest)
+        hashes = digests if len(digests) else None
+        splits.append(Spooled(tables[described["records"]], rows, hashes, described["fingerprint"]))
+    format_, notes, skipped, usable, ignored, template, folders = facts["origin"]
     origin = Origin(
-        format_, tuple(notes), tuple(skipped), usable, tuple(map(tuple, ignored)), template
+        format_,
+        tuple(notes),
+        tuple(skipped),
+        usable,
+        tuple(map(tuple, ignored)),
+        template,
+        tuple(folders),
     )
     roles = {name: splits[index] for name, index in zip(_SPLITS, facts["roles"], strict=True)}
     return Task(origin=origin, **roles, **facts["task"])
@@ -171,11 +194,13 @@ def _checksums(arrays: Iterable[np.ndarray]) -> np.ndarray:
     )
 
 
-def _image_folders(splits: Iterable[Sequence], paths: Sequence[Path]) -> set[str]:
-    """The folders outside `paths` in which the images are, or would be if they were not missing."""
+def _outside(task: Task, paths: Sequence[Path]) -> set[str]:
+    """The other folders that have some of its files, or would if they were not missing."""
+    splits = (getattr(task, name) for name in _SPLITS)
     listed = (split for split in splits if not isinstance(split, Spooled))  # else they are shards
     images = (example.image for split in listed for example in split)
     folders = {os.path.dirname(image) for image in images if isinstance(image, ImageFile)}  # noqa: PTH120
+    folders |= set(task.origin.folders)
     real = [path.resolve() for path in paths]
     return {name for name in folders if not any(map(Path(name).resolve().is_relative_to, real))}
 
@@ -210,7 +235,10 @@ def _stamp(files: Iterable[str]) -> str:
 @cache
 def _readers() -> str:
     """A hash of the code that reads, as another version may read the same files otherwise."""
-    return _hash([file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))])
+    return _hash(
+        [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
+        + [PIL.__version__.encode()]
+    )
 
 
 def _hash(value: object) -> str:

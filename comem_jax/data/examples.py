@@ -91,6 +91,7 @@ class Origin(NamedTuple):
     usable: int = 0  # how many images were opened and found whole
     ignored: tuple[tuple[str, int], ...] = ()  # how many files and records each cause leaves out
     template: str = ""  # what made the prompts, in a task of classes
+    folders: tuple[str, ...] = ()  # those outside the task in which a file was read
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,18 @@ KEY = np.dtype("V16")  # the first half of a SHA-256
 
 
 class Lazy(Sequence[T]):
-    """A sequence whose items are made as they are asked for."""
+    """A sequence whose items are made as they are asked for. `every` makes all of them sooner."""
 
-    def __init__(self, count: int, fetch: Callable[[int], T]) -> None:
-        self._rows, self._fetch = range(count), fetch
+    def __init__(
+        self, count: int, fetch: Callable[[int], T], every: Callable[[], Iterator[T]] | None = None
+    ) -> None:
+        self._rows, self._fetch, self._every = range(count), fetch, every
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __iter__(self) -> Iterator[T]:
-        return map(self._fetch, self._rows)
+        return self._every() if self._every else map(self._fetch, self._rows)
 
     def __getitem__(self, index: Any) -> Any:
         rows = self._rows[index]
@@ -79,28 +81,46 @@ class KeyIndex:
 
     def __init__(self, wanted: np.ndarray) -> None:
         self._wanted = wanted
-        self._prefixes, self._groups = np.unique(_prefixes(wanted), return_inverse=True)
+        self._order = np.argsort(prefixes := _prefixes(wanted))
+        self._sorted = prefixes[self._order]
 
-    def locate(self, lists: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """For each wanted key, the last of `lists` that has it, or -1, and its row in that."""
-        count = len(self._prefixes)
-        homes, rows, found = (
-            np.full(count, -1, np.int32),
-            np.zeros(count, int),
-            np.zeros(count, KEY),
+    def found_in(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions of the wanted keys that are among `keys`, and the last row with each."""
+        prefixes = _prefixes(keys)
+        firsts, ends = (np.searchsorted(self._sorted, prefixes, side) for side in ("left", "right"))
+        hits = np.flatnonzero(ends > firsts)[::-1]
+        hits = hits[np.unique(firsts[hits], return_index=True)[1]]
+        counts = (ends - firsts)[hits]  # a key may be wanted at several positions
+        places = np.arange(counts.sum()) + np.repeat(
+            firsts[hits] - np.cumsum(counts) + counts, counts
         )
-        for home, keys in enumerate(lists if count else ()):
-            prefixes = _prefixes(keys)
-            places = np.searchsorted(self._prefixes, prefixes).clip(max=count - 1)
-            hits = np.flatnonzero(self._prefixes[places] == prefixes)
-            homes[places[hits]], rows[places[hits]], found[places[hits]] = home, hits, keys[hits]
-        is_same = found[self._groups] == self._wanted
-        return np.where(is_same, homes[self._groups], -1), rows[self._groups]
+        positions, rows = self._order[places], np.repeat(hits, counts)
+        is_same = self._wanted[positions] == keys[rows]
+        return positions[is_same], rows[is_same]
 
 
-def among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Whether each of `keys` is one of `others`."""
-    return KeyIndex(keys).locate([others])[0] >= 0
+class KeySet:
+    """Tells which keys it has by their first eight bytes, so that it takes little memory."""
+
+    def __init__(self, lists: Iterable[np.ndarray] = ()) -> None:
+        self._prefixes = np.sort(
+            np.concatenate([np.zeros(0, "<u8"), *(_prefixes(keys).copy() for keys in lists)])
+        )
+
+    def __len__(self) -> int:
+        return len(self._prefixes)
+
+    def has(self, keys: np.ndarray) -> np.ndarray:
+        order = np.argsort(prefixes := _prefixes(keys))  # sorted, they are found far sooner
+        sides = (
+            np.searchsorted(self._prefixes, prefixes[order], side) for side in ("left", "right")
+        )
+        found = np.empty(len(keys), bool)
+        found[order] = np.less(*sides)
+        return found
+
+    def add(self, keys: np.ndarray) -> None:
+        self._prefixes = np.sort(np.concatenate([self._prefixes, _prefixes(keys)]))
 
 
 def _prefixes(keys: np.ndarray) -> np.ndarray:

@@ -90,6 +90,7 @@ class Reading:
     kinds: dict[str, str] = field(default_factory=dict)  # where each kind of row was first seen
     format: str = ""
     used: set[str] = field(default_factory=set)  # the files that were read or that rows name
+    outside: set[str] = field(default_factory=set)  # see `Origin.folders`
     folders: set[str] = field(default_factory=set)  # the folders that the images are in
     tops: list[Path] = field(default_factory=list)  # where the task's template may be
     template: str = ""  # the one that made its prompts, if it has classes
@@ -140,7 +141,14 @@ class Reading:
     def origin(self) -> Origin:
         ignored = tuple((+self.dropped).items())
         notes, skipped = self.all_notes(), tuple(self.skipped)
-        return Origin(self.format, notes, skipped, ignored=ignored, template=self.template)
+        return Origin(
+            self.format,
+            notes,
+            skipped,
+            ignored=ignored,
+            template=self.template,
+            folders=tuple(sorted(self.outside)),
+        )
 
 
 class Row(NamedTuple):

@@ -20,6 +20,7 @@ from comem_jax.data.images import (
     BadImage,
     HashedImage,
 )
+from comem_jax.data.keys import KeySet
 from comem_jax.data.pixels import Pixels
 from comem_jax.data.reading import WARNING
 from comem_jax.data.splits.making import SPLITS
@@ -38,11 +39,11 @@ class Screener(NamedTuple):
     """What a run lends to screening, so that its work need not be done again.
 
     Attributes:
-        pixels, needed: see `Pixels.screen`.
+        pixels, unneeded: see `Pixels.screen`.
     """
 
     pixels: Pixels = Pixels()
-    needed: Callable[[np.ndarray], np.ndarray] | None = None
+    unneeded: Callable[[], KeySet] | None = None
     catalog: Catalog | None = None
 
     def read(
@@ -56,7 +57,7 @@ class Screener(NamedTuple):
         screen = partial(screened, splits=splits, screener=self)
         if not self.catalog:
             return screen(read())
-        return self.catalog.remembered(paths, (how, splits), read, screen)
+        return self.catalog.remembered(paths, how, splits, read, screen)
 
 
 PLAIN = Screener()
@@ -201,7 +202,7 @@ def _opened(
     found = _Findings(np.zeros(len(share), DIGEST), [], [])
     sources = (example.image for example in islice(examples, share.start, share.stop))
     with progress_bar(f"checking {name}", len(share)) as bar:
-        for row, each in enumerate(screener.pixels.screen(sources, task_size, screener.needed)):
+        for row, each in enumerate(screener.pixels.screen(sources, task_size, screener.unneeded)):
             if isinstance(each, BadImage):
                 found.skipped.append(each.summary)
             else:

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from comem_jax.common.errors import no_temporary_space
+from comem_jax.common.errors import temporary_space
 from comem_jax.data.examples import Answers, Example, ImageSource, Label, Truth
 from comem_jax.data.files.spans import Member
 from comem_jax.data.images import HashedImage, ImageFile, bare, image_digest
@@ -92,6 +92,7 @@ class Spool:
         self._content, self._keys = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self._starts, self._text_starts = array("q", [0]), array("q", [0])
 
+    @temporary_space()
     def extend(self, examples: Iterable[Example]) -> None:
         for image, texts, targets, triplets in examples:
             source = bare(image)
@@ -103,11 +104,12 @@ class Spool:
             path = self._paths.setdefault(home, len(self._paths))
             typed = [(type(target).__name__, target) for target in targets]
             record = json.dumps([source.name, path, place, texts, typed, triplets]).encode()
-            _write(self._content, record)
-            _write(self._keys, b"".join(map(text_key, texts)))
+            self._content.write(record)
+            self._keys.write(b"".join(map(text_key, texts)))
             self._starts.append(self._starts[-1] + len(record))
             self._text_starts.append(self._text_starts[-1] + len(texts))
 
+    @temporary_space()
     def finished(self) -> Spooled:
         """Ends the writing. The files go once nothing refers to the result."""
         content, keys = _mapped(self._content, np.dtype(np.uint8)), _mapped(self._keys, KEY)
@@ -150,9 +152,11 @@ def pairs_of(examples: Sequence[Example]) -> Pairs:
     return Pairs(
         Keyed(examples.digests.view(KEY)[::2], lambda row: examples[row].image),
         owners,
-        Lazy(len(owners), lambda row: pair(row)[0]),
+        Lazy(len(owners), lambda row: pair(row)[0], lambda: (t for e in examples for t in e.texts)),
         records.text_keys[stored],
-        Lazy(len(owners), lambda row: pair(row)[1]),
+        Lazy(
+            len(owners), lambda row: pair(row)[1], lambda: (t for e in examples for _, t in e.pairs)
+        ),
     )
 
 
@@ -208,13 +212,6 @@ def _target(typed: list) -> Any:
 
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
-
-
-def _write(file: IO[bytes], content: bytes) -> None:
-    try:
-        file.write(content)
-    except OSError as error:
-        raise no_temporary_space(error) from error
 
 
 def _mapped(file: IO[bytes], dtype: np.dtype) -> np.ndarray:

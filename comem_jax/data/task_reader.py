@@ -153,6 +153,8 @@ def _read(
     else:  # other tasks may use the other files
         for file in sorted(layout.passed_over):
             reading.drop(PASSED_OVER, example=file.name)
+    others = (file for file in reading.used if not f"{file}/".startswith(f"{entry.path}/"))
+    reading.outside |= {file.rpartition("/")[0] for file in others}
     reading.used.clear()
     return found, reading
 

@@ -18,9 +18,9 @@ from typing import IO, NamedTuple, cast
 
 import loky
 
-from comem_jax.common.errors import UserError, no_temporary_space
+from comem_jax.common.errors import UserError, temporary_space
 from comem_jax.data.examples import ImageSource
-from comem_jax.data.files.spans import Member
+from comem_jax.data.files.spans import Member, write_at
 from comem_jax.data.images import (
     BadImage,
     ImageFile,
@@ -161,12 +161,6 @@ def _open(source: ImageSource | Preread, slot: int, target: Target | None) -> Op
             pixels = target.resizing.pixels(image if is_plain(image) else as_viewed(image))
     except BadImage as error:
         return error
-    try:
-        file, left = cast(IO[bytes], target.file), pixels.data.cast("B")
-        with file_lock:
-            file.seek(slot * pixels.nbytes)
-            while left:  # a disk that is nearly full takes a part, and only then fails
-                left = left[file.write(left) :]
-    except OSError as error:
-        raise no_temporary_space(error) from error
+    with temporary_space(), file_lock:
+        write_at(cast(IO[bytes], target.file), slot * pixels.nbytes, pixels.data)
     return found

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import jax
@@ -13,7 +15,7 @@ import platformdirs
 
 from comem_jax.common.errors import UserError
 from comem_jax.data import catalog
-from comem_jax.data.keys import KeyIndex, among
+from comem_jax.data.keys import KeyIndex, KeySet, as_keys
 from comem_jax.devices.progress import progress_bar
 from comem_jax.features import shards
 from comem_jax.features.entries import read_entry, write_entry
@@ -67,50 +69,43 @@ class FeatureCache:
         self._lock = threading.RLock()
 
     def find(self, column: str, rows: Rows) -> None:
-        """Gives `rows` all that the cache has for them."""
-        found = [
-            shard
-            for shard in shards.shards_in(self._shard_folder(column))
-            if (shard.values.shape[1:], shard.values.dtype) == (rows.shape[1:], rows.dtype)
-        ]
-        homes, places = KeyIndex(rows.keys).locate(shard.entries["key"] for shard in found)
-        for home in np.unique(homes[homes >= 0]):
-            shard, positions = found[home], np.flatnonzero(homes == home)
-            rows.point(
-                positions, shard, places[positions], shard.entries["crc32"][places[positions]]
-            )
-            with suppress(OSError):
-                os.utime(shard.path)
+        """Gives `rows` all that the cache has for them. The newest shard with a key counts."""
+        index = KeyIndex(rows.keys)
+        for shard in shards.shards_in(self._shard_folder(column), newest_first=True):
+            if (shard.values.shape[1:], shard.values.dtype) != (rows.shape[1:], rows.dtype):
+                continue
+            positions, places = index.found_in(shard.entries["key"])
+            if (is_new := rows.missing[positions]).any():
+                rows.found_in(shard, positions[is_new], places[is_new])
+                with suppress(OSError):
+                    os.utime(shard.path)
+        # They are listed before any is written, so that `drop` can always find them.
         if self._owner and self.limit_bytes:
-            with (
-                suppress(OSError),
-                self._lock,
-            ):  # before any is written, so that no row is ever unlisted
+            with suppress(OSError), self._lock:
                 self._owner.note_keys(rows.keys)
         if rows.missing.any() and (self.folder / column).is_dir():
             self._move_entries(column, rows)
 
-    def has(self, column: str, keys: np.ndarray) -> np.ndarray:
-        """Whether the cache is likely to have each key. Nothing is checked or changed."""
+    def keys_in(self, column: str) -> KeySet:
+        """The keys that the cache is likely to have. Nothing is checked or changed."""
+        names = (path.parent.name + path.stem for path in (self.folder / column).glob("??/*.npy"))
+        single = as_keys(
+            bytes.fromhex(name) for name in names if re.fullmatch("[0-9a-f]{32}", name)
+        )
         indexes = (shard.entries["key"] for shard in shards.shards_in(self._shard_folder(column)))
-        known = KeyIndex(keys).locate(indexes)[0] >= 0
-        if (self.folder / column).is_dir():
-            known |= [self._entry_path(column, key).exists() for key in keys.tolist()]
-        return known
+        return KeySet(chain([single], indexes))
 
     def keep(self, column: str, rows: Rows, positions: np.ndarray, values: np.ndarray) -> bool:
         """Gives `rows` the `values` for those positions, and says whether they are cached too."""
-        keys, is_cached = rows.keys[positions], False
-        if self._writable and values.nbytes <= self.limit_bytes:
-            crcs = shards.checksums(keys, values)
+        # With more, it would only evict its own rows.
+        if self._writable and rows.written_bytes + values.nbytes <= self.limit_bytes:
             with self._writing():
                 before = (shard := self._shard_to_grow(column, rows)).nbytes
-                rows.point(positions, shard, shard.append(keys, values, crcs), crcs)
+                rows.write_to(shard, positions, values)
                 self._count(shard.nbytes - before)
-                is_cached = True
-        if not is_cached or rows.is_small or rows.has_met_damage:
-            rows.hold(positions, values)
-        return is_cached
+                return True
+        rows.hold(positions, values)
+        return False
 
     def get(self, key: str) -> np.ndarray | None:
         """An array of any shape that was `put` under `key`, which is a relative path."""
@@ -140,11 +135,12 @@ class FeatureCache:
         """Removes all that is listed under `owner`, and says how many rows and entries that was."""
         lists = Owner(self.folder / "owners", owner)
         entries = [p for name in lists.entries() if (p := self.folder / f"{name}.npy").exists()]
-        keys, count = lists.all_keys(), len(entries)
+        keys, count = KeySet([lists.all_keys()]), len(entries)
         try:
             for folder in (self.folder / "shards").glob("*") if len(keys) else ():
-                for shard in shards.shards_in(folder):
-                    if (unwanted := among(shard.entries["key"], keys)).any():
+                shards.remove_orphans(folder)
+                for shard in shards.shards_in(folder, skips_unreadable=False):
+                    if (unwanted := keys.has(shard.entries["key"])).any():
                         shards.rewrite_without(shard, unwanted)
                         count += int(unwanted.sum())
             self.catalog.drop([owner])
@@ -169,7 +165,7 @@ class FeatureCache:
     def _shard_to_grow(self, column: str, rows: Rows) -> shards.GrowingShard:
         shard, most = self._growing.get(column), min(_LARGEST_SHARD, self.limit_bytes // 16)
         # Only a shard that is newer than the damaged one takes its place.
-        if not shard or shard.nbytes >= most or shard.is_removed or rows.has_met_damage:
+        if not shard or shard.nbytes >= most or shard.is_removed or shard.begun < rows.damaged_at:
             shard = self._growing[column] = shards.GrowingShard(self._shard_folder(column))
         return shard
 
@@ -220,7 +216,9 @@ class FeatureCache:
     def _evict(self) -> None:
         files = []
         for path in self.folder.rglob("*"):
-            if path.suffix in (".npy", catalog.SUFFIX) and not path.name.endswith(shards.INDEX):
+            if path.suffix in (".npy", ".partial", catalog.SUFFIX) and not path.name.endswith(
+                shards.INDEX
+            ):
                 with suppress(OSError):  # another run may be evicting too
                     found, is_shard = path.stat(), path.name.endswith(shards.ROWS)
                     index = shards.index_of(path)

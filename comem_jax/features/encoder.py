@@ -13,7 +13,7 @@ import numpy as np
 from comem_jax.backbones import Backbone, Tuning
 from comem_jax.backbones.tuning import TrunkWeights
 from comem_jax.data.examples import ImageSource
-from comem_jax.data.keys import Keyed, distinct, keyed_images, keyed_texts
+from comem_jax.data.keys import Keyed, KeySet, distinct, keyed_images, keyed_texts
 from comem_jax.devices import hosts
 from comem_jax.devices.prefetch import ahead
 from comem_jax.devices.progress import progress_bar
@@ -43,13 +43,15 @@ class Encoder:
         self.backbone, self.cache, self.tunable = backbone, cache, tunable
         self.encoded = 0
         tuning = Tuning(backbone.image_rules, backbone.compute)
-        self._trunks = DividedTrunks(backbone, cache, tuning)
-        self.pixels = self._trunks.pixels = (tunable or self._trunks).pixels
+        self._trunks = DividedTrunks(
+            backbone, cache, tuning, pixels=tunable.pixels if tunable else None
+        )
+        self.pixels = self._trunks.pixels
         self._weights, self._is_tuned = self._trunks.initial, False
         self._recent: dict[Feature, deque[Rows]] | None = None
         self._keeps_shares = False
         self._prompts: dict[str, np.ndarray] = {}
-        self._on_devices: dict[str | bool, Any] = {}
+        self._on_devices: dict[str, Any] = {}
 
     def with_trunks(self, weights: TrunkWeights | None, remember: bool = False) -> Self:
         """An encoder for the trained part of the trunks; this one, if there is no such part.
@@ -113,11 +115,9 @@ class Encoder:
         """How many of the "image" or the "text" tower's inputs make a full batch."""
         return self._trunks.devices.batch_size(16 if tower == "text" and not self._is_tuned else 8)
 
-    def needs_pixels(self, keys: np.ndarray) -> np.ndarray:
-        """Whether a trunk is likely to run on each of the images that have those keys."""
-        if self.tunable:
-            return np.ones(len(keys), bool)
-        return ~self.cache.has(self._column_name(Feature.IMAGE), keys)
+    def known_images(self) -> KeySet:
+        """The keys of the images on which no trunk is likely to run."""
+        return KeySet() if self.tunable else self.cache.keys_in(self._column_name(Feature.IMAGE))
 
     def _columns(
         self, items: Keyed, wanted: Collection[Feature], is_query: bool
@@ -135,8 +135,8 @@ class Encoder:
     def _known(self, items: Keyed, feature: Feature) -> Rows:
         """A column with all that is cached or remembered."""
         rows = Rows(items.keys, feature.shape(self.backbone.shape), feature.dtype)
-        rows.refill = lambda rows: self._encode(items, rows.missing, {feature: rows}, False)
         if not self._is_tuned:
+            rows.refill = lambda rows: self._encode(items, rows.missing, {feature: rows}, False)
             self.cache.find(self._column_name(feature), rows)
         for earlier in (self._recent or {}).get(feature, ()):
             rows.fill_from(earlier)
@@ -165,7 +165,7 @@ class Encoder:
                 for feature, rows in columns.items():
                     if not len(new := np.flatnonzero(lacks[feature][positions])):
                         continue
-                    values = np.asarray(outputs[feature])[new].astype(feature.dtype)
+                    values: np.ndarray = np.asarray(outputs[feature])[new].astype(feature.dtype)
                     if is_short or self._is_tuned:
                         rows.hold(positions[new], values)
                     else:
@@ -189,7 +189,7 @@ class Encoder:
         # What goes to the cache always comes from the whole pass, so that its bits never vary.
         pooled_only = (is_short or self._is_tuned) and all(f.is_pooled for f in wanted)
         cached = trunks.caches_lower_blocks and not is_short and Feature.MIDDLE not in wanted
-        tuning, weights = self._placed_weights(tower if is_short else cached)
+        tuning, weights = self._placed_weights(tower if is_short else "upper" if cached else "all")
         run, feed = (
             (text_pass, trunks.text_inputs)
             if tower == "text"
@@ -210,13 +210,13 @@ class Encoder:
         if started:
             yield started
 
-    def _placed_weights(self, layout: str | bool) -> tuple[Tuning, Any]:
-        """`layout` names one tower, for short batches; or says if the lower blocks are cached."""
+    def _placed_weights(self, layout: str) -> tuple[Tuning, Any]:
+        """`layout` is "all", or the "upper" blocks alone, or one tower, for short batches."""
         if layout not in self._on_devices:
             trunks = self._trunks
-            frozen = trunks.frozen_in_step if layout is True else trunks.frozen
+            frozen = trunks.frozen_in_step if layout == "upper" else trunks.frozen
             tuning, weights = trunks.tuning, (self._weights, frozen)
-            if isinstance(layout, str):
+            if layout in ("image", "text"):
                 tuning, weights = trunks.for_queries(self._weights, layout)
             self._on_devices[layout] = tuning, trunks.devices.copies(weights)
         return self._on_devices[layout]

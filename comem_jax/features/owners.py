@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from comem_jax.data.keys import KEY, among, as_keys
+from comem_jax.data.keys import KEY, KeySet, as_keys
 
 
 class Owner:
@@ -19,6 +19,7 @@ class Owner:
     def __init__(self, folder: Path, name: str) -> None:
         self.files = folder / f"{name}.keys", folder / f"{name}.txt"
         self._entries: set[str] | None = None
+        self._noted: KeySet | None = None
 
     def keys(self) -> np.ndarray:
         with suppress(OSError):
@@ -41,11 +42,14 @@ class Owner:
         return np.concatenate([self.keys(), moved])
 
     def note_keys(self, keys: np.ndarray) -> None:
-        if len(new := keys[~among(keys, self.keys())]):
+        if self._noted is None:
+            self._noted = KeySet([self.keys()])
+        if len(new := keys[~self._noted.has(keys)]):
             self.files[0].parent.mkdir(parents=True, exist_ok=True)
             with self.files[0].open("ab") as file:
                 # A write that was cut short must not shift every later key.
                 file.write(bytes(-file.tell() % KEY.itemsize) + new.tobytes())
+            self._noted.add(new)
 
     def note_entry(self, name: str) -> None:
         if name not in self.entries():

@@ -4,18 +4,23 @@ Only the process that began a shard adds to it, and rows go in before their entr
 a folder without locks, and one that is killed leaves shards that are whole up to its last batch.
 """
 
+import io
 import logging
+import mmap
 import os
 import time
 import uuid
+import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from comem_jax.data.files.spans import write_at
 from comem_jax.data.keys import KEY
 
 logger = logging.getLogger(__name__)
@@ -32,47 +37,64 @@ class Shard(NamedTuple):
     values: np.ndarray
 
 
+class GrowingArray:
+    """A `.npy` file that takes more rows. NumPy leaves room in the header for their number."""
+
+    def __init__(self, file: FileIO) -> None:
+        self.file, self.count, self.nbytes = file, 0, 0
+        self._values = self._no_rows = np.zeros(0)
+        self._start = 0  # of the rows in the file
+        weakref.finalize(self, file.close)
+
+    @property
+    def values(self) -> np.ndarray:
+        """The rows so far. Any thread may read them, and even once the file is removed."""
+        if len(self._values) < (count := self.count):
+            content = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
+            shape = (count, *self._no_rows.shape[1:])
+            self._values = np.ndarray(shape, self._no_rows.dtype, content, self._start)
+        return self._values
+
+    def append(self, values: np.ndarray) -> np.ndarray:
+        """Adds rows, and returns their positions."""
+        facts = np.lib.format.header_data_from_array_1_0(values := np.ascontiguousarray(values))
+        facts["shape"] = (self.count + len(values), *values.shape[1:])
+        np.lib.format.write_array_header_1_0(header := io.BytesIO(), facts)
+        self._start, self._no_rows = header.tell(), values[:0].copy()
+        end = max(self.nbytes, self._start)
+        write_at(self.file, end, values.view(np.uint8).data)
+        write_at(self.file, 0, header.getbuffer())
+        self.count, self.nbytes = self.count + len(values), end + values.nbytes
+        return np.arange(self.count - len(values), self.count)
+
+
 class GrowingShard:
     """A new shard in `folder`. Names sort by time, so that a later row replaces a damaged one."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.path = folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}{ROWS}"
-        self.count = self.nbytes = 0
+        self.begun = time.time_ns()
+        self.path = folder / f"{self.begun}-{uuid.uuid4().hex[:8]}{ROWS}"
         self._partial = index_of(self.path).with_suffix(".partial")
-        self._rows, self._index = self.path.open("w+b"), self._partial.open("wb")
-        self._values = np.zeros(0)
+        self._index = GrowingArray(FileIO(self._partial, "w"))
+        self.rows = GrowingArray(FileIO(self.path, "w+"))
 
     @property
-    def values(self) -> np.ndarray:
-        """The rows so far. They can be read even if the shard has been removed."""
-        if len(self._values) < self.count:
-            self._rows.seek(0)
-            np.lib.format.read_magic(self._rows)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(self._rows)
-            self._values = np.asarray(np.memmap(self._rows, dtype, "r", self._rows.tell(), shape))
-        return self._values
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self._index.nbytes
 
     @property
     def is_removed(self) -> bool:
-        return not os.fstat(self._rows.fileno()).st_nlink
+        return not os.fstat(self.rows.file.fileno()).st_nlink
 
     def append(self, keys: np.ndarray, values: np.ndarray, crcs: np.ndarray) -> np.ndarray:
         """Adds rows, and returns their positions."""
-        entries, first = np.empty(len(keys), ENTRY), self.count
+        entries = np.empty(len(keys), ENTRY)
         entries["key"], entries["crc32"] = keys, crcs
-        _append(self._rows, values, first)
-        _append(self._index, entries, first)
-        if not first:
+        self.rows.append(values)
+        if not (positions := self._index.append(entries))[0]:
             self._partial.replace(index_of(self.path))
-        self.count += len(keys)
-        self.nbytes = sum(file.seek(0, os.SEEK_END) for file in (self._rows, self._index))
-        return np.arange(first, self.count)
-
-    def __del__(self) -> None:
-        for name in ("_rows", "_index"):
-            with suppress(AttributeError, OSError):
-                getattr(self, name).close()
+        return positions
 
 
 def checksums(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -80,16 +102,22 @@ def checksums(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.array([zlib.crc32(row.data, zlib.crc32(key)) for key, row in pairs], np.uint32)
 
 
-def shards_in(folder: Path) -> Iterator[Shard]:
-    """Opens the shards of a folder, oldest first. One that is cut short or garbled is removed."""
-    for index_path in sorted(folder.glob(f"*{INDEX}")):
+def shards_in(
+    folder: Path, newest_first: bool = False, skips_unreadable: bool = True
+) -> Iterator[Shard]:
+    """Opens the shards of a folder, one at a time. One that is cut short or garbled is removed."""
+    for index_path in sorted(folder.glob(f"*{INDEX}"), reverse=newest_first):
         path = index_path.with_name(index_path.name.removesuffix(INDEX) + ROWS)
         try:
             index, values = (np.lib.format.open_memmap(file, "r") for file in (index_path, path))
             if index.dtype != ENTRY or index.ndim != 1 or len(values) < len(index):
                 raise ValueError
-        except OSError:  # another run may be removing it
+        except FileNotFoundError:  # another run is removing it
             continue
+        except OSError:
+            if skips_unreadable:
+                continue
+            raise
         except Exception:  # NumPy's parser of headers fails in several ways
             warn_of_damage(path)
             with suppress(OSError):
@@ -107,6 +135,13 @@ def rewrite_without(shard: Shard, unwanted: np.ndarray) -> None:
     remove(shard.path)
 
 
+def remove_orphans(folder: Path) -> None:
+    """Removes the rows that have no index, as nobody can tell whose they are."""
+    for path in folder.glob(f"*{ROWS}"):
+        if not index_of(path).exists():
+            remove(path)
+
+
 def remove(path: Path) -> None:
     """Removes the shard whose rows are at `path`."""
     for file in (index_of(path), index_of(path).with_suffix(".partial"), path):
@@ -119,16 +154,3 @@ def index_of(path: Path) -> Path:
 
 def warn_of_damage(path: Path) -> None:
     logger.warning("The cache entry %s is damaged, and will be encoded again.", path)
-
-
-def _append(file: IO[bytes], values: np.ndarray, before: int) -> None:
-    """Adds rows to a `.npy` file. NumPy leaves room in the header for their number to grow."""
-    header = np.lib.format.header_data_from_array_1_0(values := np.ascontiguousarray(values))
-    header["shape"] = (before + len(values), *values.shape[1:])
-    if not before:
-        np.lib.format.write_array_header_1_0(file, header)
-    file.seek(0, os.SEEK_END)
-    file.write(values.view(np.uint8).data)
-    file.seek(0)
-    np.lib.format.write_array_header_1_0(file, header)
-    file.flush()

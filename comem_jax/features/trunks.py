@@ -41,13 +41,18 @@ class DividedTrunks:
     """
 
     def __init__(
-        self, backbone: Backbone, cache: FeatureCache, tuning: Tuning, seed: int = 0
+        self,
+        backbone: Backbone,
+        cache: FeatureCache,
+        tuning: Tuning,
+        seed: int = 0,
+        pixels: Pixels | None = None,
     ) -> None:
         self.backbone, self.cache, self.tuning = backbone, cache, tuning
         self.initial, self.frozen = tuning.split(backbone.model, Seeds(seed, 0).rng("adapters"))
         self.caches_lower_blocks = tuning.blocks is not None and cache.limit_bytes > 0
         self.devices = LocalDevices()
-        self.pixels = Pixels(backbone.image_rules.resizing, cache.limit_bytes)
+        self.pixels = pixels or Pixels(backbone.image_rules.resizing, cache.limit_bytes)
 
     @classmethod
     def for_training(cls, config: ConfigDict, backbone: Backbone, cache: FeatureCache) -> Self:

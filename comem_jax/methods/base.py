@@ -93,6 +93,15 @@ class Method:
     def check(self) -> None:
         """Raises `UserError` if something that the method will need is missing or wrong."""
 
+    def refusal(self, task: Task) -> str:
+        """Says why it cannot learn that kind of task, or returns "" if it can."""
+        if not self.kinds or task.kind in self.kinds:
+            return ""
+        return (
+            f"{task.name!r} is a {task.kind} task, and method={self.config.method} learns only "
+            f"{' and '.join(self.kinds)}. docs/rivals.md has the others."
+        )
+
     def networks(self, rng: np.random.Generator) -> Params:
         """Its own modules by optimizer group. They train and last, but are not served."""
         return {}

@@ -103,6 +103,8 @@ def check_data(
                 "error": stops or unfit_to_learn(task, config.evaluate.split) or None,
             }
         )
+        if run and not reports[-1]["error"]:
+            reports[-1]["error"] = run.method.refusal(task) or None
         if run and stopwatch and not reports[-1]["error"]:
             reports[-1]["estimate"] = stopwatch.estimate(task)
             reports[-1]["notes"] += filter(None, [cache_warning(run, task)])

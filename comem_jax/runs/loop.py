@@ -67,11 +67,8 @@ def _stages(run: Run, tasks: Sequence[Task]) -> list[Sequence[Task]]:
     method = run.trainer.method
     if method.all_at_once and run.stages:
         raise UserError("method=joint needs all its data at once, so it cannot add a task.")
-    if method.kinds and (unfit := [task for task in tasks if task.kind not in method.kinds]):
-        raise UserError(
-            f"{unfit[0].name!r} is a {unfit[0].kind} task, and method={run.config.method} "
-            f"learns only {' and '.join(method.kinds)}. docs/rivals.md has the others."
-        )
+    if reason := next(filter(None, map(method.refusal, tasks)), None):
+        raise UserError(reason)
     method.check()
     stages: list[Sequence[Task]] = [tasks] if method.all_at_once else [[task] for task in tasks]
     begun = run.unfinished.facts if run.unfinished else None

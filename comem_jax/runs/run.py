@@ -70,7 +70,7 @@ class Run:
         self.model = saved.first_model(self.encoder)
         # The catalog has the texts, so it is only for data whose features may stay too.
         catalog = cache.catalog if config.cache_gb and config.keep_features else None
-        self.screener = Screener(self.encoder.pixels, self.encoder.needs_pixels, catalog)
+        self.screener = Screener(self.encoder.pixels, self.encoder.known_images, catalog)
         self.board = Scoreboard(config.evaluate.split, self.encoder, self.screener)
         self.stages: list[dict[str, Any]] = []
         self.unfinished: Snapshot | None = None

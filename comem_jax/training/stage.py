@@ -1,7 +1,6 @@
 """One stage of training: a task, or all of them for `joint`."""
 
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -139,6 +138,7 @@ class Stage:
             settle_every: it `is_settled` at each multiple of this, and at the end.
         """
         frozen, queued = self._frozen(), self._queued
+        pauses = range(0, self.total, settle_every or self.total)
         reported = seen_busy = time.perf_counter()
         try:
             with closing(self._batches()) as fed, closing(ahead(fed)) as batches:
@@ -149,9 +149,7 @@ class Stage:
                     self._means = metrics.accumulated(self._means, measured | drawn)
                     queued.append(_Queued(measured, drawn | {"learning_rate": rate}, pairs, waited))
                     seen_busy, given = time.perf_counter(), self.done + len(queued)
-                    self._is_settling = given == self.total or not given % (
-                        settle_every or math.inf
-                    )
+                    self._is_settling = given == self.total or given in pauses
                     while len(queued) > (0 if self._is_settling else self.lead):
                         step = queued.popleft()
                         logged = metrics.checked(jax.device_get(step.metrics), self.name, self.done)

@@ -14,7 +14,7 @@ from PIL import Image
 from comem_jax.data import workers
 from comem_jax.data.images import BadImage, Resizing
 from comem_jax.data.in_memory import EncodedImage
-from comem_jax.data.keys import KEY, KeyIndex, distinct, keyed_images
+from comem_jax.data.keys import KEY, KeyIndex, KeySet, distinct, keyed_images
 from comem_jax.data.pixels import Pixels
 from tests.support import decode_image
 
@@ -55,19 +55,30 @@ def test_batches_are_the_same_whoever_decodes_and_whatever_is_kept(files, where,
         list(pixels.screen(sources[:50], len(sources)))
         list(islice(pixels.batches(images, plan[::-1]), 2))  # left with work under way
         np.testing.assert_array_equal(list(pixels.batches(images, plan)), expected[plan])
-        assert len(pixels._kept) == min(room, len(set(plan.ravel() % 300) | set(range(50))))
+        assert len(pixels._store.kept) == min(room, len(set(plan.ravel() % 300) | set(range(50))))
 
 
 def test_a_kept_image_is_not_read_again_until_it_is_released(files, reads):
     pixels, images, plan = Pixels(RESIZING, 10**6), keyed_images(files), [np.arange(300)] * 3
     reads.clear()
     with pixels.keeping():
-        list(pixels.screen(files, 300, needed=lambda keys: keys != images.keys[5]))
+        list(pixels.screen(files, 300, unneeded=lambda: KeySet([images.keys[5:6]])))
         pixels.release(images.keys[:2])
         list(pixels.batches(images, plan[:1])), list(pixels.batches(images, plan))
     assert reads == Counter([*files, files[0], files[1], files[5]])
     list(pixels.batches(images, plan[:1]))
-    assert reads[files[9]] == 2 and not pixels._kept
+    assert reads[files[9]] == 2 and not pixels._store.kept
+
+
+def test_batches_that_are_left_open_spoil_no_later_ones(files):
+    pixels, images = Pixels(RESIZING, 10**6), keyed_images(files)
+    with pixels.keeping():
+        next(left_open := pixels.batches(images, [np.arange(32)]))
+    with pixels.keeping():
+        list(pixels.batches(images, [np.arange(100, 200)]))
+        left_open.close()
+        [found] = pixels.batches(images, [np.arange(32)])
+    np.testing.assert_array_equal(found, [RESIZING.pixels(decode_image(f)) for f in files[:32]])
 
 
 def test_a_window_is_read_in_order(files):
@@ -108,12 +119,12 @@ def as_keys(numbers):
     return np.array([[n, 7] for n in numbers], np.uint64).reshape(-1).view(KEY)
 
 
-@given(wanted=SMALL_KEYS, lists=st.lists(SMALL_KEYS, max_size=3))
-def test_keys_are_found_where_they_came_last(wanted, lists):
-    last = {n: (home, row) for home, some in enumerate(lists) for row, n in enumerate(some)}
-    homes, rows = KeyIndex(as_keys(wanted)).locate(map(as_keys, lists))
-    found = [(home, row) if home >= 0 else None for home, row in zip(homes, rows, strict=True)]
-    assert found == list(map(last.get, wanted))
+@given(wanted=SMALL_KEYS, others=SMALL_KEYS)
+def test_keys_are_found_where_they_came_last(wanted, others):
+    last = {number: row for row, number in enumerate(others)}
+    found = dict(zip(*KeyIndex(as_keys(wanted)).found_in(as_keys(others)), strict=True))
+    assert found == {place: last[n] for place, n in enumerate(wanted) if n in last}
+    assert KeySet([as_keys(others)]).has(as_keys(wanted)).tolist() == [n in last for n in wanted]
     firsts, places = distinct(as_keys(wanted))
     assert [wanted[row] for row in firsts] == list(dict.fromkeys(wanted))
     assert [wanted[row] for row in firsts[places]] == wanted
@@ -121,4 +132,4 @@ def test_keys_are_found_where_they_came_last(wanted, lists):
 
 def test_keys_that_only_begin_alike_are_told_apart():
     first, second = np.array([1, 2, 1, 3], np.uint64).view(KEY)[:, None]
-    assert KeyIndex(first).locate([second])[0].tolist() == [-1]
+    assert not len(KeyIndex(first).found_in(second)[0])

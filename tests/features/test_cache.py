@@ -1,9 +1,12 @@
+import errno
+import gc
 import hashlib
 import logging
 import os
 import shutil
 from dataclasses import replace
 from itertools import compress
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +16,7 @@ from tokenizers import normalizers
 from comem_jax import UserError
 from comem_jax.backbones.checkpoints.tiny import letter_pair_tokenizer
 from comem_jax.data.keys import as_keys, text_key
-from comem_jax.features import Encoder, Feature
+from comem_jax.features import Encoder, Feature, shards
 from comem_jax.features.cache import FeatureCache
 from comem_jax.features.rows import Rows
 from tests.support import cached_rows, read_stream
@@ -170,7 +173,7 @@ def keep(cache, *names):
 
 
 def known(cache, names):
-    return "".join(compress(names, cache.has("model/column", rows_for(*names).keys)))
+    return "".join(compress(names, cache.keys_in("model/column").has(rows_for(*names).keys)))
 
 
 def test_the_least_recently_used_go_first(tmp_path):
@@ -219,3 +222,47 @@ def test_what_was_used_for_an_owner_can_be_dropped_and_nothing_else(tmp_path):
         listing.write(f"../outside\n{tmp_path / 'outside'}\n")
     assert FeatureCache(tmp_path / "cache", 0).drop("outer") == 2
     assert {path.stem for path in tmp_path.rglob("*.npy")} == {"unread", "inner", "outside"}
+
+
+def open_files():
+    gc.collect()
+    return len(list(Path("/dev/fd").iterdir()))
+
+
+@pytest.mark.parametrize("case", ["many shards", "far too large", "much damage"])
+def test_few_files_stay_open(tmp_path, monkeypatch, case):
+    monkeypatch.setattr("comem_jax.features.rows.IN_MEMORY", 32_000)
+    names, before = list(map(str, range(200))), open_files()
+    cache = FeatureCache(tmp_path, 10_000 if case == "far too large" else 10**9)
+    if case == "many shards":
+        for name in names:
+            keep(FeatureCache(tmp_path, 10**9), name)
+    if case == "much damage":
+        keep(cache, *names)
+        np.load(next(tmp_path.rglob("*.rows.npy")), mmap_mode="r+")[:] = 0
+
+    def refill(rows):
+        for at in np.flatnonzero(rows.missing)[:, None]:
+            cache.keep("model/column", rows, at, np.ones((1, 250), np.float32))
+
+    cache.find("model/column", rows := rows_for(*names))
+    rows.refill = refill
+    assert rows.missing.all() == (case == "far too large") == rows.missing.any()
+    refill(rows)
+    assert all(rows[np.array([at])].all() for at in range(200)) and open_files() < before + 30
+
+
+def test_a_disk_that_fills_up_loses_no_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("comem_jax.features.rows.IN_MEMORY", 1000)
+    write, cache, rows = shards.write_at, FeatureCache(tmp_path, 10**9), rows_for(*"abcdef")
+
+    def filling(file, offset, content):
+        if str(file.name).endswith(".rows.npy") and offset > 3000:
+            write(file, offset, content.cast("B")[:10])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(file, offset, content)
+
+    monkeypatch.setattr(shards, "write_at", filling)
+    for at in np.arange(6)[:, None]:
+        cache.keep("model/column", rows, at, np.full((1, 250), at, np.float32))
+    assert rows[:][:, 0].tolist() == list(range(6)) and known(cache, "abcdef") == "abc"

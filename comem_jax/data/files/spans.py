@@ -1,4 +1,4 @@
-"""Reads a part of a file, such as an image inside a tar shard, given where it lies."""
+"""Reads and writes a part of a file, such as an image inside a tar shard."""
 
 import gzip
 import threading
@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import IO
 
 from comem_jax.data.images import MAX_BYTES
 
@@ -56,6 +57,14 @@ def read_span(path: Path, offset: int, size: int) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(size)
+
+
+def write_at(file: IO[bytes], offset: int, content: memoryview) -> None:
+    """Writes to a file that has no buffer, in which a failed write would linger."""
+    left = content.cast("B")
+    file.seek(offset)
+    while left:  # a disk that is nearly full takes a part, and only then fails
+        left = left[file.write(left) :]
 
 
 @lru_cache(maxsize=1)
