@@ -18,6 +18,7 @@ from comem_jax.runs.inspecting import saved_memory
 from comem_jax.runs.storage.workdir import Workdir
 from tests.support import (
     REPOSITORY,
+    cached_rows,
     interrupt_at,
     last_checkpoint,
     memory_settings,
@@ -288,7 +289,7 @@ def test_forget_refuses_before_it_changes_anything(run, capsys):
 
 def test_a_task_leaves_the_memory_and_the_cache(stream, tmp_path, monkeypatch, capsys):
     def cached(kind):
-        return len(list((tmp_path / "cache").glob(f"features/*/cut/{kind}/*/*")))
+        return cached_rows(tmp_path / "cache")[f"cut.{kind}"]
 
     monkeypatch.setenv("COMEM_CACHE", str(tmp_path / "cache"))
     data, run = shutil.copytree(stream, tmp_path / "data"), tmp_path / "run"

@@ -74,7 +74,8 @@ def test_an_earlier_model_is_scored_with_its_own_trunks(run, stream, tmp_path):
 
     shutil.rmtree(data)
     scores = learner.learn(stream / "a", name="again")["scores"][-1]
-    assert [score is None for score in scores] == [False, False, True, False]
+    is_cached = bool(run[0].trunk.blocks)  # the lower blocks' output then stands in for the files
+    assert [score is None for score in scores] == [False, False, not is_cached, False]
 
 
 def test_the_trunks_count_as_trainable(run):
@@ -100,9 +101,9 @@ def test_the_trunks_see_an_image_once_before_a_task_and_once_after(tiny, stream,
     task, trainer, seen = read_stream(stream)[0], make_trainer(tiny, quick_config(**FULL)), []
     expected, encode = trainer.pretrained.encode(task.train).read(Feature.IMAGE), Encoder._run
 
-    def counting(encoder, items, wanted, *rest):
-        seen.extend(items if Feature.IMAGE in wanted else ())
-        return encode(encoder, items, wanted, *rest)
+    def counting(encoder, tower, items, batches, *rest):
+        seen.extend(np.concatenate(batches) if tower == "image" else ())
+        return encode(encoder, tower, items, batches, *rest)
 
     monkeypatch.setattr(Encoder, "_run", counting)
     stage = trainer.stage(task)

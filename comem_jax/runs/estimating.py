@@ -60,13 +60,13 @@ class Stopwatch:
     """Times a few batches of a run that has learned nothing, to foretell whole tasks."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self.run = run
         self._uncached = Encoder(run.backbone, FeatureCache(run.cache.folder / "none", 0))
         self._step_seconds: dict[str, float] = {}  # by kind
 
     def estimate(self, task: Task) -> dict[str, Any]:
         """The seconds to encode the task from an empty cache and to train on it, and the bytes."""
-        run, config = self._run, self._run.config
+        run, config = self.run, self.run.config
         size = self._uncached.batch_size("image")
         some = some_examples(task.train, size * _TIMED_BATCHES)
         each = {
@@ -103,7 +103,7 @@ class Stopwatch:
 
     def _step(self, task: Task, some: Sequence[Example], pair_seconds: float) -> float:
         """A step's seconds. One with the trunks could take minutes, so its FLOPs are counted."""
-        run, backbone = self._run, self._run.backbone
+        run, backbone = self.run, self.run.backbone
         if trunks := run.encoder.tunable:
             passes = trunks.step_flops / pair_flops(backbone.shape, backbone.config.model_type)[1]
             return passes * pair_seconds * run.config.train.batch_size

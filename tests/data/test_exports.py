@@ -33,7 +33,7 @@ def found(examples):
     def shown(text, answers):
         return (text, *answers.given) if hasattr(answers, "given") else text
 
-    return {Path(e.image).name: [shown(*pair) for pair in e.pairs] for e in examples}
+    return {Path(str(e.image)).name: [shown(*pair) for pair in e.pairs] for e in examples}
 
 
 def wrapped(value, steps):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from comem_jax.data.reading import ReadOptions
+from comem_jax.data.screening import PLAIN
 from comem_jax.data.splits.making import split_by_hash
 from comem_jax.data.spooled import fingerprint
 from comem_jax.data.streams.sources import Stream, reopen
@@ -46,6 +47,7 @@ def run_of(folder, data="", is_finished=True):
         learned=[column] * is_finished,
         stages=[{"data": data}] * is_finished,
         unfinished=not is_finished,
+        screener=PLAIN,
         board=SimpleNamespace(tasks=[column]),
         method=SimpleNamespace(all_at_once=False),
     )

@@ -68,7 +68,7 @@ def runs(tiny):
 
 def first_step(run, task):
     """The metrics of one step, and the weights after it."""
-    stage = run.stage(task)
+    (stage := run.stage(task)).lead = 0
     return next(stage.train()), jax.device_get(stage.state.params)
 
 
@@ -101,7 +101,7 @@ def test_what_is_grown_trains_and_is_served_and_saved(runs, stream, teacher):
     learned = run.model.heads.text.biases[...]
     assert learned.shape == (1, 64) and learned.all() and (run.networks["quick"] < 0).all()
 
-    stage = run.stage(second)
+    (stage := run.stage(second)).lead = 0
     expected = np.vstack([learned, 0 * learned])
     np.testing.assert_array_equal(stage.state.params["student"].text.biases[...], expected)
     expected *= teacher != "initial"

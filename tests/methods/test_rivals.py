@@ -164,7 +164,7 @@ def test_ewc_measures_the_task_loss_at_the_end_of_the_task(tiny, streams):
     stage = run.stage(task)
     list(stage.train())
     run.finish(stage)
-    pairs = stage.sets[0].batch(stage._epoch("importance")[0][1], 48)
+    pairs = stage.sets[0].batch(next(stage._feeder.epoch(stage.seeds.rng("importance")))[1], 48)
 
     def loss(bias):
         heads = jax.tree.map(lambda x: x, run.model.heads)
