@@ -15,6 +15,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from comem_jax.common.display import printable
 from comem_jax.common.errors import UserError
 from comem_jax.config.keys import converted
+from comem_jax.devices.allocator import keep_freed_memory
 
 CONFIG_HELP = "Any setting can be changed with --config.KEY=VALUE; see docs/configuration.md."
 
@@ -53,6 +54,7 @@ def run_command(command: Callable[[], None], overrides: Mapping[str, str]) -> in
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _unless_abandoned_write
+    keep_freed_memory()
     try:
         for key, value in overrides.items():
             converted(key, value)
