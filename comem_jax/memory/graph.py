@@ -63,12 +63,6 @@ class ConceptGraph:
         values[exists] = self.npmi[links[exists]]
         return values
 
-    def edges_between(self, first: np.ndarray, second: np.ndarray) -> list[int]:
-        """Lists the rows of `edges` that join any of these pairs of vertices."""
-        links, exists = self._find(first, second)
-        spans = self.edge_links.searchsorted(links[exists, None] + (0, 1))
-        return [row for start, stop in spans.tolist() for row in range(start, stop)]
-
     def _find(self, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         keys = self._key(first, second)
         links = self._keys.searchsorted(keys)

@@ -47,15 +47,21 @@ class Sampler:
         self._rare_concepts = graph.counts <= _rarest_fifth(graph.counts)
         self._rare_edge_count = _rarest_fifth(graph.edge_counts)
 
-    def sample(self, rng: np.random.Generator) -> tuple[SubgraphBatch, dict[str, float]]:
-        """Returns one batch, and statistics of the draw. An empty memory gives all padding."""
+    def sample(
+        self, rng: np.random.Generator, with_negatives: bool = True
+    ) -> tuple[SubgraphBatch, dict[str, float]]:
+        """Returns one batch, and statistics of the draw. An empty memory gives all padding.
+
+        Only Eq. 16 needs the negatives. They are drawn last, so the rest is the same without them.
+        """
         batch, seen = self._empty_batch(), defaultdict[str, list](list)
         for row, task in enumerate(self._choose_tasks(rng)):
             for name, values in self._fill_subgraph(batch, row, task, rng).items():
                 seen[name] += values
         if batch.node_mask.any():
             self._fill_vocabulary(batch, rng)
-            self._fill_negatives(batch, rng)
+            if with_negatives:
+                self._fill_negatives(batch, rng)
         return batch, {
             **{f"sampler/{name}": fmean(values) for name, values in seen.items() if values},
             "sampler/nodes": float(batch.node_mask.sum(1).mean()),

@@ -15,6 +15,9 @@ from comem_jax.memory.settings import SamplerSettings
 _CANDIDATES = 12  # how many neighbours of the seed the DPP chooses among
 _NPMI_FLOOR = 0.02  # so that an implausible neighbour is rare, not impossible
 
+Pair = tuple[int, int]  # a node and a later one
+Edge = tuple[float, int, int, int]  # count, head, relation, tail
+
 
 class TaskGraph:
     """The part of the concept graph in which one task has anchors, with that task's prototypes.
@@ -58,6 +61,33 @@ class TaskGraph:
         has_anchors = (self._node_of >= 0)[self.whole.links]
         return np.flatnonzero(has_anchors[:, 0] & has_anchors[:, 1])
 
+    # A subgraph has so few pairs that looking each up is many times faster than a call to NumPy.
+    @cached_property
+    def _npmi_of(self) -> dict[Pair, float]:
+        ends = np.sort(self._node_of[self.whole.links[self._links]]).T.tolist()
+        return dict(
+            zip(zip(*ends, strict=True), self.whole.npmi[self._links].tolist(), strict=True)
+        )
+
+    @cached_property
+    def _edges_of(self) -> dict[Pair, list[Edge]]:
+        rows = np.flatnonzero(np.isin(self.whole.edge_links, self._links))
+        heads, relations, tails = self.whole.edges[rows].T
+        columns = (
+            self.whole.edge_counts[rows],
+            self._node_of[heads],
+            relations,
+            self._node_of[tails],
+        )
+        found: dict[Pair, list[Edge]] = {}
+        for edge in zip(*(column.tolist() for column in columns), strict=True):
+            found.setdefault(_pair(edge[1], edge[3]), []).append(edge)
+        return found
+
+    @cached_property
+    def _prototypes(self) -> np.ndarray:
+        return self.episode.prototypes.astype(np.float32)  # NumPy is slow to widen 16 bits
+
     @cached_property
     def _bandwidth(self) -> float:
         spread = _square_distances(self.episode.prototypes[:256])  # a sample gives the median
@@ -83,7 +113,7 @@ class TaskGraph:
         settings, value = self.settings, 0.0
         if settings.npmi and len(nodes) > 1:
             # NPMI(c; the others) is the mean over the others, so each pair counts twice.
-            pairs = sum(self.whole.npmi_between(*self._pairs(nodes)).tolist())
+            pairs = sum(self._npmi_of.get(pair, 0.0) for pair in _pairs(nodes))
             value += settings.npmi_weight * 2 * pairs / (len(nodes) - 1)
             value += settings.edge_weight * sum(np.log1p(edge[0]) for edge in self.edges(nodes))
         if settings.dpp:
@@ -93,23 +123,20 @@ class TaskGraph:
     def kernel(self, nodes: Sequence[int]) -> np.ndarray:
         """Returns the kernel of the determinantal point process (DPP) of Eq. 7."""
         quality = self._quality[list(nodes)]
-        distances = _square_distances(self.episode.prototypes[list(nodes)])
+        distances = _square_distances(self._prototypes[list(nodes)])
         likeness = np.exp(-distances / self._bandwidth)
         return quality[:, None] * (likeness + 1e-9 * np.eye(len(nodes))) * quality
 
     def prototype_distances(self, nodes: Sequence[int]) -> list[float]:
         """Returns the distance between the unit-length prototypes of every two of `nodes`."""
-        looks = self.episode.prototypes[list(nodes)].astype(np.float32)
+        looks = self._prototypes[list(nodes)]
         looks /= np.linalg.norm(looks, axis=1, keepdims=True).clip(1e-12)
         return pdist(looks).tolist()
 
-    def edges(self, nodes: Sequence[int]) -> list[tuple[float, int, int, int]]:
-        """Lists the edges among `nodes` as (count, head, relation, tail), most frequent first."""
-        rows = self.whole.edges_between(*self._pairs(nodes))
-        heads, relations, tails = self.whole.edges[rows].T
-        counts = self.whole.edge_counts[rows]
-        columns = counts, self._node_of[heads], relations, self._node_of[tails]
-        return sorted(zip(*(column.tolist() for column in columns), strict=True), reverse=True)
+    def edges(self, nodes: Sequence[int]) -> list[Edge]:
+        """Lists the edges among `nodes`, most frequent first."""
+        found = (edge for pair in _pairs(nodes) for edge in self._edges_of.get(pair, ()))
+        return sorted(found, reverse=True)
 
     def steiner_tree(self, terminals: Sequence[int]) -> list[int]:
         """Lists the terminals, then the nodes that join them cheaply (Kou et al., 1981)."""
@@ -145,10 +172,6 @@ class TaskGraph:
             self._known_candidates[seed] = pool, np.log(self.settings.npmi * npmi + _NPMI_FLOOR)
         return self._known_candidates[seed]
 
-    def _pairs(self, nodes: Sequence[int]) -> np.ndarray:
-        """Returns the vertices [2, pairs] of every two of `nodes`."""
-        return self.vertices[np.array(list(combinations(nodes, 2)), int).reshape(-1, 2).T]
-
     def _cache_paths(self, source: int, targets: Sequence[int]) -> None:
         if missing := [target for target in targets if (source, target) not in self._paths]:
             found = self.graph.get_shortest_paths(source, missing, self.costs, output="epath")
@@ -170,6 +193,14 @@ def greedy_dpp(kernel: np.ndarray, size: int) -> list[int]:
         gains[chosen] = -np.inf
         chosen.append(int(gains.argmax()))
     return chosen
+
+
+def _pairs(nodes: Sequence[int]) -> list[Pair]:
+    return [_pair(*two) for two in combinations(nodes, 2)]
+
+
+def _pair(first: int, second: int) -> Pair:
+    return (first, second) if first < second else (second, first)
 
 
 def _square_distances(points: np.ndarray) -> np.ndarray:

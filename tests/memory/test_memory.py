@@ -213,7 +213,9 @@ def test_the_graph_sums_each_episodes_counts_halved_with_age(seed, sizes):
         expected = npmi(together[link], counts[pair[0]], counts[pair[1]], images)
         assert graph.npmi_between(*ends)[0] == pytest.approx(expected * (link in links))
         joining = {edge: count for edge, count in edges.items() if set(edge[::2]) == link}
-        rows = graph.edges_between(*ends)
+        rows = [
+            r for r, link_of in enumerate(graph.edge_links) if set(graph.links[link_of]) == link
+        ]
         assert {tuple(graph.edges[r]): graph.edge_counts[r] for r in rows} == pytest.approx(joining)
         assert links.get(link, 0) == pytest.approx(sum(joining.values()))
 

@@ -26,6 +26,14 @@ def draw(memory, seed=0, current=2, **settings):
     return Sampler(memory, sampler_settings(**settings), current, width=16).sample(RNG(seed))
 
 
+def test_leaving_out_the_negatives_changes_nothing_else():
+    sampler = Sampler(memory_of(), sampler_settings(), 2, width=16)
+    (whole, _), (bare, _) = sampler.sample(RNG(0)), sampler.sample(RNG(0), with_negatives=False)
+    assert whole.negative_mask.any() and not bare.negative_mask.any()
+    negatives = {"negatives": whole.negatives, "negative_mask": whole.negative_mask}
+    np.testing.assert_equal(tuple(bare._replace(**negatives)), tuple(whole))
+
+
 def shapes(batch):
     return jax.tree.map(lambda array: (array.shape, array.dtype), batch)
 
@@ -116,6 +124,18 @@ def test_the_metropolis_step_raises_the_target_and_sometimes_rejects():
         means[metropolis] = np.mean([graph.log_target(nodes) for nodes, _ in draws])
         assert all(accepted for _, accepted in draws) != metropolis
     assert means[True] > means[False]
+
+
+def test_a_tasks_lookups_agree_with_the_whole_graph():
+    memory = memory_of()
+    graph, task = memory.graph, TaskGraph(memory.graph, memory.episodes[1], sampler_settings())
+    nodes, vertices = task.anchored.tolist(), task.vertices
+    found = [(count, vertices[h], r, vertices[t]) for count, h, r, t in task.edges(nodes)]
+    inside = np.isin(graph.edges[:, ::2], vertices[nodes]).all(axis=1)
+    expected = list(zip(graph.edge_counts[inside], *graph.edges[inside].T, strict=True))
+    assert found and sorted(found) == sorted(expected)
+    for pair in combinations(nodes, 2):
+        assert task._npmi_of.get(pair, 0) == graph.npmi_between(*vertices[list(pair), None])[0]
 
 
 def test_the_target_is_equations_6_and_7():
