@@ -26,7 +26,9 @@ def main(workdir: str) -> None:
         settings = concepts.VerifierSettings(**run.config.verifier.to_dict() | every_image)
         tested, rng = replace(task, train=task.test), np.random.default_rng(0)
         sample = observe(tested, teacher.encoder, method.extractor, settings, rng)
-        scores, _, _ = method.verifier.look(sample, teacher.model.heads)
+        scores, _ = method.verifier.look(
+            sample, teacher.model.heads, np.arange(len(sample.regions))
+        )
         words = sample.claims.types != "relation"
         aurocs.append(mean_auroc(scores[:, words], sample.claims.mentioned[:, words]))
         print(f"{column.name}: AUROC {aurocs[-1]:.3f} over {words.sum()} concepts")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import jax
@@ -23,6 +24,8 @@ from comem_jax.losses import candidate_entropy
 _FIT_BATCH = 64
 _CHUNK = 16  # images on the device at once
 _COLUMN_BLOCK = 64  # columns are padded to a multiple of this, so that tasks share compiled code
+
+Embedded = dict[int, np.ndarray]  # the embeddings [P, J] of an image's regions, by its row
 
 
 @dataclass(frozen=True)
@@ -61,37 +64,47 @@ class Verifier:
         self.projection: Any = LowRankProjection(width, settings.rank, rng)
         self.frozen = False
 
-    def fit(self, sample: Sample, heads: Heads, seeds: Seeds) -> None:
+    def fit(self, sample: Sample, heads: Heads, seeds: Seeds) -> Embedded:
         """Fits the shared projection on the first task that has concepts, and then freezes it.
 
-        Dense projections belong to single concepts, so those are fitted anew on every task.
+        Dense projections belong to single concepts, so those are fitted anew on every task. It
+        returns the regions that it embedded, so that `verify` need not embed them again.
         """
-        settings, seen = self.settings, ~sample.held_out
+        settings, seen = self.settings, np.flatnonzero(~sample.held_out)
         if self.frozen or not sample.claims.concepts:
-            return
+            return {}
         prompts = _prompt_embeddings(heads, sample)
         if settings.projection == "dense":
             self.projection = DenseProjection(*prompts.shape)
-        if not seen.any():
-            return
-        regions = image_embeddings(heads, sample.regions[seen])
-        mentioned = _pad(sample.claims.mentioned[seen].T, _COLUMN_BLOCK).T
+        if not len(seen):
+            return {}
+        mentioned = _pad(sample.claims.mentioned.T, _COLUMN_BLOCK).T
         state, rng = optax.adam(settings.fit_rate).init(self.projection), seeds.rng("verifier")
-        for _ in range(settings.fit_steps):
-            rows = rng.choice(len(regions), _FIT_BATCH, replace=len(regions) < _FIT_BATCH)
-            batch = regions[rows], prompts, mentioned[rows]
+        is_few = len(seen) < _FIT_BATCH
+        draws = [rng.choice(seen, _FIT_BATCH, replace=is_few) for _ in range(settings.fit_steps)]
+        embedded = _embedded(heads, sample, np.unique(draws))
+        for rows in draws:
+            batch = np.stack([embedded[row] for row in rows]), prompts, mentioned[rows]
             self.projection, state = fit_step(
                 self.projection, state, *batch, settings.temperature, settings.fit_rate
             )
         self.frozen = settings.projection == "low_rank"
+        return embedded
 
-    def verify(self, sample: Sample, heads: Heads) -> Verdict:
-        """Judges every claim with the model `heads`, calibrating on the held-out images."""
+    def verify(self, sample: Sample, heads: Heads, embedded: Embedded | None = None) -> Verdict:
+        """Judges every claim with the model `heads`, calibrating on the held-out images.
+
+        Args:
+            embedded: what `fit` returned for the same sample and heads.
+        """
         claims, held_out, gates = sample.claims, sample.held_out, self.gates
         if not claims.concepts:
             none = np.zeros(0, dtype=bool)
             return Verdict(np.zeros(0), sample.image_features[:0], none, none, {})
-        scores, grounded, entropy = self.look(sample, heads)
+        # No score of an image is read unless it has a claim or is held out.
+        needed = np.union1d(claims.mentions[:, 0], np.flatnonzero(held_out))
+        scores, grounded = self.look(sample, heads, needed, embedded)
+        entropy = self._entropies(sample, heads)
         mentioned, calibrated = claims.mentioned, np.zeros_like(scores)
         for columns in (claims.types == name for name in np.unique(claims.types)):
             rows = np.ix_(held_out, columns)
@@ -129,45 +142,73 @@ class Verifier:
             self.projection = filled_like(self.projection, snapshot.arrays)
         self.frozen = snapshot.facts["frozen"]
 
-    def look(self, sample: Sample, heads: Heads) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns raw scores [N, columns], grounded features [mentions, Di] and entropies [N]."""
-        claims, prompts = sample.claims, _prompt_embeddings(heads, sample)
-        queries = self.projection(prompts)
-        is_concept = np.arange(len(prompts)) < len(claims.concepts)
-        scores, entropies = [], []
-        grounded = np.empty((len(claims.mentions), sample.regions.shape[-1]), np.float32)
-        chunk_of, row_of = np.divmod(claims.mentions[:, 0], _CHUNK)
-        chunks = zip(_chunks(sample.regions), _chunks(sample.image_features), strict=True)
-        for index, (regions, features) in enumerate(chunks):
-            score, ground = _ground(heads, regions, queries, self.settings.temperature)
-            here = chunk_of == index
-            grounded[here] = np.asarray(ground)[row_of[here], claims.mentions[here, 1]]
-            scores.append(score)
-            entropies.append(_entropy(heads, features, self.scale * prompts, is_concept))
-        unpadded = np.concatenate(scores)[: claims.images, : len(claims.types)]
-        return unpadded, grounded, np.concatenate(entropies)[: claims.images]
+    def look(
+        self, sample: Sample, heads: Heads, rows: np.ndarray, embedded: Embedded | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns raw scores [N, columns] and grounded features [mentions, Di].
+
+        Only the images at the ascending `rows` are looked at, and the others get zeros.
+        """
+        claims, embedded = sample.claims, embedded or {}
+        queries = self.projection(_prompt_embeddings(heads, sample))
+        scores = np.zeros((claims.images, len(claims.types)), np.float32)
+        grounded = np.zeros((len(claims.mentions), sample.regions.shape[-1]), np.float32)
+        images, concepts = claims.mentions.T
+        is_known = np.isin(rows, list(embedded))
+        for chunk in chain(_chunks(rows[is_known]), _chunks(rows[~is_known])):
+            regions = _pad(sample.regions[chunk], _CHUNK)
+            if chunk[0] in embedded:
+                units = _pad(np.stack([embedded[row] for row in chunk]), _CHUNK)
+            else:
+                units = _embed(heads, regions)
+            score, ground = _ground(units, regions, queries, self.settings.temperature)
+            scores[chunk] = np.asarray(score)[: len(chunk), : len(claims.types)]
+            here = np.isin(images, chunk)
+            grounded[here] = np.asarray(ground)[chunk.searchsorted(images[here]), concepts[here]]
+        return scores, grounded
+
+    def _entropies(self, sample: Sample, heads: Heads) -> np.ndarray:
+        """[N] how unsure the model is of which concept each image shows."""
+        prompts = self.scale * _prompt_embeddings(heads, sample)
+        is_concept = np.arange(len(prompts)) < len(sample.claims.concepts)
+        images = _pad(image_embeddings(heads, sample.image_features), _CHUNK)
+        blocks = np.split(images, len(images) // _CHUNK)
+        entropies = [_entropy(block, prompts, is_concept) for block in blocks]
+        return np.concatenate(entropies)[: sample.claims.images]
+
+
+@Jitted
+def _embed(heads: Heads, regions: jax.Array) -> jax.Array:
+    return heads.embed_images(regions.astype(np.float32))
 
 
 @Jitted
 def _ground(
-    heads: Heads, regions: jax.Array, queries: jax.Array, temperature: float
+    units: jax.Array, regions: jax.Array, queries: jax.Array, temperature: float
 ) -> tuple[jax.Array, jax.Array]:
-    scores, shares = alignment(heads.embed_images(regions), queries, temperature)
-    return scores, shares.mT @ regions
+    scores, shares = alignment(units, queries, temperature)
+    return scores, shares.mT @ regions.astype(np.float32)
 
 
 @Jitted
-def _entropy(heads: Heads, features: jax.Array, prompts: jax.Array, mask: jax.Array) -> jax.Array:
-    return candidate_entropy(heads.embed_images(features) @ prompts.T, mask)
+def _entropy(images: jax.Array, prompts: jax.Array, mask: jax.Array) -> jax.Array:
+    return candidate_entropy(images @ prompts.T, mask)
 
 
 def _prompt_embeddings(heads: Heads, sample: Sample) -> np.ndarray:
     return _pad(text_embeddings(heads, sample.prompt_features), _COLUMN_BLOCK)
 
 
-def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    for start in range(0, len(array), _CHUNK):
-        yield _pad(array[start : start + _CHUNK].astype(np.float32), _CHUNK)
+def _embedded(heads: Heads, sample: Sample, rows: np.ndarray) -> Embedded:
+    found: Embedded = {}
+    for chunk in _chunks(rows):
+        units = np.asarray(_embed(heads, _pad(sample.regions[chunk], _CHUNK)))
+        found.update(zip(chunk.tolist(), units, strict=False))
+    return found
+
+
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
 
 
 def _pad(array: np.ndarray, multiple: int) -> np.ndarray:

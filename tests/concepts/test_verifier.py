@@ -157,3 +157,28 @@ def test_a_restored_projection_rounds_as_the_fitted_one_does(width):
     restored = filled_like(fitted, named_arrays(fitted))
     prompts = rng.normal(size=(128, width)).astype(np.float32)
     np.testing.assert_array_equal(restored(prompts), fitted(prompts))
+
+
+def test_a_look_at_some_images_with_the_fits_embeddings_is_equation_2():
+    sample, judge = planted(), verifier(fit_steps=1)
+    heads = Heads(lambda x: x + 0.3 * jnp.roll(x, 1, axis=-1), nnx.identity)
+    embedded, rows = judge.fit(sample, heads, Seeds(0, 0)), np.arange(0, 200, 3)
+    assert 0 < np.isin(rows, list(embedded)).sum() < len(rows)
+    scores, grounded = judge.look(sample, heads, rows, embedded)
+
+    queries = judge.projection(sample.prompt_features)
+    expected, shares = alignment(heads.embed_images(sample.regions), queries, 0.01)
+    np.testing.assert_allclose(scores[rows], expected[rows], atol=1e-5)
+    images, columns = sample.claims.mentions.T
+    shown = np.asarray(shares.mT @ sample.regions)[images, columns]
+    np.testing.assert_allclose(grounded, shown * np.isin(images, rows)[:, None], atol=1e-4)
+
+
+def test_skipping_the_images_without_claims_changes_no_verdict(monkeypatch):
+    sample, judge = planted(wrong=20), verifier()
+    tables = {name: getattr(sample.claims, name) for name in ("mentions", "triplets")}
+    halved = {name: table[table[:, 0] % 2 == 0] for name, table in tables.items()}
+    sample = sample._replace(claims=sample.claims._replace(**halved))
+    found, look = judge.verify(sample, HEADS), judge.look
+    monkeypatch.setattr(judge, "look", lambda *_: look(sample, HEADS, np.arange(200)))
+    np.testing.assert_equal(tuple(found), tuple(judge.verify(sample, HEADS)))
