@@ -87,13 +87,13 @@ def test_the_trunk_term_is_the_drift_since_the_task_began_and_holds_it_down(tiny
     first, second, _ = read_stream(stream)
     trainer = train(make_trainer(tiny, quick_config(**FULL)), [first])
     drift = {}
-    for weight in (0, 100):
+    for weight in (1e-20, 100):  # exactly 0 would take the term out of the log
         history = train(
             resumed(trainer, quick_config(**FULL, loss__trunk=weight)), [second]
         ).history
         assert history[0]["loss/trunk"] < 1e-9
         drift[weight] = history[-1]["loss/trunk"]
-    assert 0 < drift[100] < drift[0] / 2
+    assert 0 < drift[100] < drift[1e-20] / 2
 
 
 def test_the_trunks_see_an_image_once_before_a_task_and_once_after(tiny, stream, monkeypatch):

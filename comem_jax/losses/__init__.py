@@ -3,6 +3,7 @@
 from comem_jax.losses.classification import cross_entropy
 from comem_jax.losses.composition import product_of_experts, relation_contrast
 from comem_jax.losses.contrastive import info_nce
+from comem_jax.losses.coverage import coverage_radius
 from comem_jax.losses.distillation import (
     candidate_entropy,
     feature_distillation,
@@ -10,7 +11,6 @@ from comem_jax.losses.distillation import (
     similarity_distillation,
 )
 from comem_jax.losses.generation import (
-    coverage_radius,
     hull_distance,
     relation_mmd,
     relative_error,

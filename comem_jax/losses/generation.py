@@ -6,22 +6,21 @@ to the anchors' own scale, since features at the cut are not unit vectors.
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from comem_jax.common.records import Array
-from comem_jax.devices.compiling import Jitted
 from comem_jax.losses.masking import masked_mean
 
-_TINY = 1e-12
+TINY = 1e-12
+HULL_ITERATIONS = 50
 
 
 def relation_mmd(
     samples: Array,
     anchors: Array,
     mask: Array,
-    sample_relations: Array,
-    anchor_relations: Array,
+    sample_relations: Array | None,
+    anchor_relations: Array | None,
     relation_weight: float,
 ) -> jax.Array:
     """Squared MMD under the relation-aware kernel (Eq. 10).
@@ -33,14 +32,14 @@ def relation_mmd(
     and the estimate can fall a little below 0.
 
     Args:
-        sample_relations, anchor_relations: [S, E] and [A, E], the projection Phi.
-        relation_weight: 0 gives the plain RBF kernel.
+        sample_relations, anchor_relations: [S, E] and [A, E], the projection Phi. None for both
+            gives the plain RBF kernel, as a `relation_weight` of 0 does, but at no cost.
     """
     count = len(samples)
-    kernel = jnp.exp(
-        -_relative_distances(samples, anchors, mask)
-        - relation_weight * _relative_distances(sample_relations, anchor_relations, mask)
-    )
+    exponent = -_relative_distances(samples, anchors, mask)
+    if sample_relations is not None and anchor_relations is not None:
+        exponent -= relation_weight * _relative_distances(sample_relations, anchor_relations, mask)
+    kernel = jnp.exp(exponent)
     among_samples = masked_mean(kernel[:count, :count], ~jnp.eye(count, dtype=bool))
     among_anchors = masked_mean(kernel[count:, count:], mask[:, None] & mask[None])
     across = masked_mean(kernel[:count, count:], mask[None])
@@ -78,7 +77,7 @@ def hull_distance(samples: Array, anchors: Array, mask: Array) -> jax.Array:
     centre = masked_mean(anchors, mask[:, None], 0)
     corners, points = jnp.where(mask[:, None], anchors - centre, 0), samples - centre
     gram, pull = jax.lax.stop_gradient((corners @ corners.T, points @ corners.T))
-    rate = 1 / (jnp.linalg.norm(gram) + _TINY)  # the Frobenius norm bounds the curvature
+    rate = 1 / (jnp.linalg.norm(gram) + TINY)  # the Frobenius norm bounds the curvature
 
     def improve(step: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         weights, previous = carry
@@ -87,22 +86,9 @@ def hull_distance(samples: Array, anchors: Array, mask: Array) -> jax.Array:
         return jax.vmap(optax.projections.projection_simplex)(moved), weights
 
     start = jnp.broadcast_to(mask / jnp.maximum(mask.sum(), 1), pull.shape)
-    weights, _ = jax.lax.fori_loop(0, 50, improve, (start, start))
+    weights, _ = jax.lax.fori_loop(0, HULL_ITERATIONS, improve, (start, start))
     gap = jnp.square(points - weights @ corners).sum(-1)
-    return jnp.where(mask.any(), jnp.sqrt(gap / _mean_square_norm(anchors, mask) + _TINY), 0)
-
-
-def coverage_radius(features: np.ndarray, anchors: np.ndarray, most: int = 512) -> float:
-    """The r_B of Lemma 1: the largest `hull_distance` of `features` [N, D] to `anchors` [A, D].
-
-    It takes at most `most` of each, in one shape, so that it is cheap and compiles once.
-    """
-    spaced = features[np.linspace(0, len(features), most, endpoint=False, dtype=int)]
-    corners = np.resize(anchors[:most], (most, anchors.shape[1])).astype(np.float32)
-    return float(_hull_distance(spaced, corners, np.arange(most) < len(anchors)).max())
-
-
-_hull_distance = Jitted(hull_distance)
+    return jnp.where(mask.any(), jnp.sqrt(gap / _mean_square_norm(anchors, mask) + TINY), 0)
 
 
 def support_hull(distances: Array, mask: Array, margin: float) -> jax.Array:

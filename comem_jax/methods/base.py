@@ -131,6 +131,10 @@ class Method:
         """The weight of each of `terms`."""
         return {}
 
+    def is_off(self, term: str) -> bool:
+        """Whether a setting holds that term's weight at 0. The step then leaves out its work."""
+        return False
+
     def draw(self, seeds: Seeds, step: int) -> tuple[Any, Statistics]:
         """Draws what `terms` needs in this step: a pytree whose shapes hold for the whole task."""
         return None, {}

@@ -128,6 +128,7 @@ def _stepped(
     def objective(params: Params) -> tuple[Any, tuple[Scalars, PairBatch]]:
         step = seen(params, encode(Model.of(params), batch.pairs))
         task, (terms, statistics) = method.task_loss(step), method.terms(step)
+        terms = {name: term for name, term in terms.items() if not method.is_off(name)}
         total = task + sum(batch.weights[name] * term for name, term in terms.items())
         logged = {"task": task, **terms, "total": total}
         return total, ({f"loss/{name}": x for name, x in logged.items()} | statistics, step.pairs)

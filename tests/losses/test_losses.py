@@ -8,6 +8,7 @@ import pytest
 from scipy import optimize, special
 
 from comem_jax import losses
+from comem_jax.losses.coverage import hull_distances
 from tests.support import unit_vectors
 
 ROWS = np.array([True, False, True, True, True, False, True])
@@ -166,6 +167,16 @@ def test_hull_distance_and_margin(rng):
     mask, margin = np.array([True, True, False, True]), np.median(expected)
     excess = np.maximum(expected - margin, 0)[mask].mean()
     assert losses.support_hull(found, mask, margin) == pytest.approx(excess, abs=1e-3)
+
+
+@pytest.mark.parametrize("count", [1, 5, 40])
+def test_the_hosts_hull_distances_are_the_devices(rng, count):
+    features, anchors = (rng.normal(size=(n, 16)).astype("f") + 1 for n in (30, count))
+    expected = jax.jit(losses.hull_distance)(features, anchors, np.ones(count, bool))
+    np.testing.assert_allclose(hull_distances(features, anchors), expected, atol=1e-5)
+    assert losses.coverage_radius(features, anchors) == pytest.approx(
+        float(expected.max()), abs=1e-5
+    )
 
 
 def test_the_hull_is_not_a_cone():

@@ -10,7 +10,8 @@ from comem_jax.runs.run import Run
 from comem_jax.training.stage import Stage
 from comem_jax.training.step import Trainer
 
-ALL_TERMS = {"loss__replay_contrast": 0.1, "loss__poe": 0.1, "loss__relation": 0.1}
+ALL_TERMS = {f"loss__{name}": 0.1 for name in ("replay_contrast", "poe", "relation", "hull")}
+ALL_TERMS["replay__relation_kernel"] = 0.5
 
 
 class Training(Run):

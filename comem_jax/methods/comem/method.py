@@ -20,7 +20,7 @@ from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.methods.base import Method, Scalars, Statistics, Step, StoredVectors
 from comem_jax.methods.comem.classes import check_classes, labelled_evidence, learn_classes
-from comem_jax.methods.comem.objective import TERMS, Replay, build_networks, replay_terms
+from comem_jax.methods.comem.objective import Replay, build_networks, replay_terms
 from comem_jax.methods.comem.observing import observe
 from comem_jax.methods.comem.settings import ObjectiveSettings
 from comem_jax.model import Model, Params, Predictor
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 Findings = tuple[Evidence | None, Statistics]  # None if there is nothing new to remember
 
 _KEPT = ("memory", "verifier", "extractor")
+_BLOCK = 512
 _candidate_entropy = Jitted(candidate_entropy)
 
 
@@ -38,6 +39,7 @@ class CoMem(Method):
     """The host's side of the method. `objective.py` has the device's."""
 
     stores_data = keeps_pairs = True
+    _has_advised = False  # on the size of the sample
     # These are of the task in hand, and go when it ends.
     _sample: Any
     _verdict: Any
@@ -92,6 +94,7 @@ class CoMem(Method):
         check_classes(task, student.model.classes, self.memory)
         self._is_first, heads = not seeds.position, teacher.model.heads
         statistics = self._remember(task, teacher, seeds, self._first_look(task, teacher, seeds))
+        self._advise_on_sample(task, student.model.classes.nbytes)
         sampling = SamplerSettings(**self.config.sampler)
         self._sampler = Sampler(self.memory, sampling, seeds.position, self.anchor_width)
         self._prompts = self._teacher_prompts = _prompts(self.memory.concepts, student.encoder)
@@ -107,7 +110,9 @@ class CoMem(Method):
         return statistics
 
     def draw(self, seeds: Seeds, step: int) -> tuple[Replay, Statistics]:
-        subgraphs, statistics = self._sampler.sample(seeds.rng("subgraphs", step))
+        subgraphs, statistics = self._sampler.sample(
+            seeds.rng("subgraphs", step), with_negatives="relation" in self.objective.terms
+        )
 
         def drawn(features: np.ndarray) -> np.ndarray:
             prompts = np.zeros((len(subgraphs.vocabulary), self.shape.text.width), np.float32)
@@ -126,17 +131,18 @@ class CoMem(Method):
         loss = self.config.loss
         warmup = {"distillation": loss.warmup_distillation, "poe": 0, "relation": 0}
         factors = warmup if epoch < loss.warmup_epochs else {}
-        weights = {name: loss[name] * factors.get(name, 1) for name in TERMS if loss[name]}
+        weights = {name: loss[name] * factors.get(name, 1) for name in self.objective.terms}
         if self.config.tune != "head":
             weights["trunk"] = 0 if self._is_first else loss.trunk
         return weights
+
+    def is_off(self, term: str) -> bool:
+        return self.config.loss.get(term) == 0
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         terms, statistics = replay_terms(
             step.params, step.teacher, step.drawn, self.objective, step.prompts
         )
-        # The compiler removes the work behind a term that is not returned.
-        terms = {name: term for name, term in terms.items() if self.config.loss[name]}
         if step.student.trunks:  # replay enters above them, so the data at hand holds them still
             now, before = step.pairs, step.teacher_pairs
             images = relative_error(now.images, before.images, now.mask)
@@ -195,8 +201,8 @@ class CoMem(Method):
         warning = concepts.parser_warning(sample.triplet_share)
         if warning and task.kind != "vqa":  # a question seldom states a relation
             logger.warning("%r: %s", task.name, warning)
-        self.verifier.fit(sample, teacher.model.heads, seeds)
-        self._verdict = self.verifier.verify(sample, teacher.model.heads)
+        embedded = self.verifier.fit(sample, teacher.model.heads, seeds)
+        self._verdict = self.verifier.verify(sample, teacher.model.heads, embedded)
         statistics = self._verdict.statistics | {"parser/triplet_share": sample.triplet_share}
         return self._verdict.evidence(sample), statistics
 
@@ -241,15 +247,29 @@ class CoMem(Method):
             self.memory.restore(snapshot)
         return statistics
 
+    def _advise_on_sample(self, task: Task, reserved: int) -> None:
+        """Says, once, if the task has more images and the budget could use twice the sample."""
+        most, own = self.verifier.settings.images, self.memory.episodes[-1].vector_bytes
+        spare = self.memory.settings.budget_mb * 1e6 - reserved - self.memory.vector_bytes
+        if self._has_advised or len(task.train) <= most or not 0 < own <= spare:
+            return
+        self._has_advised = True
+        logger.warning(
+            "The memory sees %d of the %d images of %r, which leaves %.3g MB of memory.budget_mb "
+            "unused until later tasks fill it. To use it now, raise verifier.images in a new run.",
+            most,
+            len(task.train),
+            task.name,
+            spare / 1e6,
+        )
+
     def _coverage(self) -> Statistics:
         """Lemma 1's radius, measured on this task while its data is at hand."""
         evidence, anchors = self._evidence, self.memory.episodes[-1].anchors
         features = np.concatenate([evidence.image_features, evidence.text_features], axis=1)
         if not len(anchors):
             return {}
-        # The work grows with the cube of the padded size, so a small task gets a smaller one.
-        most = next((n for n in (64, 128) if n >= max(len(features), len(anchors))), 512)
-        radius = coverage_radius(features[:, : self.anchor_width], anchors, most)
+        radius = coverage_radius(features[:, : self.anchor_width], anchors)
         return {"memory/coverage_radius": radius}
 
     @hosts.from_lead
@@ -264,8 +284,17 @@ class CoMem(Method):
                 * images
                 @ text_embeddings(teacher, self._teacher_prompts).T
             )
-            entropies = np.asarray(_candidate_entropy(logits, np.ones(logits.shape[1], bool)))
+            entropies = _entropies(logits)
         return np.float32(concepts.entropy_threshold(entropies, self.verifier.gates))
+
+
+def _entropies(logits: np.ndarray) -> np.ndarray:
+    """`candidate_entropy` in blocks of one shape, so that a growing memory seldom recompiles."""
+    rows, columns = logits.shape
+    padded = np.pad(logits, [(0, -rows % _BLOCK), (0, -columns % _BLOCK)])
+    is_concept = np.arange(padded.shape[1]) < columns
+    blocks = np.split(padded, len(padded) // _BLOCK)
+    return np.concatenate([_candidate_entropy(block, is_concept) for block in blocks])[:rows]
 
 
 def _prompts(words: Sequence[Concept], encoder: Encoder) -> np.ndarray:

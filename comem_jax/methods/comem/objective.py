@@ -1,5 +1,7 @@
 """CoMem's objective (Eq. 12) beyond the task loss, as one pure function of a replay batch."""
 
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -19,18 +21,6 @@ from comem_jax.methods.comem.settings import ObjectiveSettings, ReplaySettings
 from comem_jax.methods.task_heads import output_distillation
 from comem_jax.model import Model, Params
 from comem_jax.model.classes import ClassPrompts
-
-# "outputs" is there only once the model has a task head.
-TERMS = (
-    "distillation",
-    "replay_contrast",
-    "poe",
-    "relation",
-    "generator",
-    "hull",
-    "edge",
-    "outputs",
-)
 
 
 class Replay(NamedTuple):
@@ -83,22 +73,29 @@ def replay_terms(
     settings: ObjectiveSettings,
     prompts: ClassPrompts | None = None,
 ) -> tuple[Scalars, Scalars]:
-    """Computes each of `TERMS`, unweighted, and statistics to log."""
+    """Computes each of `settings.terms`, unweighted, and statistics to log.
+
+    A statistic comes only with the term that it describes. Otherwise it would keep that term's work
+    in the compiled step, though the term's weight is 0.
+    """
     step = _ReplayedBatch(params, teacher.heads, replay, settings)
-    distillation, gate_statistics = step.distillation(has_classes=prompts is not None)
-    generator_terms, generator_statistics = step.generator_terms()
-    terms = {
-        "distillation": distillation,
-        "replay_contrast": step.replay_contrast(),
-        "poe": step.product_of_experts(),
-        "relation": step.relation_contrast(),
-        **generator_terms,
+    student = Model.of(params)._replace(prompts=prompts)
+    measures: dict[str, Callable[[], tuple[jax.Array, Scalars]]] = {
+        "distillation": lambda: step.distillation(has_classes=prompts is not None),
+        "replay_contrast": lambda: (step.replay_contrast(), {}),
+        "poe": lambda: (step.product_of_experts(), {}),
+        "relation": lambda: (step.relation_contrast(), {}),
+        "generator": step.generator_fit,
+        "hull": step.support_hull,
+        "edge": lambda: (step.edge_fit(), {}),
+        "outputs": lambda: (step.output_distillation(teacher, student), {}),
     }
-    if teacher.output_heads:
-        terms["outputs"] = step.output_distillation(
-            teacher, Model.of(params)._replace(prompts=prompts)
-        )
-    return terms, gate_statistics | generator_statistics
+    terms, statistics = {}, {}
+    for name in settings.terms:
+        if name != "outputs" or teacher.output_heads:
+            terms[name], measured = measures[name]()
+            statistics |= measured
+    return terms, statistics
 
 
 class _ReplayedBatch:
@@ -169,6 +166,8 @@ class _ReplayedBatch:
         else:
             new_logits = self.scale * self.images @ self.prompts.T
             logits = losses.logit_distillation(old_logits, new_logits, kept, words)
+        if not settings.feature_weight:  # the compiler cannot drop a product with 0
+            return logits, statistics
         return logits + settings.feature_weight * features, statistics
 
     def output_distillation(self, teacher: Model, student: Model) -> jax.Array:
@@ -229,42 +228,52 @@ class _ReplayedBatch:
             scores[..., 0], scores[..., 1:], batch.edge_mask, plainly_false
         )
 
-    def generator_terms(self) -> tuple[Scalars, Scalars]:
-        """Eq. 10 and 11 against Z_S, and the fit of the edge anchors to real features."""
-        batch, settings = self.batch, self.settings.replay
-        edge_anchors = self.graph.edge_anchors(
-            jax.vmap(lambda a, i: a[i])(batch.anchors, batch.edge_ends)
-        )
-        edge_error = losses.relative_error(edge_anchors, batch.edge_embeddings, batch.embedded)
-        targets, mask = batch.anchors, batch.anchor_mask
-        if settings.edge_anchors:
-            # Were the targets and the kernel free to move, the MMD would collapse them.
-            targets = jnp.concatenate([targets, stop_gradient(edge_anchors)], axis=1)
-            mask = jnp.concatenate([mask, batch.edge_mask], axis=1)
-
-        phi = (self._relation_space(self.generated), self._relation_space(targets))
-        fit = mmd = jax.vmap(losses.relation_mmd, in_axes=(0, 0, 0, 0, 0, None))(
-            self.generated, targets, mask, *phi, settings.relation_kernel
-        )
+    def generator_fit(self) -> tuple[jax.Array, Scalars]:
+        """Eq. 10 against Z_S."""
+        settings, (targets, mask) = self.settings.replay, self._targets
+        phi: tuple[jax.Array | None, ...] = (None, None)
+        if settings.relation_kernel:
+            phi = (self._relation_space(self.generated), self._relation_space(targets))
+        kernel_mmd = partial(losses.relation_mmd, relation_weight=settings.relation_kernel)
+        fit = mmd = jax.vmap(kernel_mmd)(self.generated, targets, mask, *phi)
         if settings.generator_loss == "sinkhorn":
             fit = jax.vmap(losses.sinkhorn_divergence)(self.generated, targets, mask)
-        distances = jax.vmap(losses.hull_distance)(self.generated, targets, mask)
         real = jnp.any(mask, axis=1)
-        terms = {
-            "generator": losses.masked_mean(fit, real),
-            "hull": losses.support_hull(distances, real[:, None], settings.hull_margin),
-            "edge": edge_error,
-        }
-        return terms, {
-            "replay/mmd": jnp.sqrt(jax.nn.relu(losses.masked_mean(mmd, real))),
-            "replay/hull_distance": losses.masked_mean(distances, real[:, None]),
+        statistics = {"replay/mmd": jnp.sqrt(jax.nn.relu(losses.masked_mean(mmd, real)))}
+        return losses.masked_mean(fit, real), statistics
+
+    def support_hull(self) -> tuple[jax.Array, Scalars]:
+        """Eq. 11 against Z_S."""
+        margin, (targets, mask) = self.settings.replay.hull_margin, self._targets
+        distances = jax.vmap(losses.hull_distance)(self.generated, targets, mask)
+        real = jnp.any(mask, axis=1)[:, None]
+        return losses.support_hull(distances, real, margin), {
+            "replay/hull_distance": losses.masked_mean(distances, real),
             "replay/hull_distance_90": jnp.nanquantile(
-                stop_gradient(jnp.where(real[:, None], distances, jnp.nan)), 0.9
+                stop_gradient(jnp.where(real, distances, jnp.nan)), 0.9
             ),
-            "replay/on_manifold": losses.masked_mean(
-                distances <= settings.hull_margin, real[:, None]
-            ),
+            "replay/on_manifold": losses.masked_mean(distances <= margin, real),
         }
+
+    def edge_fit(self) -> jax.Array:
+        """The fit of the edge anchors to real features."""
+        batch = self.batch
+        return losses.relative_error(self._edge_anchors, batch.edge_embeddings, batch.embedded)
+
+    @cached_property
+    def _edge_anchors(self) -> jax.Array:
+        ends = jax.vmap(lambda a, i: a[i])(self.batch.anchors, self.batch.edge_ends)
+        return self.graph.edge_anchors(ends)
+
+    @cached_property
+    def _targets(self) -> tuple[Array, Array]:
+        """Z_S, and its mask."""
+        batch = self.batch
+        if not self.settings.replay.edge_anchors:
+            return batch.anchors, batch.anchor_mask
+        # Were the targets and the kernel free to move, the MMD would collapse them.
+        targets = jnp.concatenate([batch.anchors, stop_gradient(self._edge_anchors)], axis=1)
+        return targets, jnp.concatenate([batch.anchor_mask, batch.edge_mask], axis=1)
 
     def _summary(self, nodes: Array, prompts: jax.Array, relations: jax.Array) -> Summary:
         """Eq. 8 for the part of each subgraph that the mask `nodes` [M, K] induces."""
@@ -284,8 +293,6 @@ class _ReplayedBatch:
 
     def _relation_space(self, features: Array) -> jax.Array:
         """Phi of Eq. 10, [M, n, E]: the teacher's Eq. 16 score of each edge on each feature."""
-        if not self.settings.replay.relation_kernel:
-            return jnp.zeros((*features.shape[:2], 1))
         probes = stop_gradient(self._probes(self.teacher_prompts, self.ends[:, :, None]))[:, :, 0]
         return self._embed(self.teacher, features) @ (probes * self.batch.edge_mask[..., None]).mT
 

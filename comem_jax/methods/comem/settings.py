@@ -4,6 +4,18 @@ from typing import NamedTuple, Self
 
 from ml_collections import ConfigDict
 
+# "outputs" is there only once the model has a task head.
+TERMS = (
+    "distillation",
+    "replay_contrast",
+    "poe",
+    "relation",
+    "generator",
+    "hull",
+    "edge",
+    "outputs",
+)
+
 
 class ReplaySettings(NamedTuple):
     samples: int
@@ -27,6 +39,7 @@ class ReplaySettings(NamedTuple):
 
 class ObjectiveSettings(NamedTuple):
     replay: ReplaySettings
+    terms: tuple[str, ...]  # those of `TERMS` whose weight is not 0
     logit_scale: float
     feature_weight: float
     paired: bool  # whether an anchor has a text's feature after its image's
@@ -37,6 +50,7 @@ class ObjectiveSettings(NamedTuple):
     def of(cls, config: ConfigDict, image_width: int) -> Self:
         return cls(
             ReplaySettings(**config.replay),
+            tuple(name for name in TERMS if config.loss[name]),
             config.train.logit_scale,
             config.loss.feature_weight,
             config.memory.paired,

@@ -12,8 +12,9 @@ from scipy.special import entr, rel_entr, softmax
 from comem_jax import losses
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.trees import named_arrays
-from comem_jax.methods.comem.objective import TERMS, _ReplayedBatch, replay_terms
-from comem_jax.methods.comem.settings import ObjectiveSettings
+from comem_jax.methods.comem.method import _entropies
+from comem_jax.methods.comem.objective import _ReplayedBatch, replay_terms
+from comem_jax.methods.comem.settings import TERMS, ObjectiveSettings
 from comem_jax.model import Model
 from tests.support import quick_config, read_stream
 from tests.training.trainers import ALL_TERMS, make_trainer, resumed, train
@@ -302,6 +303,12 @@ def test_no_term_sees_what_is_in_the_padding(setting):
     )
 
 
+def test_entropies_in_blocks_are_those_of_the_whole():
+    logits = np.random.default_rng(0).normal(size=(600, 5)).astype(np.float32)
+    expected = losses.candidate_entropy(logits, np.ones(5, bool))
+    np.testing.assert_allclose(_entropies(logits), expected, atol=1e-6)
+
+
 def test_the_warm_up_has_no_consistency_and_little_distillation(tiny):
     method = make_trainer(tiny, quick_config(**ALL_TERMS, loss__warmup_distillation=0.2)).method
     full = method.weights(epoch=1)
@@ -372,9 +379,22 @@ def remembered(tiny, stream):
 
 
 def test_a_recheck_remembers_more_than_the_teacher_or_the_student_alone(tiny, remembered):
-    both, teacher = remembered(), remembered(verifier__recheck=False)
+    both, teacher = remembered(verifier__recheck=True), remembered(verifier__recheck=False)
     student = remembered(verifier__model="student")
     assert teacher != student
     assert max(sum(teacher), sum(student)) < sum(both) <= sum(teacher) + sum(student)
     assert remembered(tiny.model.heads, verifier__model="student") == teacher
-    assert remembered(verifier__projection="dense") != both
+    assert remembered(verifier__projection="dense") != teacher
+
+
+@pytest.mark.parametrize(
+    ("images", "budget_mb", "notices"), [(24, 1, 1), (48, 1, 0), (24, 0.002, 0)]
+)
+def test_a_budget_that_the_sample_leaves_empty_is_told_once(
+    tiny, stream, caplog, images, budget_mb, notices
+):
+    config = quick_config(verifier__images=images, memory__budget_mb=budget_mb)
+    method = make_trainer(tiny, config).method
+    for position, task in enumerate(read_stream(stream)[:2]):
+        method.start_task(task, method.pretrained, method.pretrained, Seeds(0, position))
+    assert caplog.text.count("raise verifier.images") == notices

@@ -30,6 +30,9 @@ class Rival(Method):
         is_active = self.acts_on_first_task or not self.is_first
         return {name: getattr(self.settings, name) * is_active for name in self.term_names}
 
+    def is_off(self, term: str) -> bool:
+        return getattr(self.settings, term, None) == 0
+
 
 def blend(start: Any, end: Any, share: Any) -> Any:
     """The weights that lie that `share` of the way from `start` to `end`."""
