@@ -261,8 +261,8 @@ def test_running_a_finished_run_again_changes_nothing(stream, workdir, unbroken)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"seed": 7, "loss__hull": 0}, "seed (42 there, 7 here)"),
-        ({"seed": 7, "loss__hull": 0}, "loss.hull (0.1 there, 0.0 here)"),
+        ({"seed": 7, "loss__edge": 0}, "seed (42 there, 7 here)"),
+        ({"seed": 7, "loss__edge": 0}, "loss.edge (1.0 there, 0.0 here)"),
         ({"data__tasks": "b,a"}, "has learned ['a', 'b', 'c'], and 'b' is not"),
     ],
 )

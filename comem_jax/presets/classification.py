@@ -16,10 +16,6 @@ CHANGES: Changes = {
     "data.scenes.test": 80,
     "train.epochs_for": "classification=40",
     "loss.outputs": 3.0,
-    # These three make a step quicker. Classes have no edges for the kernel to compare.
-    "replay.samples": 4,
-    "replay.relation_kernel": 0.0,
-    "loss.hull": 0.0,
 }
 
 PRESETS: dict[str, Changes] = {
@@ -32,8 +28,6 @@ PRESETS: dict[str, Changes] = {
     "paper": {
         "classes.classifier": "heads",
         "train.epochs_for": "",
-        "replay.relation_kernel": 0.5,
-        "loss.hull": 0.1,
     },
 }
 

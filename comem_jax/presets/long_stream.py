@@ -7,9 +7,9 @@ For your own data, `data.root` has the retrieval tasks, which are cut to make up
 from ml_collections import ConfigDict
 
 from comem_jax.presets.retrieval import Changes, derived
-from comem_jax.presets.svlc import SMOKE
+from comem_jax.presets.svlc import REPLAY, SMOKE
 
-CHANGES: Changes = {"data.builtin": "mixed", "data.length": 18}
+CHANGES: Changes = {**REPLAY, "data.builtin": "mixed", "data.length": 18}
 
 PRESETS: dict[str, Changes] = {
     "smoke": {**SMOKE, "data.scenes.train": 48, "data.scenes.val": 12, "data.scenes.test": 12},

@@ -113,7 +113,7 @@ DEFAULTS: dict[str, Any] = {
         "poe": 0.0,  # Eq. 15; likewise
         "relation": 0.0,  # Eq. 16; likewise
         "generator": 0.5,  # Eq. 10
-        "hull": 0.1,  # Eq. 11
+        "hull": 0.0,  # Eq. 11; off, as it gains nothing for its time
         "edge": 1.0,  # fits edge anchors to the stored edge embeddings
         "warmup_epochs": 1,  # at the start of each task, without Eq. 15 and 16
         "warmup_distillation": 0.5,  # the share of its weight that Eq. 14 has meanwhile
@@ -135,7 +135,7 @@ DEFAULTS: dict[str, Any] = {
         "temperature": 0.01,  # of the soft maximum over regions, Eq. 2
         "fit_steps": 30,
         "fit_rate": 3e-4,
-        "recheck": True,  # judge the rejected claims again when the task ends
+        "recheck": False,  # judge the rejected claims again when the task ends, in a second pass
     },
     "gate": {
         "confidence": 0.6,  # gamma: the least confidence of an accepted claim
@@ -176,13 +176,13 @@ DEFAULTS: dict[str, Any] = {
         "edge_weight": 0.1,
     },
     "replay": {
-        "samples": 8,  # from each subgraph
+        "samples": 4,  # from each subgraph
         "span_noise": True,  # draw from the anchors' covariance; else from its diagonal
         "spread": 1.0,  # multiplies the noise of the features that the student sees
         "entropy_gate": True,  # Eq. 14
         "stop_gradient": True,  # only Eq. 10 and 11 train the generator
         "generator_loss": "mmd",  # or "sinkhorn"
-        "relation_kernel": 0.5,  # lambda_rel of Eq. 10; 0 for a plain RBF kernel
+        "relation_kernel": 0.0,  # lambda_rel of Eq. 10; 0 for a plain RBF kernel, which is faster
         "node_anchors": True,  # else a subgraph's words alone must steer the generator to its own
         "edge_anchors": True,  # whether Z_S has them
         "hull_margin": 0.1,  # delta of Eq. 11, relative to the anchors' norm
@@ -244,10 +244,12 @@ PRESETS: dict[str, Changes] = {
         "loss.replay_contrast": 1.0,
         "loss.poe": 0.5,
         "loss.relation": 0.5,
+        "loss.hull": 0.1,
         "loss.warmup_distillation": 0.2,
         "verifier.images": 16384,
         "verifier.max_concepts": 2048,
         "verifier.temperature": 0.07,
+        "verifier.recheck": True,
         "gate.entropy_nats": 1.5,
         "memory.budget_mb": 98.0,  # 64K tokens of 768 values in 16 bits
         "memory.paired": False,
@@ -259,6 +261,7 @@ PRESETS: dict[str, Changes] = {
         "replay.samples": 16,
         "replay.span_noise": False,
         "replay.spread": 1.0,
+        "replay.relation_kernel": 0.5,
         "replay.aggregator_hidden": 1024,
         "replay.edge_hidden": 512,
     },

@@ -5,7 +5,9 @@ from ml_collections import ConfigDict
 from comem_jax.presets.retrieval import Changes, derived
 
 SCENES: Changes = {"data.scenes.train": 360, "data.scenes.val": 72, "data.scenes.test": 96}
-CHANGES: Changes = {**SCENES, "data.builtin": "svlc", "data.kind": "matching"}
+# Replay is all that keeps a fusion head, which forgets far more than retrieval does.
+REPLAY: Changes = {"replay.samples": 8}
+CHANGES: Changes = {**SCENES, **REPLAY, "data.builtin": "svlc", "data.kind": "matching"}
 
 SMOKE: Changes = {"train.epochs": 4, "fusion.hidden": 64, "fusion.learning_rate": 3e-3}
 PAPER: Changes = {"train.epochs": 4, "train.epochs_for": ""}

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from comem_jax.presets import svlc
 from comem_jax.presets.retrieval import Changes, derived
 
-CHANGES: Changes = {**svlc.SCENES, "data.builtin": "vqacl", "data.kind": "vqa"}
+CHANGES: Changes = {**svlc.SCENES, **svlc.REPLAY, "data.builtin": "vqacl", "data.kind": "vqa"}
 
 PAPER: Changes = {
     **svlc.PAPER,
