@@ -174,3 +174,18 @@ def test_the_evidence_makes_each_run_once(evidence, stream, tmp_path, monkeypatc
     assert [table.count("hubs discounted") for table in tables] == [1, 1, 1, 1, 0]
     rows = [line.split(" | ") for line in tables[0].splitlines() if line.startswith("| pair_d")]
     assert rows[0][4] == rows[1][2]  # scored again at weight 0, a run has the score that it had
+
+
+@pytest.mark.slow
+def test_the_evidence_size_benchmark_prints_both_tables(stream, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
+    base, _, *flags = quick_flags(stream, "", data__tasks="a,b", memory__budget_mb=1)
+    sizes = ["--seeds=1", "--images=12,48", "--joined-images=24,96"]
+    importlib.import_module("evidence_size").main([str(tmp_path), base, *flags, *sizes])
+    scores, coverage = (
+        np.array([row.strip("| ").split(" | ") for row in table.splitlines()[2:]], float)
+        for table in capsys.readouterr().out.strip().split("\n\n")
+    )
+    assert scores[:, 0].tolist() == [12, 48] and scores[0, -1] < scores[1, -1]
+    (_, _, few, _, _, far, _), (_, _, many, _, _, near, _) = coverage[:2]
+    assert few < many and near < far
