@@ -90,7 +90,8 @@ def replay_terms(
         "edge": lambda: (step.edge_fit(), {}),
         "outputs": lambda: (step.output_distillation(teacher, student), {}),
     }
-    terms, statistics = {}, {}
+    terms: Scalars = {}
+    statistics: Scalars = {}
     for name in settings.terms:
         if name != "outputs" or teacher.output_heads:
             terms[name], measured = measures[name]()
