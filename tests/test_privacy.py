@@ -106,7 +106,7 @@ def test_stored_pairs_are_near_copies(stream, tmp_path, capsys):
     ("settings", "figure"),
     [
         ({"verifier__images": 20}, "found"),
-        ({"memory__paired": False, "memory__pool_size": 1}, "auroc"),
+        ({"memory__paired": False, "verifier__recheck": True, "memory__pool_size": 1}, "auroc"),
     ],
     ids=["a sample of the task", "tokens"],
 )
