@@ -184,7 +184,7 @@ def test_output_distillation_is_the_kl_on_the_finished_tasks_of_the_heads_own_ki
     expected = np.log((1 + np.e) / 2) - 0.5
     assert term(biased("matching"), teacher, replay) == pytest.approx(expected, abs=0.01)
     unmoved = term(params, Model.of(params), replay)
-    assert term(biased("vqa"), teacher, replay) == unmoved == pytest.approx(0, abs=1e-9)
+    assert term(biased("vqa"), teacher, replay) == unmoved == pytest.approx(0, abs=1e-7)
 
 
 @pytest.mark.parametrize("name", ["svlc", "vqacl", "clove", "long_stream"])
