@@ -4,13 +4,15 @@
 
 The run is SigLIP B/16's, with its tokenizer and its 224 pixels, on synthetic WebDataset shards.
 "The first epoch" runs from the listed examples to that epoch's last step, so it includes the
-screening and the teacher's pass. The serial cost is all the processor time of the main process,
-on every thread. `--grain` also times the same decoding under Grain, which must be installed.
+screening and the teacher's pass. The serial cost is the processor time of all the main process's
+threads together, apart from its pools. `--grain` also times the same decoding under Grain, which
+must be installed.
 """
 
 import argparse
 import io
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +24,7 @@ import numpy as np
 from PIL import Image
 
 BATCH, EPOCHS, SIDE = 256, 3, 224
+POOLS = ("comem-images", "comem-copies")  # the names of threads that work side by side
 
 
 def bare_pixels(image: Any) -> np.ndarray:
@@ -43,11 +46,20 @@ def bare_rate(images: Sequence[Any], cores: int) -> float:
         return len(images) / max(pool.map(bare_seconds, shares))
 
 
+def serial_seconds() -> float:
+    """The processor time of this process, less that of its pools of threads and of XLA's."""
+    serial = {t.native_id for t in threading.enumerate() if not t.name.startswith(POOLS)}
+    others = (task for task in Path("/proc/self/task").iterdir() if int(task.name) not in serial)
+    parallel = sum(int((task / "schedstat").read_text().split()[0]) for task in others)
+    return time.process_time() - parallel / 1e9
+
+
 def timed(name: str, count: int, work: Callable[[], object]) -> None:
-    start, used = time.perf_counter(), time.process_time()
+    start, used, serial = time.perf_counter(), time.process_time(), serial_seconds()
     work()
-    rate, serial = count / (time.perf_counter() - start), (time.process_time() - used) / count
-    print(f"| {name} | {rate:,.0f} | {1e3 * serial:.3f} |", flush=True)
+    rate = count / (time.perf_counter() - start)
+    costs = (time.process_time() - used) / count, (serial_seconds() - serial) / count
+    print(f"| {name} | {rate:,.0f} | {1e3 * costs[0]:.3f} | {1e3 * costs[1]:.3f} |", flush=True)
 
 
 def under_grain(images: Sequence[Any], cores: int) -> None:
@@ -59,13 +71,13 @@ def under_grain(images: Sequence[Any], cores: int) -> None:
         np.array(batch)  # out of shared memory, as a copy to the device would
 
 
-def epochs(task: Any, cache_gb: float, names: Sequence[str]) -> None:
+def epochs(task: Any, names: Sequence[str]) -> None:
     from accelerator_steps.inputs import next_stage, tuned_run
     from stand_ins import SleepingDevice
 
     from comem_jax.data.screening import screened
 
-    settings = {"tune": "lora", "train.epochs": len(names), "cache_gb": cache_gb}
+    settings = {"tune": "lora", "train.epochs": len(names)}
     run = tuned_run("google/siglip-base-patch16-224", BATCH, settings)
     run.trainer.step, count, state = SleepingDevice(0), len(task.train), {}
     run.encoder.tunable.devices.batch_size = lambda _=0: BATCH  # as on several GPUs
@@ -92,12 +104,12 @@ def main() -> None:
     from comem_jax.data.reading import ReadOptions
     from comem_jax.data.task_reader import read_task
     from comem_jax.data.workers import cores
+    from comem_jax.devices.allocator import keep_freed_memory
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--images", type=int, default=20_000)
     parser.add_argument("--grain", action="store_true")
-    parser.add_argument("--unkept", action="store_true", help="also with no room for the pixels")
     options = parser.parse_args()
     if not (data := options.folder / f"photos-{options.images}").exists():
         with tempfile.TemporaryDirectory() as scratch:
@@ -108,13 +120,14 @@ def main() -> None:
     task = read_task(data, ReadOptions(held_out_share=0))
     sources = [example.image for example in task.train]
     replace_trunks()
+    keep_freed_memory()  # as the commands do
     print(f"{cores()} cores, {np.mean([source.size for source in sources]) / 1e3:.0f} KB an image")
-    print("| What | Pairs a second | Serial, ms a pair |\n|---|---|---|")
-    print(f"| decoding alone | {bare_rate(sources[::2], cores()):,.0f} | |", flush=True)
-    epochs(task, 20.0, ["the first epoch", *["a later epoch"] * (EPOCHS - 1)])
-    print(f"| decoding alone, again | {bare_rate(sources[1::2], cores()):,.0f} | |", flush=True)
-    if options.unkept:
-        epochs(task, 0.0, ["the first epoch, with no pixels kept", "a later one, likewise"])
+    print(
+        "| What | Pairs a second | Main process, ms a pair | Of that, serial |\n|---|---|---|---|"
+    )
+    print(f"| decoding alone | {bare_rate(sources[:4000], cores()):,.0f} | | |", flush=True)
+    epochs(task, ["the first epoch", *["a later epoch"] * (EPOCHS - 1)])
+    print(f"| decoding alone, again | {bare_rate(sources[-4000:], cores()):,.0f} | | |", flush=True)
     if options.grain:
         timed("decoding alone, under Grain", len(sources), lambda: under_grain(sources, cores()))
 

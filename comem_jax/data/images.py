@@ -116,7 +116,9 @@ class Resizing(NamedTuple):
             width, height = self.resize
         left, top = (width - self.size) // 2, (height - self.size) // 2
         resized = image.resize((width, height), self.resample)
-        return np.asarray(resized.crop((left, top, left + self.size, top + self.size)))
+        if resized.size != (self.size, self.size):
+            resized = resized.crop((left, top, left + self.size, top + self.size))
+        return np.asarray(resized)
 
 
 def is_image(name: str) -> bool:

@@ -4,15 +4,16 @@ They are in one temporary file with no name, so nothing is left however the proc
 """
 
 import math
+import mmap
 import shutil
 import tempfile
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from io import FileIO
 from itertools import islice
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from comem_jax.data.images import BadImage, Resizing
 from comem_jax.data.keys import KEY, Keyed, KeySet, as_keys
 from comem_jax.data.workers import NOWHERE, Opened, Preread
 
+_ALIGNMENT = 64  # bytes
 _CHUNK = 32  # images that a worker takes at once
 
 
@@ -63,6 +65,7 @@ class _Store:
         self.capacity = limit_bytes // self._slot_bytes
         self.kept: dict[bytes, int] = {}  # slots, by key
         self._free: list[int] = []
+        self._mapped = np.zeros(0, np.uint8)
         self._slot_count, self._lock = 0, threading.Lock()
 
     @cached_property
@@ -76,12 +79,19 @@ class _Store:
         with self._lock:
             return workers.Target(self._file, self._resizing)
 
-    def read(self, slots: Sequence[int]) -> np.ndarray:
-        pixels = np.empty((len(slots), *self._shape), np.uint8)
-        with workers.file_lock:
-            for image, slot in zip(pixels, slots, strict=True):
-                self._file.seek(slot * self._slot_bytes)
-                self._file.readinto(image.data)
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        """Copies the slots out, on several threads, since fresh memory is slow to touch."""
+        if len(images := self._mapped) <= slots.max():
+            content = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            shape = (len(content) // self._slot_bytes, *self._shape)
+            images = self._mapped = np.ndarray(shape, np.uint8, content)
+        pixels = _aligned((len(slots), *self._shape))
+
+        def copy(start: int) -> None:
+            some = slice(start, start + _CHUNK)
+            np.take(images, slots[some], axis=0, out=pixels[some], mode="clip")  # needs no buffer
+
+        list(_copiers().map(copy, range(0, len(slots), _CHUNK)))
         return pixels
 
     def claim(self, count: int) -> list[int]:
@@ -216,7 +226,18 @@ def _served(store: _Store, images: Keyed[ImageSource], window: _Window) -> Itera
             found = workers.finished(next(chunks).future)
             _check(found, images, window.rows[window.absent[decoded : decoded + len(found)]])
             decoded += len(found)
-        yield store.read(window.slots[positions].tolist())
+        yield store.read(window.slots[positions])
+
+
+@cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(workers.cores(), 16), thread_name_prefix="comem-copies")
+
+
+def _aligned(shape: tuple[int, ...]) -> np.ndarray:
+    """Empty uint8 pixels, placed so that JAX on a CPU takes them without a copy."""
+    spare = np.empty(math.prod(shape) + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.uint8, spare, -spare.ctypes.data % _ALIGNMENT)
 
 
 def _grouped(batches: Iterable[np.ndarray], size: int) -> Iterator[list[np.ndarray]]:

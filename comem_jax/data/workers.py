@@ -36,7 +36,7 @@ from comem_jax.data.images import (
 LARGE = 10_000  # images. With fewer, processes would take longer to start than they save.
 NOWHERE = -1  # as a slot: only check that the image is whole
 _IDLE_SECONDS = 300
-file_lock = threading.Lock()  # threads share one position in a target's file
+_file_lock = threading.Lock()  # threads share one position in a target's file
 
 
 class Opened(NamedTuple):
@@ -161,6 +161,6 @@ def _open(source: ImageSource | Preread, slot: int, target: Target | None) -> Op
             pixels = target.resizing.pixels(image if is_plain(image) else as_viewed(image))
     except BadImage as error:
         return error
-    with temporary_space(), file_lock:
+    with temporary_space(), _file_lock:
         write_at(cast(IO[bytes], target.file), slot * pixels.nbytes, pixels.data)
     return found
