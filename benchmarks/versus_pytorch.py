@@ -37,6 +37,7 @@ from comem_jax.backbones.flops import pair_flops, peak_tflops
 from comem_jax.backbones.model import DualEncoder
 from comem_jax.backbones.preprocess import ImageRules
 from comem_jax.backbones.tuning import TrunkInputs
+from comem_jax.devices.allocator import keep_freed_memory
 from comem_jax.devices.mesh import data_mesh, placed, weight_layouts
 from comem_jax.features import PairBatch
 from comem_jax.methods import METHODS
@@ -262,6 +263,7 @@ def main() -> None:
     print(f"{arguments.model}, batch {batch}, on {device.device_kind}; {compute}")
     print(", ".join(f"{lib.__name__} {lib.__version__}" for lib in (jax, torch, transformers)))
     configure_pytorch(on_gpu)
+    keep_freed_memory()  # as our commands do; it holds for both libraries
 
     work = load_workload(arguments.model, batch)
     results: dict[str, dict[str, Any]] = {"encode": {}, "train": {}}
