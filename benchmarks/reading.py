@@ -10,7 +10,6 @@ import io
 import json
 import multiprocessing
 import re
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,8 +20,6 @@ from PIL import Image
 
 from comem_jax.data.screening import screened
 from comem_jax.data.task_reader import read_task
-
-SHARD = 500  # samples
 
 
 def picture() -> bytes:
@@ -43,18 +40,6 @@ def write_manifest(path: Path, rows: int) -> None:
                 image.hardlink_to(original)
             record = json.dumps({"image": name, "caption": caption})
             file.write(f'{name},"{caption}"\n' if path.suffix == ".csv" else f"{record}\n")
-
-
-def write_shards(path: Path, shards: int) -> None:
-    path.mkdir()
-    image = picture()
-    for index in range(shards):
-        with tarfile.open(path / f"{index:05}.tar", "w") as shard:
-            for key in range(index * SHARD, (index + 1) * SHARD):
-                for suffix, content in ((".jpg", image), (".txt", b"a red cup %d" % key)):
-                    member = tarfile.TarInfo(f"{key}{suffix}")
-                    member.size = len(content)
-                    shard.addfile(member, io.BytesIO(content))
 
 
 def megabytes(field: str) -> float:
@@ -85,5 +70,3 @@ if __name__ == "__main__":
     for manifest in ("rows.csv", "rows.jsonl"):
         for count in (100_000, 1_000_000):
             measure(manifest, write_manifest, count, "rows")
-    for count in (10, 100):
-        measure("webdataset", write_shards, count, "shards")
