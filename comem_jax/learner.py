@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -26,6 +26,7 @@ from comem_jax.tasks.matching import Matching
 from comem_jax.tasks.vqa import Vqa
 
 PathLike = str | os.PathLike
+Callback = Callable[[dict[str, Any]], object]
 InMemory = Any  # a table, or rows: see `Learner.learn`
 
 
@@ -54,8 +55,8 @@ class Learner:
         """Opens a saved run, to use its model or to go on learning.
 
         Args:
-            after: the model after this many tasks, in place of the newest. Such a learner goes on
-                learning only once it is saved elsewhere, so the later tasks are never lost.
+            after: the model after this many tasks, or the pretrained one for 0. Such a learner
+                goes on learning only once it is saved elsewhere, so later tasks are never lost.
             overrides: settings to change, by dotted key. The same holds for those that affect
                 training. `backbone` points to weights that have moved.
         """
@@ -70,6 +71,8 @@ class Learner:
         name: str | None = None,
         test: InMemory = (),
         watch: Sequence[PathLike] = (),
+        require_better: bool = False,
+        callback: Callback | None = None,
     ) -> dict[str, Any]:
         """Learns one more task, scores every task whose data is still there, and saves.
 
@@ -83,6 +86,9 @@ class Learner:
             name: by default the folder's. A name that comes again is a new step of that domain.
             test: a table or rows to score the task on, in place of the data's own.
             watch: evaluation-only sets, to be scored from now on beside `evaluate.watch`.
+            require_better: unless the verdict is "better", leave the run as it was, and raise a
+                `UserError` that has the `verdict`.
+            callback: is given the task's scores and its verdict, as docs/python.md describes.
 
         Returns:
             `results`.
@@ -93,14 +99,14 @@ class Learner:
             task = intake.task_to_learn(self._run, data, name, test)
             is_repeat = loop.has_just_learned(self._run, task, bool(name or task.source))
             watched = [watch] if isinstance(watch, PathLike) else watch
-            return self._learn([] if is_repeat else [task], watched)
+            return self._learn([] if is_repeat else [task], watched, require_better, callback)
 
-    def learn_stream(self) -> dict[str, Any]:
+    def learn_stream(self, *, callback: Callback | None = None) -> dict[str, Any]:
         """Learns the tasks that the config's `data` names, less those that are finished."""
         from comem_jax.runs import intake
 
         with self._run.encoder.pixels.keeping():
-            return self._learn(intake.rest_of_stream(self._run), ())
+            return self._learn(intake.rest_of_stream(self._run), (), False, callback)
 
     def evaluate(self, data: PathLike | InMemory, *, split: str = "test") -> dict[str, float]:
         """All the scores of the data's kind, on a folder, a file, a table or rows, as in `learn`.
@@ -207,9 +213,16 @@ class Learner:
         example = Example(as_image_source(image), (text.strip(),))
         return KINDS[kind].encode([example], self._predictor.encoder, is_query=True)
 
-    def _learn(self, tasks: Sequence[Task], watch: Sequence[PathLike]) -> dict[str, Any]:
+    def _learn(
+        self,
+        tasks: Sequence[Task],
+        watch: Sequence[PathLike],
+        require_better: bool,
+        callback: Callback | None,
+    ) -> dict[str, Any]:
         from comem_jax.runs import loop
+        from comem_jax.runs.stepping import Wishes
 
         vars(self).pop("_predictor", None)
-        loop.learn(self._opened, tasks, watch)
+        loop.learn(self._opened, tasks, watch, Wishes(require_better, callback))
         return self.results

@@ -25,6 +25,7 @@ REPOSITORY = Path(__file__).parents[1]
 TASKS = {"a": "studio", "b": "neon", "c": "sketch"}
 # Six steps a task. Tests that keep to these shapes share one compiled step.
 QUICK = {"train.epochs": 2, "train.batch_size": 16, "verifier.fit_steps": 5, "report": False}
+QUICK["train.keep"] = "all"  # so few steps might else be undone
 if find_spec("jax_plugins") or find_spec("libtpu"):
     QUICK["trunk.float32"] = True  # the tolerances assume it
 # A script that begins with this starts seconds sooner, as transformers imports what it can find.
@@ -91,7 +92,8 @@ class SharedSteps:
     # The host alone reads these, and whatever it makes of them reaches the step as data.
     _ON_THE_HOST = tuple(
         """seed report cache_gb keep_features hub_discount profile_steps data. evaluate. checkpoint.
-        gate. verifier. train.epochs concepts.vocabulary concepts.model concepts.dynamic_schema
+        gate. verifier. train.epochs train.keep
+        concepts.vocabulary concepts.model concepts.dynamic_schema
         memory.budget_mb memory.noise memory.secret_noise""".split()  # noqa: SIM905
     )
 

@@ -262,7 +262,7 @@ def test_with_frozen_trunks_each_host_reads_and_holds_its_own_half(data, tmp_pat
     assert len(opened[0]) == pytest.approx(76, abs=1) == len(opened[1])
     assert len({*opened[0], *opened[1]}) == 2 * 76
     held = [cached_rows(tmp_path / f"whole/cache-{host}")["cut.image"] for host in (0, 1)]
-    assert held == [64, 63]
+    assert held == [76, 75]
 
     assert all(on_two_hosts(tmp_path / "killed", JOB, int(signal.SIGKILL), 9, *killed)[0])
     assert on_two_hosts(tmp_path / "killed", JOB, 0, 0, *killed)[0] == [0, 0]

@@ -308,7 +308,7 @@ def test_mistakes_are_one_message(stream, saved, tmp_path, comem):
     (tmp_path / "note.txt").write_text("mine")
     for arguments, message in [
         (("evaluate", tmp_path, "--data", stream / "a"), "holds no saved run"),
-        (("evaluate", saved, "--data", stream / "a", "--after", 5), "It has: [1, 2]"),
+        (("evaluate", saved, "--data", stream / "a", "--after", 5), "It has: [0, 1, 2]"),
         (("evaluate", saved, "--data", tmp_path), "has no captions in a known format"),
         (("export", saved, tmp_path), "not an empty folder"),
         (("embed", saved, "--images", tmp_path, "--out", tmp_path / "x.npz"), "Found no images"),

@@ -294,10 +294,10 @@ def test_a_task_leaves_the_memory_and_the_cache(stream, tmp_path, monkeypatch, c
     monkeypatch.setenv("COMEM_CACHE", str(tmp_path / "cache"))
     data, run = shutil.copytree(stream, tmp_path / "data"), tmp_path / "run"
     Learner(quick_config(data, data__tasks="a,b"), run).learn_stream()
-    assert (cached("image"), cached("regions")) == (2 * 64, 2 * 48)
+    assert (cached("image"), cached("regions")) == (2 * 76, 2 * 48)
     shutil.rmtree(data / "a")
     comem(capsys, "forget", run, "--task=a")
-    assert (cached("image"), cached("regions")) == (64, 48)
+    assert (cached("image"), cached("regions")) == (76, 48)
     assert [e.domain for e in episodes(run)] == ["b"] and not episodes(run, after=1)
 
     Learner.load(run, overrides={"keep_features": False}).learn(data / "c")

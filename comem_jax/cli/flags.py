@@ -46,7 +46,10 @@ def _parser() -> argparse.ArgumentParser:
         if on_a_run:
             sub.add_argument("workdir", help=_WORKDIR)
             sub.add_argument(
-                "--after", type=int, metavar="N", help="take the model after task N, not the newest"
+                "--after",
+                type=int,
+                metavar="N",
+                help="take the model after task N; 0 is the pretrained one",
             )
         return sub
 
@@ -76,6 +79,11 @@ def _parser() -> argparse.ArgumentParser:
         "--watch", action="append", default=[], metavar="DATA", help="also score this set"
     )
     sub.add_argument("--config", metavar="FILE[:PRESET]", help="for a new run (default: retrieval)")
+    sub.add_argument(
+        "--require-better",
+        action="store_true",
+        help="unless the verdict is better, leave the run as it was and exit with 3",
+    )
     sub.add_argument("--start-from", metavar="WORKDIR", help="begin as a copy of that run")
 
     sub = command("evaluate")
@@ -140,7 +148,13 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--out", metavar="DIR", help="write the table in every format, and plots")
     overwriting(sub)
 
-    command("report", on_a_run=False, has_settings=False).add_argument("workdir", help=_WORKDIR)
+    sub = command("report", on_a_run=False, has_settings=False)
+    sub.add_argument("workdir", help=_WORKDIR)
+    sub.add_argument(
+        "--examples",
+        action="store_true",
+        help="write a copy that shows some held-out pictures and texts",
+    )
 
     overwriting(sub := command("memory", has_settings=False))
     view = sub.add_mutually_exclusive_group()

@@ -44,7 +44,9 @@ def learn(options: Namespace) -> None:
         learner = Learner.load(workdir, overrides=options.overrides)
     else:
         learner = Learner(load_config(options.config or "retrieval", options.overrides), workdir)
-    learner.learn(options.data, name=options.name, watch=options.watch)
+    learner.learn(
+        options.data, name=options.name, watch=options.watch, require_better=options.require_better
+    )
     print(learner)
 
 

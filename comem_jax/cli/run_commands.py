@@ -16,6 +16,7 @@ from comem_jax.memory import SamplerSettings
 from comem_jax.privacy import auditing, forgetting
 from comem_jax.report import comparison, memory_views, runs
 from comem_jax.report.formats import FORMATS, as_csv, as_text
+from comem_jax.report.moved import WITH_EXAMPLES
 from comem_jax.runs import inspecting, sweeps
 from comem_jax.runs.checking import check_data, report_text
 from comem_jax.runs.opening import OpenRun
@@ -70,8 +71,11 @@ def compare(options: Namespace) -> None:
 
 
 def report(options: Namespace) -> None:
-    inspecting.rebuild_report(workdir := Workdir(options.workdir))
-    print(f"Wrote {workdir.path / 'report.html'} and {workdir.path / 'plots'}.")
+    inspecting.rebuild_report(workdir := Workdir(options.workdir), options.examples)
+    if options.examples:
+        print(f"Wrote {workdir.path / WITH_EXAMPLES}, which holds some of your data.")
+    else:
+        print(f"Wrote {workdir.path / 'report.html'} and {workdir.path / 'plots'}.")
 
 
 def memory(options: Namespace) -> None:

@@ -68,7 +68,7 @@ def run_command(command: Callable[[], None], overrides: Mapping[str, str]) -> in
             command()
     except UserError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
-        return 1
+        return getattr(error, "exit_code", 1)
     except MemoryError as error:
         advice = "Lower train.batch_size, or whichever size you have raised."
         print(f"error: Out of memory ({str(error) or 'on the host'}). {advice}", file=sys.stderr)

@@ -20,6 +20,7 @@ _LARGEST = 3e38  # in float32
 _CHOICES = {
     "tune": ("head", "full", "lora"),
     "evaluate.split": ("test", "val"),
+    "train.keep": ("auto", "val", "all"),
     "data.format": ("", *FORMATS),
     "data.builtin": STREAMS,
     "data.order": ("default", *ORDERS),
@@ -98,6 +99,11 @@ def check_values(config: ConfigDict) -> None:
         raise UserError(
             "hub_discount needs a memory of feature pairs: method=comem with memory.paired=true, "
             "pair_distill or gaussian. Use one of those, or set hub_discount=0."
+        )
+    if config.evaluate.keep_held_out and config.tune != "head":
+        raise UserError(
+            "evaluate.keep_held_out needs tune=head, as trunks that train must see the images. "
+            "Keep the held-out files instead."
         )
     if config.sampler.max_anchors < config.sampler.max_nodes:
         raise UserError(

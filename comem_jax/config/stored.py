@@ -17,7 +17,7 @@ from comem_jax.presets.retrieval import DEFAULTS, all_defaults
 _FREE = {"backbone", "cache_gb", "data.root", "data.tasks", "evaluate.watch"}
 _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.svlc.splits"}
 _FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
-_FREE |= {"keep_features", "report", "deterministic", "evaluate.every"}
+_FREE |= {"keep_features", "report", "deterministic", "evaluate.every", "evaluate.keep_held_out"}
 _FREE |= {"classes.classifier"}  # until there are classes, which the method then checks
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
@@ -34,7 +34,7 @@ _TUNABLE = tuple(
     fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
 # What a run did before there was such a setting, where that is not the setting's default.
-BEFORE_IT_EXISTED = {"data.held_out_most": 0}
+BEFORE_IT_EXISTED = {"data.held_out_most": 0, "train.keep": "all", "train.protection": 0.0}
 
 
 def stored_config(stored: Mapping[str, Any]) -> ConfigDict:
@@ -75,7 +75,7 @@ def _implied(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     """Describes how `config` differs from a saved run's, in the settings that affect its result."""
-    own, changes = flattened(stored), {}
+    own, changes = _implied(stored) | flattened(stored), {}
     for key, value in settings_of(config).items():
         before = own[key] if key in own else default_of(key)
         if value != before and key not in _FREE and _is_in_use(key, stored, config):

@@ -79,7 +79,7 @@ class Spooled(Sequence[Example]):
         return Example(
             HashedImage(image, digest) if digest else image,
             tuple(texts),
-            tuple(map(_target, targets)) if targets else (),
+            tuple(map(target_in, targets)) if targets else (),
             _as_tuples(triplets) if triplets else (),
         )
 
@@ -102,7 +102,7 @@ class Spool:
             else:
                 home, place = source.container, (source.offset, source.size, source.is_packed)
             path = self._paths.setdefault(home, len(self._paths))
-            typed = [(type(target).__name__, target) for target in targets]
+            typed = list(map(stored_target, targets))
             record = json.dumps([source.name, path, place, texts, typed, triplets]).encode()
             self._content.write(record)
             self._keys.write(b"".join(map(text_key, texts)))
@@ -205,7 +205,13 @@ def select(examples: Sequence[Example], flags: Iterable[bool]) -> Sequence[Examp
     return Spooled(examples.records, examples.rows[chosen], digests)
 
 
-def _target(typed: list) -> Any:
+def stored_target(target: Any) -> tuple[str, Any]:
+    """A target in a form that JSON can hold."""
+    return type(target).__name__, target
+
+
+def target_in(typed: list) -> Any:
+    """The inverse of `stored_target`."""
     name, value = typed
     return _TARGETS[name](*_as_tuples(value)) if name in _TARGETS else value
 

@@ -1,6 +1,7 @@
 """What a run asks of a method. The defaults add nothing, which is plain fine-tuning."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -80,6 +81,7 @@ class Method:
     settings: Any = None
     kinds: tuple[str, ...] | None = None  # of task, that it can learn; None for all
     all_at_once = False  # whether to train on the whole stream together
+    is_careful = False  # whether `train.keep=auto` means "val"
     stores_data = False  # whether its `snapshot` has anything of the examples
     keeps_pairs = False  # whether it offers `remembered_pairs`
     uses_reference = False  # whether it reads `rivals.reference`
@@ -89,6 +91,21 @@ class Method:
         self.shape = pretrained.encoder.backbone.shape
         if self.settings is not None:
             self.settings = self.settings._replace(**config.rivals[config.method])
+
+    @property
+    def chooses_on_val(self) -> bool:
+        """Whether val decides how much of a task's change is kept."""
+        wanted = self.config.train.keep
+        return wanted == "val" or (wanted == "auto" and self.is_careful)
+
+    def holds_still(self, name: str) -> bool:
+        """Whether the weight of that dotted name, such as `student.text.bias`, is not to train."""
+        return False
+
+    def held_still(self, params: Params) -> Params:
+        """`holds_still` for each array of `params`."""
+        name_of = partial(jax.tree_util.keystr, simple=True, separator=".")
+        return jax.tree.map_with_path(lambda path, _: self.holds_still(name_of(path)), params)
 
     def check(self) -> None:
         """Raises `UserError` if something that the method will need is missing or wrong."""
@@ -182,6 +199,10 @@ class Method:
     def remembered_pairs(self, tasks: int) -> list[RememberedPairs]:
         """The pairs that stand for the retrieval tasks among the first `tasks`, to find hubs."""
         return []
+
+    def retrieval_anchors(self) -> dict[int, np.ndarray]:
+        """By task, pairs [K, Di + Dt] on which to estimate what has been forgotten."""
+        return {}
 
     def stored_vectors(self) -> list[StoredVectors] | None:
         """The vectors for `comem audit` to test; None if the memory is not of that sort."""

@@ -16,6 +16,7 @@ CHANGES: Changes = {
     "data.scenes.test": 80,
     "train.epochs_for": "classification=40",
     "loss.outputs": 3.0,
+    "train.protection": 0.0,
 }
 
 PRESETS: dict[str, Changes] = {

@@ -62,6 +62,7 @@ DEFAULTS: dict[str, Any] = {
     },
     "evaluate": {
         "split": "test",  # choose settings on "val"
+        "keep_held_out": False,  # save each held-out example's features, to score once it is gone
         "watch": "",  # folders or files to score after every task and never train on, with commas
         "every": 1,  # score all tasks after every Nth and the last; between, only the one learned
     },
@@ -73,6 +74,10 @@ DEFAULTS: dict[str, Any] = {
         "learning_rate": 3e-4,  # the student's peak; it decays on a cosine within each task
         "epochs": 10,  # for each task
         "epochs_for": "",  # but for these, each a task's name, format or kind: "maps=6,vqa=4"
+        # "val" keeps as much of a task's change as val says is best, down to none; or "all".
+        "keep": "auto",  # which is "val" for comem, and "all" for the other methods
+        # CoMem confines the heads' change to the task's own features, to keep what they knew.
+        "protection": 0.3,  # how closely; 0 for not at all, as is always so with tuned trunks
         "batch_size": 120,  # real pairs in a step, over all devices
         "weight_decay": 1e-4,
         "clip_norm": 1.0,
@@ -210,6 +215,7 @@ PRESETS: dict[str, Changes] = {
         "data.scenes.test": 24,
         "train.learning_rate": 3e-3,
         "train.epochs": 6,
+        "train.protection": 0.0,  # a random model knows nothing to protect
         "train.batch_size": 32,
         "train.logit_scale": 10.0,
         "classes.logit_scale": 10.0,
@@ -225,6 +231,7 @@ PRESETS: dict[str, Changes] = {
         "memory.pool_size": 20,
         "memory.noise": 1.0,
         "memory.secret_noise": True,
+        "train.protection": 0.0,  # it would put the features' directions into the weights
         "loss.distillation": 3.0,  # noise points every way, so replaying it hard hinders learning
     },
     # Appendix A.1.2, with none of our additions. docs/method.md lists what still differs.
@@ -238,6 +245,8 @@ PRESETS: dict[str, Changes] = {
         "train.epochs": 5,
         "train.epochs_for": "iapr=6,rsicd=6,ecommerce=6,matching=4",
         "train.batch_size": 256,
+        "train.keep": "all",
+        "train.protection": 0.0,
         "train.logit_scale": 100.0,
         "loss.distillation": 1.0,
         "loss.feature_weight": 0.5,

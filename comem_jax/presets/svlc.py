@@ -5,8 +5,11 @@ from ml_collections import ConfigDict
 from comem_jax.presets.retrieval import Changes, derived
 
 SCENES: Changes = {"data.scenes.train": 360, "data.scenes.val": 72, "data.scenes.test": 96}
-# Replay is all that keeps a fusion head, which forgets far more than retrieval does.
-REPLAY: Changes = {"replay.samples": 8}
+REPLAY: Changes = {
+    "replay.samples": 8,  # replay is all that keeps a fusion head, which forgets much
+    "train.protection": 0.0,  # these kinds ask of an embedding what it was not pretrained for
+    "train.keep": "all",  # the published protocols make no such choice, and some have no val
+}
 CHANGES: Changes = {**SCENES, **REPLAY, "data.builtin": "svlc", "data.kind": "matching"}
 
 SMOKE: Changes = {"train.epochs": 4, "fusion.hidden": 64, "fusion.learning_rate": 3e-3}

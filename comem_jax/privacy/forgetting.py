@@ -23,7 +23,9 @@ from comem_jax.methods import METHODS
 from comem_jax.model.classes import Classes
 from comem_jax.model.classifiers.prototypes import Prototypes
 from comem_jax.report.atlas import Atlas
+from comem_jax.report.moved import WITH_EXAMPLES
 from comem_jax.runs.inspecting import rebuild_report
+from comem_jax.runs.judging.held_out import FOLDER
 from comem_jax.runs.storage.workdir import Workdir
 
 
@@ -59,7 +61,7 @@ def forget(workdir: Workdir, words: Sequence[str], tasks: Sequence[str]) -> list
         done = _edit_checkpoints(workdir, is_named, edit)
         if removed := sorted(filter(is_named, names)):
             done.insert(0, f"Removed from every checkpoint: {', '.join(removed)}.")
-        done += [_drop_task(newest, position) for position in positions]
+        done += [_drop_task(workdir, newest, position) for position in positions]
         done += _effects_on_classes(newest, is_named, positions)
         _update_results(workdir)
         begun.unlink()
@@ -247,14 +249,19 @@ def _with_part(checkpoint: Snapshot, path: Sequence[str], part: Snapshot) -> Sna
     )
 
 
-def _drop_task(checkpoint: Snapshot, position: int) -> str:
+def _drop_task(workdir: Workdir, checkpoint: Snapshot, position: int) -> str:
     """Clears its features, its held-out ones included. `joint` has all its tasks in one stage."""
     run, scores = checkpoint.facts["run"], checkpoint.facts["scores"]
     stage, is_joint = _stages(checkpoint)[position], run["config"]["method"] == "joint"
     columns = list(scores["tasks"]) if is_joint else [scores["tasks"][position]]
     columns += [c for c in scores["unseen"] if is_joint or c["name"] == stage["name"]]
     cache = feature_cache(0)
-    count = sum(map(cache.drop, [stage["data"], *(column["fingerprint"] for column in columns)]))
+    held_out = {
+        key for column in columns for key in (column["fingerprint"], column.get("val")) if key
+    }
+    count = sum(map(cache.drop, [stage["data"], *held_out]))
+    for key in held_out:
+        (workdir.path / FOLDER / f"{key}.npz").unlink(missing_ok=True)
     cache.catalog.drop((), [c["source"]["path"] for c in columns if "path" in c["source"]])
     cleared = f"{count:,} entries left the feature cache {cache.folder}."
     if not count:
@@ -275,6 +282,7 @@ def _update_results(workdir: Workdir) -> None:
             results |= {"memory_bytes": memory.pop("bytes"), "memory": memory}
         named = (column["confusions"] for column in checkpoint.facts["scores"]["tasks"])
         workdir.write_json("results.json", results | {"confusions": list(named)})
+    (workdir.path / WITH_EXAMPLES).unlink(missing_ok=True)
     reports = list(workdir.path.glob("report.html*"))
     for path in reports:
         path.unlink()
@@ -284,6 +292,8 @@ def _update_results(workdir: Workdir) -> None:
 
 def _what_stays(workdir: Workdir, is_named: Callable[[str], bool]) -> list[str]:
     stays = ["The weights are not unlearned, and a later task can bring a word back."]
+    if any((workdir.path / FOLDER).glob("*.npz")):
+        stays.append(f"The held-out features in {FOLDER}/ stay, unless their task was named.")
     files = [workdir.path / name for name in ("config.json", "results.json")]
     files += workdir.checkpoints.folder.glob("task-*/header/metadata")
     if any(is_named(json.dumps(read_json(file), ensure_ascii=False)) for file in files):

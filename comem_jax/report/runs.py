@@ -26,6 +26,7 @@ _FORMS = {
 _NO_EFFECT = (  # the starts of the settings that change no result
     *("seed", "cache_gb", "keep_features", "report", "profile_steps", "deterministic"),
     *("checkpoint.", "mesh.", "trunk.micro_batch", "trunk.remat", "data.root", "evaluate.watch"),
+    "evaluate.keep_held_out",
     "data.held_out_most",  # where it matters, the hashes of the data differ
 )
 

@@ -6,6 +6,7 @@ from typing import Any
 from comem_jax.common.display import REPEATED, printable
 from comem_jax.report.continual import Score, continual_metrics
 from comem_jax.report.formats import as_text
+from comem_jax.report.verdicts import headline
 
 _SUMMARY = ("last", "average", "transfer", "forgetting", "bwt", "fwt")
 _RUNNING = ("last", "forgetting", "bwt", "fwt")
@@ -29,8 +30,9 @@ def score_table(results: Mapping[str, Any]) -> str:
         if any(REPEATED in (scores or ()) for scores in details)
     ]
     notes = [f"{', '.join(repeating)}: {_REPEATS} in results.json."] if repeating else []
+    last = [headline(verdict) for verdict in results.get("verdicts", [])[-1:] if verdict]
     summary = [_listed(results), *_by_kind(results), cost]
-    return "\n".join([as_text(rows), "", *summary, *notes, *partial_rows_note(results)])
+    return "\n".join([as_text(rows), "", *summary, *notes, *partial_rows_note(results), *last])
 
 
 def partial_rows_note(results: Mapping[str, Any]) -> list[str]:
@@ -58,7 +60,7 @@ def scores_text(scores: Mapping[str, float]) -> str:
 def _matrix(results: Mapping[str, Any]) -> list[list[str]]:
     labels, watched = model_labels(results), results["watched"]
     rows = [
-        [_metric_names(results), *numbered(results["tasks"]), "mean", *map(_watched_label, watched)]
+        [_metric_names(results), *numbered(results["tasks"]), "mean", *map(watched_label, watched)]
     ]
     for model, scores in enumerate([results["zero_shot"], *results["scores"]]):
         mean = continual_metrics([scores], scores)["last"]
@@ -78,7 +80,7 @@ def _row_for_each_task(results: Mapping[str, Any]) -> list[list[str]]:
         rows.append([name, *map(score_text, [results["zero_shot"][j], then, now, *running])])
     for column in results["watched"]:
         first, now = score_text(column["zero_shot"]), score_text([None, *column["scores"]][-1])
-        rows.append([_watched_label(column), first, "", now, *[""] * len(_RUNNING)])
+        rows.append([watched_label(column), first, "", now, *[""] * len(_RUNNING)])
     return rows
 
 
@@ -107,7 +109,7 @@ def _metric_names(results: Mapping[str, Any]) -> str:
     return ", ".join(dict.fromkeys(results["metrics"]))
 
 
-def _watched_label(column: Mapping[str, Any]) -> str:
+def watched_label(column: Mapping[str, Any]) -> str:
     return f"{printable(column['name'])} (watched)"
 
 

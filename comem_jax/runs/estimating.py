@@ -26,9 +26,9 @@ _TIMED_BATCHES, _TIMED_STEPS = 2, 6
 
 
 def cache_bytes(run: Run, task: Task) -> int:
-    """What the task's training and scored splits take in the feature cache, on all hosts."""
+    """What the task's training and held-out splits take in the feature cache, on all hosts."""
     shape, trunks = run.backbone.shape, run.encoder.tunable
-    held_out = getattr(task, run.config.evaluate.split)
+    held_out = _held_out(run, task)
     each = {"image": 0, "text": 0}
     for feature in (Feature.IMAGE, Feature.TEXT, *KINDS[task.kind].features_for(run.encoder)):
         size = np.prod(feature.shape(shape)) * np.dtype(feature.dtype).itemsize
@@ -73,7 +73,7 @@ class Stopwatch:
             "image": self._seconds_each("image", self._uncached.images, [e.image for e in some]),
             "text": self._seconds_each("text", self._uncached.texts, [e.texts[0] for e in some]),
         }
-        held_out = _weighed(getattr(task, config.evaluate.split), each)
+        held_out = _weighed(_held_out(run, task), each)
         encoding, training = _weighed(task.train, each) + held_out, 0.0
         if not run.method.solves(task):
             pairs = (
@@ -117,6 +117,12 @@ class Stopwatch:
             self._step_seconds[task.kind] = median(np.diff(times).tolist())
             run.method.restore(before)
         return self._step_seconds[task.kind]
+
+
+def _held_out(run: Run, task: Task) -> list[Example]:
+    """The examples that a run scores or judges."""
+    is_val_alone = run.config.evaluate.split == "val" or task.val is task.test
+    return [*task.val, *(() if is_val_alone else task.test)]
 
 
 def _weighed(examples: Sequence[Example], each: dict[str, Any]) -> Any:

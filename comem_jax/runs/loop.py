@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 from comem_jax.common.errors import UserError
 from comem_jax.common.snapshots import Snapshot
@@ -13,36 +13,48 @@ from comem_jax.data.spooled import fingerprint, pairs_of
 from comem_jax.devices import hosts
 from comem_jax.report.logs import MetricLog, SilentLog
 from comem_jax.runs import intake
+from comem_jax.runs.judging.gate import Rejected, undoing_rejection
 from comem_jax.runs.opening import OpenRun
 from comem_jax.runs.run import Run
-from comem_jax.runs.stepping import learn_stage
+from comem_jax.runs.stepping import Wishes, learn_stage
 from comem_jax.runs.storage.workdir import Finished
 from comem_jax.training.fitting import advising_on_memory
 from comem_jax.training.stage import stage_name
 
 logger = logging.getLogger(__name__)
 
+_NO_WISHES = Wishes()
 _REPORT_SECONDS = 120  # before the run's end, the report is written no more often than this
 
 
-def learn(opened: OpenRun, tasks: Sequence[Task], watch: Sequence[str | os.PathLike] = ()) -> None:
+def learn(
+    opened: OpenRun,
+    tasks: Sequence[Task],
+    watch: Sequence[str | os.PathLike] = (),
+    wishes: Wishes = _NO_WISHES,
+) -> None:
     """Learns `tasks` after the run's finished ones, and from now on scores `watch` too."""
     run = opened.run
     with opened.learning(lambda: _check_nothing_is_lost(run, tasks)):
-        watched = intake.sets_to_watch(run, watch)
-        stages = _stages(run, tasks)
-        if stages:
-            every = run.config.evaluate.every if len(stages) > 1 else 1  # `joint` has one stage
-            run.board.plan(len(run.stages), tasks, every)
-        elif run.stages and not run.unfinished:
-            run.board.end_at(len(run.stages))
-        for task in watched:
-            run.board.watch(task)
-        run.board.measure(len(run.stages) + 1, run.ranker)
-        run.write_results()
-        _learn_stages(run, stages)
+        watched, stages = intake.sets_to_watch(run, watch), _stages(run, tasks)
+        with undoing_rejection(run) if wishes.require_better else nullcontext():
+            if stages:
+                every = run.config.evaluate.every if len(stages) > 1 else 1  # `joint` has one
+                run.board.plan(len(run.stages), tasks, every)
+            elif run.stages and not run.unfinished:
+                run.board.end_at(len(run.stages))
+            for task in watched:
+                run.board.watch(task)
+            run.board.measure(len(run.stages) + 1, run.ranker)
+            run.write_results()
+            _learn_stages(run, stages, wishes)
+        run.keep_held_out()
         _drop_features(run)
         run.write_report()
+    # A command that is repeated gets the same answer.
+    last = run.stages[-1].get("verdict") if wishes.require_better and not stages else None
+    if last and last["verdict"] != "better":
+        raise Rejected(last, "It was learned without that, and stays.")
 
 
 def has_just_learned(run: Run, task: Task, is_named: bool) -> bool:
@@ -80,7 +92,7 @@ def _stages(run: Run, tasks: Sequence[Task]) -> list[Sequence[Task]]:
     return stages
 
 
-def _learn_stages(run: Run, stages: Sequence[Sequence[Task]]) -> None:
+def _learn_stages(run: Run, stages: Sequence[Sequence[Task]], wishes: Wishes) -> None:
     workdir, clock = run.workdir, hosts.from_lead(time.monotonic)
     lines = run.unfinished.facts["logged_lines"] if run.unfinished else run.logged_lines
     new_log, reported = MetricLog if hosts.is_lead() else SilentLog, clock()
@@ -91,7 +103,10 @@ def _learn_stages(run: Run, stages: Sequence[Sequence[Task]]) -> None:
                 identity = _identity(tasks)
                 advice = advising_on_memory(trunks_train=run.encoder.tunable is not None)
                 with run.cache.on_behalf_of(identity.data), advice:
-                    learn_stage(run, tasks, identity, before, log)
+                    learn_stage(run, tasks, identity, before, log, wishes)
+            except Rejected:
+                _drop_features(run)
+                raise
             except BaseException:
                 if hosts.count() == 1:  # else the others may be anywhere, or gone
                     _fall_back(run, before)
@@ -121,8 +136,9 @@ def _check_nothing_is_lost(run: Run, tasks: Sequence[Task]) -> None:
 def _drop_features(run: Run) -> None:
     """Takes all finished tasks out of the cache, as scoring may have encoded older ones again."""
     if not run.config.keep_features:
-        held_out = [c.fingerprint for c in (*run.learned, *run.board.unseen, *run.board.watched)]
-        for owner in (*(stage["data"] for stage in run.stages), *held_out):
+        splits = run.splits_of([*run.learned, *run.board.unseen, *run.board.watched])
+        trained = (stage["data"] for stage in run.stages)
+        for owner in {*trained, *(split.fingerprint for split in splits)}:
             run.cache.drop(owner)
 
 

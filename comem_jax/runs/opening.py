@@ -58,10 +58,13 @@ class OpenRun:
         """Opens a saved run with its own settings. `Learner.load` explains the arguments."""
         workdir = Workdir(path)
         marks = workdir.checkpoints.marks()
-        mark, snapshot = workdir.newest(after)
+        mark, snapshot = workdir.newest(after or None)
         stored = snapshot.facts["run"]["config"]
         config = stored_configs.reopened_config(stored, overrides)
-        opened = cls(config, workdir, marks, snapshot)
+        opened = cls(config, workdir, marks, None if after == 0 else snapshot)
+        if after == 0:  # the newest checkpoint only says what the pretrained model is
+            opened.run.check_backbone(snapshot)
+            mark = Mark(0)
         if unfinished := opened.run.unfinished:
             model = f"that after task {mark.tasks}" if mark.tasks else "the pretrained one"
             name = unfinished.facts["name"]

@@ -9,11 +9,17 @@ from ml_collections import ConfigDict
 from comem_jax.common.files import write_files
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.devices import hosts
+from comem_jax.report.moved import Examples
 from comem_jax.runs.storage.workdir import Workdir
 
 
 @hosts.from_lead
-def write_report(workdir: Workdir, config: ConfigDict, checkpoint: Snapshot | None) -> None:
+def write_report(
+    workdir: Workdir,
+    config: ConfigDict,
+    checkpoint: Snapshot | None,
+    examples: Examples | None = None,
+) -> None:
     """Writes `report.html` and the plots. Without a `checkpoint`, the page has no concept graph."""
     # These import Matplotlib and igraph, which a run that only predicts does without.
     from comem_jax.memory import MemorySettings
@@ -23,7 +29,7 @@ def write_report(workdir: Workdir, config: ConfigDict, checkpoint: Snapshot | No
     atlas = checkpoint and Atlas.of(checkpoint, MemorySettings(**config.memory))
     results, versions = workdir.last_results(), workdir.read_json("versions.json")
     files = report_files(
-        results, logged_metrics(workdir), config.to_dict(), versions, atlas or None
+        results, logged_metrics(workdir), config.to_dict(), versions, atlas or None, examples
     )
     write_files(workdir.path, files)
 

@@ -4,17 +4,20 @@ Only `method` and `trainer` load the training code, so a run that just predicts 
 """
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from clu.parameter_overview import count_parameters
 from ml_collections import ConfigDict
 
 from comem_jax.backbones import Backbone, Compute
 from comem_jax.common.errors import UserError
+from comem_jax.common.files import write_files
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.common.trees import filled_like, named_leaves
@@ -30,6 +33,7 @@ from comem_jax.model import Model, Params, Predictor
 from comem_jax.model.classes import Classes
 from comem_jax.model.hubs import Hubs
 from comem_jax.runs import saved
+from comem_jax.runs.judging.held_out import FOLDER, HeldOut, Split
 from comem_jax.runs.reporting import write_report
 from comem_jax.runs.scoreboard import Column, Scoreboard
 from comem_jax.runs.storage.checkpoints import DamagedCheckpoint, Mark
@@ -48,7 +52,7 @@ class Run:
     Attributes:
         encoder: runs the pretrained trunks.
         screener: screens data so that the encoder need not read it again.
-        stages: the name, data fingerprint and statistics of each finished stage.
+        stages: the name, data fingerprint, statistics and verdict of each finished stage.
         steps: how many steps those took.
         unfinished: the saved progress of the stage after those, if it was begun.
         logged_lines: the length of `metrics.jsonl` when the last stage finished.
@@ -71,7 +75,8 @@ class Run:
         # The catalog has the texts, so it is only for data whose features may stay too.
         catalog = cache.catalog if config.cache_gb and config.keep_features else None
         self.screener = Screener(self.encoder.pixels, self.encoder.known_images, catalog)
-        self.board = Scoreboard(config.evaluate.split, self.encoder, self.screener)
+        held_out = HeldOut(self.encoder, self.screener, workdir and workdir.path / FOLDER)
+        self.board = Scoreboard(config.evaluate.split, held_out)
         self.stages: list[dict[str, Any]] = []
         self.unfinished: Snapshot | None = None
         self.steps = self.logged_lines = 0
@@ -139,12 +144,15 @@ class Run:
     def results(self) -> dict[str, Any]:
         """The content of `results.json`."""
         memory, groups = self.memory_summary(), self.model.params | self.networks
-        sizes = {name: int(count_parameters(named_leaves(groups[name]))) for name in groups}
+        held = self.method.held_still(groups)
+        moving = jax.tree.map(lambda is_held, x: np.zeros(0) if is_held else x, held, groups)
+        sizes = {name: int(count_parameters(named_leaves(moving[name]))) for name in groups}
         return {
             "method": self.config.method,
             "stages": [stage["name"] for stage in self.stages],
             "training_data": [stage["data"] for stage in self.stages],
             **self.board.results(len(self.stages), self.method.all_at_once),
+            "verdicts": [stage.get("verdict") for stage in self.stages],
             "memory_bytes": memory.pop("bytes"),
             "memory": memory,
             "trainable_parameters": sum(sizes[group] for group in self.model.params),
@@ -158,6 +166,17 @@ class Run:
         self.workdir.note_finished([Finished(s["name"], s["data"]) for s in self.stages])
         self.workdir.write_json("config.json", self.config.to_dict())
         self.workdir.write_json("results.json", results)
+
+    def splits_of(self, columns: Sequence[Column]) -> list[Split]:
+        """The columns' scored splits, with those of unseen combinations, and their val splits."""
+        names = {column.name for column in columns}
+        columns = [*columns, *(column for column in self.board.unseen if column.name in names)]
+        return [split for column in columns for split in (column.scored, column.judged)]
+
+    def keep_held_out(self) -> None:
+        """Saves the learned and the watched sets' features, if the user has asked for that."""
+        if self.config.evaluate.keep_held_out:
+            self.board.held_out.keep(self.splits_of([*self.learned, *self.board.watched]))
 
     def write_report(self) -> None:
         if self.config.report:
@@ -178,8 +197,8 @@ class Run:
             trainer = trainer.with_part("classes", self.model.classes.snapshot())
         return Snapshot.of(run=Snapshot({}, facts), trainer=trainer, scores=self.board.snapshot())
 
-    def restore(self, snapshot: Snapshot) -> None:
-        """Goes back to a `snapshot`, which must have been made with this backbone."""
+    def check_backbone(self, snapshot: Snapshot) -> None:
+        """Refuses a `snapshot` that was made with another backbone."""
         facts = snapshot.facts["run"]
         if facts["backbone"] != self.backbone.fingerprints:
             raise UserError(
@@ -191,6 +210,11 @@ class Run:
                 f"The tokenizer or image processor of backbone={self.backbone.name} is not the one "
                 "that this run was made with. Point to the original folder."
             )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Goes back to a `snapshot`."""
+        self.check_backbone(snapshot)
+        facts = snapshot.facts["run"]
         self._restored = trainer = snapshot.part("trainer")
         vars(self).pop("networks", None)
         if "method" in vars(self):  # the compiled step holds on to that object
@@ -222,7 +246,8 @@ class Run:
         if hosts.is_lead() and (metrics := source.path / "metrics.jsonl").exists():
             lines = metrics.read_bytes().splitlines(keepends=True)[: self.logged_lines]
             (target.path / metrics.name).write_bytes(b"".join(lines))
-        self.workdir = target
+        _copy_held_out(source, target, self.splits_of([*self.learned, *self.board.watched]))
+        self.workdir, self.board.held_out.folder = target, target.path / FOLDER
         for name in ("versions.json", "by_image.json"):
             target.write_json(name, source.read_json(name))
         self.write_results()
@@ -254,3 +279,10 @@ class Run:
 
         model = saved.model_in(stored.part("params"), self.config, self.encoder, grow)
         return model._replace(classes=Classes.stored_in(stored))
+
+
+@hosts.from_lead
+def _copy_held_out(source: Workdir, target: Workdir, splits: Sequence[Split]) -> None:
+    for name in {f"{FOLDER}/{split.fingerprint}.npz" for split in splits}:
+        if (source.path / name).exists():
+            write_files(target.path, {name: (source.path / name).read_bytes()})

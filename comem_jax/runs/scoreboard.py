@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -12,15 +11,13 @@ import numpy as np
 from comem_jax.common.errors import UserError
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Example, Task
-from comem_jax.data.images import BadImage
-from comem_jax.data.screening import PLAIN, Screener
 from comem_jax.data.spooled import fingerprint
-from comem_jax.data.streams import sources
 from comem_jax.devices.progress import progress_bar
-from comem_jax.features import Encoder, FeatureSet
+from comem_jax.features import FeatureSet
 from comem_jax.model import Predictor
 from comem_jax.model.calibration import cosine_histograms
 from comem_jax.report.continual import by_kind, by_skill, continual_metrics, progress
+from comem_jax.runs.judging.held_out import HeldOut, Split, own_val
 from comem_jax.tasks import KINDS, Scores
 from comem_jax.tasks.base import Confusion
 
@@ -38,6 +35,8 @@ class Column:
         scores: the pretrained model's, then those after each stage; None if not measured.
         confusions: the commonest mistakes of the last model that was scored on it.
         scored_alone: whether the model after this task is scored on no other column.
+        val: the hash of its task's val split, where that is not its test split; else "". None
+            in a column from before there were verdicts.
     """
 
     name: str
@@ -47,6 +46,16 @@ class Column:
     kind: str = "retrieval"
     confusions: list[Confusion] = field(default_factory=list)
     scored_alone: bool = False
+    val: str | None = None
+
+    @property
+    def scored(self) -> Split:
+        return Split(self.name, self.source, self.fingerprint, self.kind)
+
+    @property
+    def judged(self) -> Split:
+        """What choices and verdicts rest on: `val`, if there is one."""
+        return self.scored._replace(fingerprint=self.val or self.fingerprint)
 
     def headline(self, model: int) -> float | None:
         """The kind's metric for the model after that many stages."""
@@ -60,7 +69,7 @@ class Column:
 
 
 class Scoreboard:
-    """The score matrix, and the held-out features behind it for as long as the process lives.
+    """The score matrix, and the held-out features behind it.
 
     Attributes:
         tasks: a column for each task of the stream, those still to come included.
@@ -71,25 +80,22 @@ class Scoreboard:
             in checkpoints.
     """
 
-    def __init__(self, split: str, encoder: Encoder, screener: Screener = PLAIN) -> None:
-        self._screener = screener
-        self.split, self.encoder, self._trunks_train = split, encoder, bool(encoder.tunable)
+    def __init__(self, split: str, held_out: HeldOut) -> None:
+        self.split, self.held_out = split, held_out
         self.tasks: list[Column] = []
         self.unseen: list[Column] = []
         self.watched: list[Column] = []
         self.histograms: dict[str, np.ndarray] = {}
         self.by_image: dict[str, np.ndarray] = {}
-        self._features: dict[
-            str, FeatureSet | None
-        ] = {}  # by fingerprint; None once known to be gone
-        self._examples: dict[str, Sequence[Example]] = {}  # likewise, only if the trunks train
-        self._tuned: dict[
-            str, FeatureSet | None
-        ] = {}  # as the model that was scored last sees those
+        self._gone = {fingerprint(())}  # the user has been told of these, or they never were
 
     def column(self, task: Task) -> Column:
-        """A task's column. Its split is encoded now, so that a bad file shows before training."""
-        return self._column(task, getattr(task, self.split))
+        """A task's column, whose features are then at hand."""
+        column = self._column(task, getattr(task, self.split))
+        column.val = own_val(task)
+        if column.val:
+            self.held_out.hold(column.judged, task.val)
+        return column
 
     def plan(self, position: int, tasks: Sequence[Task], every: int = 1) -> None:
         """Sets the tasks from `position` on. Those that were already expected keep their scores.
@@ -150,14 +156,21 @@ class Scoreboard:
             due = [
                 c
                 for c in self._alone_after(model) or columns
-                if c.scores[model] is None and self._pretrained_features(c) is not None
+                if c.scores[model] is None and self._is_at_hand(c)
             ]
-            self._tuned.clear()
             if due and (predictor := model_of(model)) is not None:
                 with progress_bar("scoring", len(due)) as bar:
                     for column in due:
                         self._score(column, predictor, model, is_newest=model == models - 1)
                         bar.update()
+
+    def shares_to_judge(self, column: Column, predictor: Predictor) -> np.ndarray | None:
+        """Each image's share of the score on `Column.judged`; None if that is gone."""
+        features = self.held_out.features(self._judged(column), predictor)
+        return KINDS[column.kind].assess(predictor, features)[1] if features else None
+
+    def size_to_judge(self, column: Column) -> int:
+        return self.held_out.size(self._judged(column))
 
     def note_cosines(
         self,
@@ -175,7 +188,7 @@ class Scoreboard:
         for index, column in enumerate(self.tasks[: first + count]):
             if column.kind != "retrieval" or (is_alone and index < first):
                 continue
-            features = self._features_for(newest, column)
+            features = self.held_out.features(column.scored, newest)
             if features := features or (trained(newest, index - first) if index >= first else None):
                 self.histograms[f"task{index}"] = cosine_histograms(newest.model.heads, features)
 
@@ -227,7 +240,7 @@ class Scoreboard:
             setattr(self, name, [Column(**column) for column in facts[name]])
 
     def _score(self, column: Column, predictor: Predictor, model: int, is_newest: bool) -> None:
-        if (features := self._features_for(predictor, column)) is not None:
+        if (features := self.held_out.features(column.scored, predictor)) is not None:
             assess = KINDS[column.kind].assess_with_confusions
             column.scores[model], shares, confusions = assess(predictor, features)
             if is_newest:
@@ -241,47 +254,20 @@ class Scoreboard:
         return [unseen for unseen in self.unseen if unseen.name == column.name]
 
     def _column(self, task: Task, examples: Sequence[Example]) -> Column:
-        column = Column(task.name, dict(task.source), fingerprint(examples), kind=task.kind)
-        if self._features.get(column.fingerprint) is None:
-            self._hold(column, examples)
-        elif self._trunks_train:
-            self._examples[column.fingerprint] = examples  # the files may have moved
+        column = Column(task.name, dict(task.source), fingerprint(examples), kind=task.kind, val="")
+        self.held_out.hold(column.scored, examples)
         return column
 
-    def _hold(self, column: Column, examples: Sequence[Example]) -> None:
-        self._features[column.fingerprint] = None
-        if examples:
-            self._features[column.fingerprint] = _encoded(examples, self.encoder, column)
-        if self._trunks_train:
-            self._examples[column.fingerprint] = examples
+    def _judged(self, column: Column) -> Split:
+        if column.val is None and self.held_out.has(column.scored):
+            column.val = self.held_out.val_at(column.source)
+        return column.judged
 
-    def _features_for(self, predictor: Predictor, column: Column) -> FeatureSet | None:
-        """A column's features by the predictor's trunks. Tuned ones need the files, unchanged."""
-        features, key = self._pretrained_features(column), column.fingerprint
-        if features is None or predictor.model.trunks is None:
-            return features
-        if key not in self._tuned:
-            self._tuned[key] = None
-            with suppress(BadImage):
-                self._tuned[key] = _encoded(self._examples[key], predictor.encoder, column)
-        return self._tuned[key]
-
-    def _pretrained_features(self, column: Column) -> FeatureSet | None:
-        if column.fingerprint not in self._features:
-            task = sources.reopen(column.source, screener=self._screener)
-            found = [split for split in (task.val, task.test, task.unseen) if split] if task else []
-            same = [split for split in found if fingerprint(split) == column.fingerprint]
-            self._hold(column, same[0] if same else ())
-            if not same:
-                logger.info(
-                    "No held-out data for %r any more: its new scores are n/a.", column.name
-                )
-        return self._features[column.fingerprint]
-
-
-def _encoded(examples: Sequence[Example], encoder: Encoder, column: Column) -> FeatureSet:
-    with encoder.cache.on_behalf_of(column.fingerprint):
-        return KINDS[column.kind].encode(examples, encoder)
+    def _is_at_hand(self, column: Column) -> bool:
+        if not (found := self.held_out.has(column.scored)) and column.fingerprint not in self._gone:
+            self._gone.add(column.fingerprint)
+            logger.info("No held-out data for %r any more: its new scores are n/a.", column.name)
+        return found
 
 
 def _summaries(columns: Sequence[Column], model: int) -> dict[str, Scores | None]:

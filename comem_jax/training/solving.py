@@ -1,12 +1,12 @@
 """A stage that a method solves for directly, with no gradient step."""
 
-from collections.abc import Generator
+from collections.abc import Container, Generator
 
 from comem_jax.common.randomness import Seeds
 from comem_jax.data.examples import Task
 from comem_jax.methods.base import Method, Statistics
 from comem_jax.model import Model, Params, Predictor
-from comem_jax.training.stage import Outcome
+from comem_jax.training.stage import Chooser, Outcome
 
 
 class SolvedStage:
@@ -21,10 +21,13 @@ class SolvedStage:
         self._student = Predictor.of(model, method.pretrained.encoder)
         self._seeds = Seeds(method.config.seed, position)
 
-    def train(self, settle_every: int = 0) -> Generator[Statistics]:
+    def train(self, pauses: Container[int] = ()) -> Generator[Statistics]:
         yield from ()
 
-    def finish(self) -> Outcome:
-        return Outcome(
-            self._method.solve(self._task, self._student, self._seeds), self._networks, {}
-        )
+    def finish(self, chooser: Chooser | None = None) -> Outcome:
+        before, known = self._student.model, self._method.snapshot()
+        model = self._method.solve(self._task, self._student, self._seeds)
+        if chooser and not chooser.accepts(model):
+            self._method.restore(known)
+            model = before
+        return Outcome(model, self._networks, {})

@@ -1,12 +1,13 @@
 """One stage of training: a task, or all of them for `joint`."""
 
 import logging
+import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -31,6 +32,14 @@ from comem_jax.training.step import Batch, Trainer, TrainState
 logger = logging.getLogger(__name__)
 
 _LEAD = 2
+
+
+class Chooser(Protocol):
+    """Decides how much of what a stage has learned is kept."""
+
+    def choose_share(self, keeping: Callable[[float], Model]) -> float: ...
+
+    def accepts(self, model: Model) -> bool: ...
 
 
 class Outcome(NamedTuple):
@@ -80,7 +89,7 @@ class Stage:
         self.trainer, self._tasks, self.name = trainer, tasks, stage_name(tasks)
         config, method = trainer.config, trainer.method
         self.seeds, self._kinds = Seeds(config.seed, position), [KINDS[task.kind] for task in tasks]
-        known = len(model.classes.prompts)
+        known, self._before = len(model.classes.prompts), model
         for kind, task in zip(self._kinds, tasks, strict=True):
             model = kind.prepare(model, task)
         student = Predictor.of(model, trainer.encoder, remember=True)
@@ -127,18 +136,27 @@ class Stage:
         """Whether every step that is in `state` has been reported."""
         return not self._queued
 
+    @property
+    def model(self) -> Model:
+        """The student as it stands."""
+        return self._start.with_params(jax.tree.map(on_host, Model.of(self.state.params).params))
+
+    def epoch_ends(self, most: int) -> list[int]:
+        """The last steps of at most so many evenly spaced epochs, the last among them."""
+        epochs = range(self._epochs, 0, -math.ceil(self._epochs / most))
+        return [epoch * self._feeder.epoch_steps for epoch in epochs]
+
     def settle(self) -> None:
         """Has `train` give the device no more steps until it `is_settled`."""
         self._is_settling = True
 
-    def train(self, settle_every: int = 0) -> Generator[Statistics]:
+    def train(self, pauses: Container[int] = ()) -> Generator[Statistics]:
         """Takes the remaining steps, and yields the metrics of each, up to `lead` steps late.
 
         Args:
-            settle_every: it `is_settled` at each multiple of this, and at the end.
+            pauses: it `is_settled` after these steps, and at the end.
         """
         frozen, queued = self._frozen(), self._queued
-        pauses = range(0, self.total, settle_every or self.total)
         reported = seen_busy = time.perf_counter()
         try:
             with closing(self._batches()) as fed, closing(ahead(fed)) as batches:
@@ -160,13 +178,14 @@ class Stage:
             self.done += len(queued)
             queued.clear()
 
-    def finish(self) -> Outcome:
+    def finish(self, chooser: Chooser | None = None) -> Outcome:
         """Lets the method close the stage, once the last step is taken."""
         method, self.state = self.trainer.method, self.state._replace(workspace=None)
         # On the host, the weights no longer depend on the mesh, as they would not after a restart.
         params, carried = jax.tree.map(on_host, (self.state.params, self.state.carried))
         end = StageEnd(self._start.params, Model.of(params).params, carried, self._task_gradients)
-        model = self._start.with_params(method.consolidate(end))
+        keeping = partial(self._keeping, method.consolidate(end))
+        model = keeping(chooser.choose_share(keeping) if chooser else 1)
         student = Predictor.of(model, self.trainer.encoder, remember=True)
         sums = metrics.sums_of(self._means)
         statistics = self._statistics | {name: total / n for name, (total, n) in sums.items()}
@@ -197,6 +216,18 @@ class Stage:
         state = TrainState(stored["params"], stored["optimizer"], teacher, stored["carried"])
         self.state, self.done = self._placed(state), snapshot.facts["done"]
         self._means = metrics.means_of(snapshot.facts["sums"])
+
+    def _keeping(self, trained: Params, share: float) -> Model:
+        """The model with that share of the change to `trained`. With none, it has no new head."""
+        if not share:
+            return self._start._replace(
+                task_heads=self._before.task_heads, labels=self._before.labels
+            )
+        if share < 1:
+            trained = jax.tree.map(
+                lambda a, b: np.asarray(a + share * (b - a)), self._start.params, trained
+            )
+        return self._start.with_params(trained)
 
     def _frozen(self) -> Any:
         tunable = self.trainer.encoder.tunable

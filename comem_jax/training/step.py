@@ -109,7 +109,7 @@ def _stepped(
     """Takes a step. It gives the next state, the metrics, and its largest temporary arrays."""
     encode, teacher = partial(_encoded, tuning, frozen), state.teacher
     batch = batch._replace(pairs=assembled(batch.pairs, mesh))
-    teacher_pairs = encode(teacher, batch.pairs)
+    teacher_pairs, held = encode(teacher, batch.pairs), method.held_still(state.params)
 
     def seen(params: Params, pairs: PairBatch) -> Step:
         rest = batch.drawn, state.carried, batch.ends_epoch, encode, batch.prompts[0]
@@ -123,6 +123,7 @@ def _stepped(
         )
 
     def objective(params: Params) -> tuple[Any, tuple[Scalars, PairBatch]]:
+        params = _where(held, jax.lax.stop_gradient(params), params)
         step = seen(params, encode(Model.of(params), batch.pairs))
         task, (terms, statistics) = method.task_loss(step), method.terms(step)
         terms = {name: term for name, term in terms.items() if not method.is_off(name)}
@@ -140,12 +141,17 @@ def _stepped(
             gradients[group], state.optimizer[group], weights
         )
         params[group] = optax.apply_updates(weights, optax.tree.scale(batch.rate, updates))
+    params = _where(held, state.params, params)  # else they would still decay
     if (settings := method.config.teacher).kind == "ema":
         teacher = optax.incremental_update(Model.of(params), teacher, 1 - settings.decay)
     norms = {f"gradient/{group}": optax.tree.norm(tree) for group, tree in gradients.items()}
     state = TrainState(params, moments, teacher, method.advance(seen(params, pairs)))
     state = jax.lax.with_sharding_constraint(state, weight_layouts(state, mesh))
     return state, metrics | norms, (backward, gradients)
+
+
+def _where(flags: Params, flagged: Params, others: Params) -> Params:
+    return jax.tree.map(lambda flag, one, other: one if flag else other, flags, flagged, others)
 
 
 def _encoded(

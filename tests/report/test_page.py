@@ -32,7 +32,7 @@ CONCEPTS = ['<b id="odd">"x" & y</b>', "=1+1", "</script><!--"]
 def learner(stream, tmp_path_factory):
     """Its task names, captions and concepts all look like markup."""
     folder = tmp_path_factory.mktemp("page")
-    config = quick_config(report=True, gate__confidence=0.1, memory__budget_mb=1)
+    config = quick_config(report=True, train__keep="val", gate__confidence=0.1, memory__budget_mb=1)
     learner = Learner(config, folder / "run")
     for name, task in zip(NAMES, "ab", strict=True):
         data = shutil.copytree(stream / task, folder / task)
@@ -87,7 +87,7 @@ def test_the_page_works_offline_and_keeps_names_as_text(browser, learner, width)
         ]
         assert page.locator("#scores td").all_text_contents() == scores
         assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
         )
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
@@ -103,6 +103,46 @@ def test_the_page_works_offline_and_keeps_names_as_text(browser, learner, width)
         click_on_canvas(page, "star")
         assert page.text_content("#panel h3") == "star"
         assert not page.evaluate("window.broken") and not page.locator("#odd").count()
+
+
+@pytest.mark.parametrize("width", [1200, 380])
+def test_the_verdict_leads_and_the_data_shows_only_on_request(browser, learner, tmp_path, width):
+    run, verdict = shutil.copytree(learner.folder, tmp_path / "run"), learner.results["verdicts"][1]
+    assert cli.main(["report", str(run), "--examples"]) == 0
+    for name, is_shown in (("report.html", False), ("report-with-examples.html", True)):
+        with opened(browser, run / name, width) as page:
+            assert page.text_content("#verdict b") == verdict["verdict"]
+            assert (
+                NAMES[1] in page.text_content("#verdict")
+                and page.locator("#verdict").bounding_box()["y"] < 300
+            )
+            assert page.locator("#changes th[scope=row]").all_text_contents() == [
+                f"{NAMES[1]} (new)",
+                NAMES[0],
+            ]
+            queries = page.locator(".query").count()
+            assert queries and page.locator(".query img").count() == queries * is_shown
+            assert bool(page.locator(".query small").count()) == is_shown
+            assert not page.locator("#diagnostics img").first.is_visible()
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_with_the_old_data_gone_the_headline_is_labelled_as_an_estimate(browser, stream, tmp_path):
+    config = quick_config(report=True, memory__budget_mb=1, evaluate__watch=str(stream / "c"))
+    Learner(config, tmp_path / "run").learn(data := shutil.copytree(stream / "a", tmp_path / "a"))
+    shutil.rmtree(data)
+    [moved] = Learner.load(tmp_path / "run").learn(stream / "b")["verdicts"][1]["estimates"][
+        "tasks"
+    ]
+    with opened(browser, tmp_path / "run/report.html") as page:
+        tiles = page.locator(".tile").all_text_contents()
+        assert "n/a" not in "".join(tiles) and moved > 1
+        assert tiles[1].startswith(f"≈ {moved:.0f}%") and "estimate" in tiles[1]
+        assert page.locator("#scores th[scope=col]").all_text_contents() == [
+            "a",
+            "b",
+            "c (watched)",
+        ]
 
 
 @pytest.mark.slow
@@ -129,7 +169,7 @@ def test_the_report_is_rebuilt_from_the_workdir_alone(learner, tmp_path):
     )
     assert cli.main(["report", str(run)]) == 0
     assert (run / "report.html").read_text() == (learner.folder / "report.html").read_text()
-    assert len(list(run.glob("plots/*.png"))) == 6
+    assert len(list(run.glob("plots/*.png"))) == 7
     assert NAMES[1] in "".join(ElementTree.parse(run / "plots/scores.svg").getroot().itertext())
 
 
@@ -142,7 +182,7 @@ def test_a_run_of_an_older_format_gets_a_report(tmp_path, version):
 
 def test_a_notebook_shows_the_plots(learner):
     shown = learner._repr_html_()
-    assert shown.count('<img src="data:image/png') == shown.count("<img") == 6
+    assert shown.count('<img src="data:image/png') == shown.count("<img") == 7
 
 
 def test_the_exports_keep_names_as_text(learner, tmp_path):

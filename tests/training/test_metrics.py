@@ -46,7 +46,7 @@ def test_the_sums_pass_through_json_bit_for_bit(cut):
 def test_a_stages_statistics_are_the_means_of_its_steps_even_if_it_was_resumed(tiny, stream):
     run, task = make_trainer(tiny, quick_config(method="finetune")), read_stream(stream)[0]
     whole, history = run.stage(task), []
-    for step in whole.train(settle_every=4):
+    for step in whole.train(pauses=[4]):
         history.append(step)
         if whole.done == 4:
             arrays, facts = whole.snapshot()

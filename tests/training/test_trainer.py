@@ -130,17 +130,17 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
     spy(cache.FeatureCache, "find", lambda _, __, rows: rows.keys.tolist())
     finish = Stage.finish
 
-    def finish_and_check(stage):
+    def finish_and_check(stage, judge):
         gc.collect()
         assert not any(array() is not None for array in held)
         sample = stage.trainer.method._sample
         images = stage.sets[0].features.columns[Feature.IMAGE]
         held.extend(map(weakref.ref, (images, sample.image_features, sample.regions)))
-        return finish(stage)
+        return finish(stage, judge)
 
     monkeypatch.setattr(Stage, "finish", finish_and_check)
     learner.learn_stream()
-    assert not learner._run.board._examples
+    assert not learner._run.board.held_out._examples
     learner = Learner.load(tmp_path)
     learner.learn_stream()
     # Every image is also opened once at the very start, to find the bad ones.
@@ -191,7 +191,7 @@ def test_the_device_is_given_steps_before_their_metrics_are_fetched(tiny, stream
     run.trainer.step = lambda *arguments: given.append(1) or step(*arguments)
     stage = run.stage(read_stream(stream)[0])
     seen = []
-    for _ in stage.train(settle_every=4):
+    for _ in stage.train(pauses=(4, 8)):
         seen.append((stage.done, len(given), stage.is_settled))
         assert stage.snapshot().facts["done"] == len(given)
         if stage.done == 5:

@@ -18,8 +18,9 @@ from comem_jax.devices.compiling import Jitted
 from comem_jax.features import Encoder
 from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
-from comem_jax.methods.base import Method, Scalars, Statistics, Step, StoredVectors
+from comem_jax.methods.base import Method, Scalars, StageEnd, Statistics, Step, StoredVectors
 from comem_jax.methods.comem.classes import check_classes, labelled_evidence, learn_classes
+from comem_jax.methods.comem.confining import confined
 from comem_jax.methods.comem.objective import Replay, build_networks, replay_terms
 from comem_jax.methods.comem.observing import observe
 from comem_jax.methods.comem.settings import ObjectiveSettings
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 Findings = tuple[Evidence | None, Statistics]  # None if there is nothing new to remember
 
+_CONFINED_TO = 2048  # the most of a task's features, and of anchors, that confine its change
 _KEPT = ("memory", "verifier", "extractor")
 _BLOCK = 512
 _candidate_entropy = Jitted(candidate_entropy)
@@ -38,7 +40,7 @@ _candidate_entropy = Jitted(candidate_entropy)
 class CoMem(Method):
     """The host's side of the method. `objective.py` has the device's."""
 
-    stores_data = keeps_pairs = True
+    is_careful = stores_data = keeps_pairs = True
     _has_advised = False  # on the size of the sample
     # These are of the task in hand, and go when it ends.
     _sample: Any
@@ -51,6 +53,7 @@ class CoMem(Method):
         shape, cache = self.shape, pretrained.encoder.cache
         self.objective = ObjectiveSettings.of(config, shape.image.width)
         self.anchor_width = shape.image.width + config.memory.paired * shape.text.width
+        self._protection = config.train.protection * (config.tune == "head")
         self.memory = ConceptMemory(MemorySettings(**config.memory))
         self.extractor = concepts.Extractor(
             concepts.ConceptSettings(**config.concepts), cache, config.memory.pool_size
@@ -149,6 +152,30 @@ class CoMem(Method):
             terms["trunk"] = images + relative_error(now.texts, before.texts, now.mask)
         return terms, statistics
 
+    def holds_still(self, name: str) -> bool:
+        """A bias or a norm moves every input alike, so its change could not be confined."""
+        group, *names = name.split(".")
+        return bool(self._protection) and group == "student" and "kernel" not in names
+
+    def consolidate(self, stage: StageEnd) -> Params:
+        """Confines the heads' change to the task's features and the earlier tasks' anchors."""
+        if not self._protection:
+            return stage.end
+        evidence, width = self._evidence, self.shape.image.width
+        rows = np.hstack([evidence.image_features, evidence.text_features])
+        rows = rows[:: -(-len(rows) // _CONFINED_TO)]
+        rank = -(-len(rows) // self.config.memory.pool_size)
+        if self.config.memory.paired:  # what replay has changed must stay too
+            earlier = [e.anchors for e in self.memory.episodes[:-1] if len(e.anchors)]
+            anchors = np.concatenate([rows[:0], *earlier])
+            anchors = anchors[:: -(-len(anchors) // _CONFINED_TO) or 1]
+            rows, rank = np.concatenate([rows, anchors]), rank + len(anchors)
+        start, end = stage.start["student"], stage.end["student"]
+        heads = hosts.from_lead(confined)(
+            start, end, rows[:, :width], rows[:, width:], self._protection, rank
+        )
+        return stage.end | {"student": heads}
+
     def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:
         """Remembers the task as the student sees it, then lets go of everything per image."""
         statistics = self._remember(task, student, seeds, self._second_look(task, student, seeds))
@@ -179,6 +206,10 @@ class CoMem(Method):
             for e in self.memory.episodes
             if e.kind == "retrieval" and len(e.anchors)
         ]
+
+    def retrieval_anchors(self) -> dict[int, np.ndarray]:
+        episodes = self.memory.episodes if self.config.memory.paired else ()
+        return {e.task: e.anchors for e in episodes if e.kind == "retrieval" and len(e.anchors)}
 
     def stored_vectors(self) -> list[StoredVectors]:
         return [

@@ -1,6 +1,7 @@
-"""Plots one run's scores, losses, gates, memory and speed."""
+"""Plots one run's scores, validation, losses, gates, memory and speed."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from comem_jax.report.plots import drawing
-from comem_jax.report.table import model_labels, numbered
+from comem_jax.report.table import model_labels, numbered, watched_label
 
 Results = Mapping[str, Any]
 Logged = Sequence[Mapping[str, Any]]
@@ -23,14 +24,22 @@ def run_plots(
     with drawing.styled():
         plots = {"curves": _curves(results), "losses": _losses(logged), "gates": _gates(results)}
         plots |= {"memory": _memory(logged, budget_mb), "speed": _speed(logged)}
+        plots |= {"validation": _validation(results, logged)}
         plots = {name: axes for name, axes in plots.items() if axes.lines}
         matrix = {"scores": _matrix(results)} if results["tasks"] else {}
         return drawing.rendered(matrix | plots, suffixes)
 
 
 def score_rows(results: Results) -> tuple[list[str], np.ndarray]:
-    """Returns each model's label, and the scores [models, tasks], with NaN for none."""
-    return model_labels(results), np.array([results["zero_shot"], *results["scores"]], float)
+    """Returns each model's label, and the scores [models, `column_names`], with NaN for none."""
+    tasks = np.array([results["zero_shot"], *results["scores"]], float)
+    watched = (np.array([each["zero_shot"], *each["scores"]], float) for each in results["watched"])
+    return model_labels(results), np.column_stack([tasks, *watched])
+
+
+def column_names(results: Results) -> list[str]:
+    """The tasks, and then the watched sets."""
+    return [*numbered(results["tasks"]), *map(watched_label, results["watched"])]
 
 
 def gains(scores: np.ndarray) -> np.ndarray:
@@ -40,7 +49,7 @@ def gains(scores: np.ndarray) -> np.ndarray:
 
 
 def _matrix(results: Results) -> Axes:
-    (labels, scores), tasks = score_rows(results), numbered(results["tasks"])
+    (labels, scores), tasks = score_rows(results), column_names(results)
     size = (min(2.4 + 0.6 * len(tasks), 16), min(1.5 + 0.34 * len(labels), 14))
     axes = drawing.new_axes("Scores", size=size)
     axes.imshow(gains(scores), cmap="RdBu", vmin=-1.7, vmax=1.7, aspect="auto")
@@ -56,13 +65,50 @@ def _curves(results: Results) -> Axes:
     axes = _axes_by_task("Each task's score", "score, %")
     scores, lines = score_rows(results)[1], []
     for task, column in enumerate(scores.T):
-        learned, colour = min(task + 1, len(column) - 1), drawing.colour(task)
+        is_watched, colour = task >= len(results["tasks"]), drawing.colour(task)
+        learned = 0 if is_watched else min(task + 1, len(column) - 1)
         steps = np.flatnonzero(~np.isnan(column))  # a line joins the scores that were measured
         before, after = steps[steps <= learned], steps[steps >= learned]
         axes.plot(before, column[before], ":", color=colour)
-        lines += axes.plot(after, column[after], "o-", color=colour, markersize=4)
-    axes.set_xlabel("tasks learned (dotted: before its turn)")
-    drawing.legend(axes, [drawing.label(name, 16) for name in numbered(results["tasks"])], lines)
+        lines += axes.plot(
+            after, column[after], "s--" if is_watched else "o-", color=colour, markersize=4
+        )
+    axes.set_xlabel(
+        "tasks learned (dotted: before its turn"
+        + "; dashed: watched" * bool(results["watched"])
+        + ")"
+    )
+    drawing.legend(
+        axes,
+        [drawing.label(name.removesuffix(" (watched)"), 16) for name in column_names(results)],
+        lines,
+    )
+    return axes
+
+
+def _validation(results: Results, logged: Logged) -> Axes:
+    """Each task's gain on val as it trains, and a dot at what was kept."""
+    axes = drawing.new_axes(
+        "Each task's gain on val, as it trained", "step (dot: what was kept)", "points"
+    )
+    ends = [0, *(line["step"] for line in logged if "memory/bytes" in line)]
+    names, lines = [], []
+    stages = zip(
+        numbered(results["stages"]), results.get("verdicts", ()), pairwise(ends), strict=False
+    )
+    for index, (name, verdict, (start, end)) in enumerate(stages):
+        steps, scores = _series(
+            [line for line in logged if start < line["step"] <= end], "val/score"
+        )
+        if verdict and len(steps):
+            tried, colour = (
+                {each["share"]: each["score"] for each in verdict["tried"]},
+                drawing.colour(index),
+            )
+            lines += axes.plot([start, *steps], [0, *(scores - tried[0])], color=colour)
+            axes.plot(end, tried[verdict["kept"]] - tried[0], "o", color=colour, markersize=5)
+            names.append(drawing.label(name, 16))
+    drawing.legend(axes, names, lines)
     return axes
 
 

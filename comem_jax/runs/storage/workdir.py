@@ -97,7 +97,9 @@ class Workdir:
             raise UserError(f"{self.path} holds no saved run. Give the workdir of one that does.")
         finished = [mark.tasks for mark in marks if not mark.steps]
         if after is not None and after not in finished:
-            raise UserError(f"{self.path} has no model after task {after}. It has: {finished}.")
+            raise UserError(
+                f"{self.path} has no model after task {after}. It has: {sorted({0, *finished})}."
+            )
         newest = self.checkpoints.load_newest(marks if after is None else [Mark(after)])
         assert newest is not None
         if after is None and (lost := self.finished_stages()[newest[0].tasks :]):
