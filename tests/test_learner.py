@@ -46,7 +46,7 @@ def test_the_smoke_preset_learns_with_no_pytorch_or_tensorflow(tmp_path):
     )
     assert 19_000 < results["memory_bytes"] <= 20_000 and results["trainable_parameters"] == 20_864
     assert "PyTorch" not in process.stderr
-    assert "zero-shot" in process.stdout and "learning mosaic" in process.stderr
+    assert "zero-shot" in process.stdout and "Verdict on mosaic" in process.stderr
     assert json.loads((tmp_path / "config.json").read_text())["backbone"] == "tiny"
     first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
     assert {
@@ -147,6 +147,9 @@ def test_rows_in_memory_teach_what_their_files_do(stream, tmp_path):
     found = from_rows.learn(
         rows_of(stream / "a/train.jsonl"), name="a", test=rows_of(stream / "a/test.jsonl")
     )
+    # The files have a val split to judge on, and the rows have none.
+    splits = [each.pop("verdicts")[0]["sets"][0]["split"] for each in (expected, found)]
+    assert splits == ["val", "test"]
     assert found == expected and from_rows.fingerprint == from_files.fingerprint
 
     from_rows.save(tmp_path)

@@ -169,10 +169,10 @@ def stuck(*arguments):
     print("stuck", flush=True)
     time.sleep(600)
 
-def closing(stage):
+def closing(stage, judge):
     if stage.name == "b":
         setattr(pkgutil.resolve_name(holder), name, stuck)
-    return finish(stage)
+    return finish(stage, judge)
 
 Stage.finish = closing
 sys.exit(main(flags))
