@@ -153,7 +153,7 @@ def test_rows_in_memory_teach_what_their_files_do(stream, tmp_path):
     assert found == expected and from_rows.fingerprint == from_files.fingerprint
 
     from_rows.save(tmp_path)
-    assert Learner.load(tmp_path).results == expected
+    assert Learner.load(tmp_path).results == from_rows.results
     assert from_rows.learn(rows_of(stream / "b/train.jsonl"))["scores"][1][1] is None
     assert Learner.load(tmp_path).fingerprint == from_rows.fingerprint != from_files.fingerprint
 
