@@ -26,7 +26,10 @@ def attend(
     logits = jnp.matmul(q, k.mT, precision=exactness, preferred_element_type=jnp.float32)
     visible = jnp.tri(q.shape[2], dtype=bool) if causal else None
     weights = _softmax(logits * q.shape[-1] ** -0.5, visible)
-    return (weights.astype(v.dtype) @ v).swapaxes(1, 2).reshape(query.shape)
+    mixed = jnp.matmul(
+        weights.astype(v.dtype), v, precision=exactness, preferred_element_type=jnp.float32
+    )
+    return mixed.astype(v.dtype).swapaxes(1, 2).reshape(query.shape)
 
 
 @jax.custom_jvp

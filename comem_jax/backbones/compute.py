@@ -1,6 +1,6 @@
 """How the trunks run on a device. The weights stay in float32 whatever is chosen here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import jax
@@ -54,6 +54,14 @@ class Compute:
         if _is_ampere_or_later(device):
             return cls("bfloat16", fused_attention=True, unroll=True)
         return cls()
+
+    @classmethod
+    def as_asked(cls, float32: bool, bfloat16: bool) -> Self:
+        """The device's default, unless `trunk.float32` or `trunk.bfloat16` says otherwise."""
+        if float32 and bfloat16:
+            raise UserError("Set only one of trunk.float32 and trunk.bfloat16.")
+        default = cls() if float32 else cls.for_device()
+        return replace(default, dtype="bfloat16") if bfloat16 else default
 
 
 def _is_ampere_or_later(device: Any) -> bool:

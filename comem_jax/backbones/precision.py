@@ -24,7 +24,9 @@ def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _mixed_affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    return x @ kernel.astype(x.dtype) + bias.astype(x.dtype)
+    # XLA gives a CPU's matrix units only the products whose result is in float32.
+    product = jnp.matmul(x, kernel.astype(x.dtype), preferred_element_type=jnp.float32)
+    return (product + bias).astype(x.dtype)
 
 
 def _mixed_affine_forward(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> tuple:

@@ -29,7 +29,7 @@ NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
 # These may differ in a run that starts from another's state.
 _TUNABLE = tuple(
     """seed hub_discount train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
-    trunk.learning_rate trunk.lora_rate trunk.float32 rivals.reference
+    trunk.learning_rate trunk.lora_rate trunk.float32 trunk.bfloat16 rivals.reference
     classes.logit_scale decoder.batch_size decoder.learning_rate decoder.jitter
     fusion.jitter fusion.fewest_steps fusion.trains_embeddings
     fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905

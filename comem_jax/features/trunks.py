@@ -58,7 +58,7 @@ class DividedTrunks:
     def for_training(cls, config: ConfigDict, backbone: Backbone, cache: FeatureCache) -> Self:
         """Divides the trunks as `tune` and the `trunk` settings ask."""
         trunk, blocks = config.trunk, config.trunk.blocks or None
-        compute = replace(Compute() if trunk.float32 else Compute.for_device(), remat=trunk.remat)
+        compute = replace(Compute.as_asked(trunk.float32, trunk.bfloat16), remat=trunk.remat)
         rank = trunk.lora_rank if config.tune == "lora" else 0
         if rank and trunk.lora_millions:
             rank = lora_rank_within(int(trunk.lora_millions * 1e6), backbone.shape, blocks)

@@ -94,6 +94,7 @@ DEFAULTS: dict[str, Any] = {
         "remat": False,  # run each block again in the backward pass, to save memory
         "micro_batch": 0,  # above 0, the most pairs in the trunks at once, over all devices
         "float32": False,  # in place of an accelerator's bfloat16; this holds for frozen trunks too
+        "bfloat16": False,  # on a CPU too, which is faster if that has AMX
     },
     "mesh": {"fsdp": 1},  # so many devices share one copy of the weights and the optimizer's state
     "fusion": {  # the head for matching, and the one for VQA
@@ -117,6 +118,11 @@ DEFAULTS: dict[str, Any] = {
         # "memory" reads a classifier from the memory; "heads" trains the heads on class prompts.
         "classifier": "memory",  # tuned trunks, memory.noise and other methods always use "heads"
         "logit_scale": 100.0,  # in place of train.logit_scale, for "heads"
+    },
+    "privacy": {  # differential privacy, for classification alone; see docs/privacy.md
+        "epsilon": 0.0,  # above 0, each task is one release with this guarantee for each image
+        "delta": 1e-5,
+        "classes": "",  # a file of the task's class names, if its folders and val do not give them
     },
     "teacher": {
         "kind": "previous",  # the model after the last task; or "initial", or "ema" of the student

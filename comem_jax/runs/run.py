@@ -59,7 +59,8 @@ class Run:
     """
 
     def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
-        if not config.trunk.float32 and (compute := Compute.for_device()) != backbone.compute:
+        compute = Compute.as_asked(config.trunk.float32, config.trunk.bfloat16)
+        if compute != backbone.compute:
             backbone = replace(backbone, compute=compute)
         self.config, self.backbone, self.workdir = config, backbone, workdir
         if config.deterministic:
