@@ -24,7 +24,7 @@ _SUMMARIES = {
     "compare": "Put runs side by side, with the spread over seeds and a test of each gap.",
     "report": "Write a run's report.html and plots again.",
     "memory": "Read the concept graph: a summary, a concept, what is replayed, or all as a file.",
-    "audit": "Measure what the memory gives away about the images that were trained on.",
+    "audit": "Measure what a run, or an export, gives away about the images it was trained on.",
     "forget": "Remove concepts or tasks from every checkpoint's memory. This cannot be undone.",
 }
 _MODULES = {

@@ -4,6 +4,7 @@ import json
 import logging
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from etils import epath
 
@@ -13,7 +14,7 @@ from comem_jax.common.files import check_replaceable, write_files
 from comem_jax.config.loading import load_config, settings_of
 from comem_jax.devices import hosts
 from comem_jax.memory import SamplerSettings
-from comem_jax.privacy import auditing, forgetting
+from comem_jax.privacy import auditing, exports, findings, forgetting
 from comem_jax.report import comparison, memory_views, runs
 from comem_jax.report.formats import FORMATS, as_csv, as_text
 from comem_jax.report.moved import WITH_EXAMPLES
@@ -102,9 +103,14 @@ def memory(options: Namespace) -> None:
 
 
 def audit(options: Namespace) -> None:
-    run = OpenRun.load(options.workdir, options.after, options.overrides).run
-    found = auditing.audit(run, options.trained, options.unseen)
-    print(json.dumps(found) if options.json else auditing.audit_text(found))
+    if exports.is_export(folder := Path(options.workdir).expanduser()):
+        if options.after is not None:
+            raise UserError("An export has one model. Drop --after, or give the run's workdir.")
+        found = exports.audit_export(folder, options.trained, options.unseen, options.overrides)
+    else:
+        run = OpenRun.load(options.workdir, options.after, options.overrides).run
+        found = auditing.audit(run, options.trained, options.unseen)
+    print(json.dumps(found) if options.json else findings.audit_text(found))
 
 
 def forget(options: Namespace) -> None:

@@ -103,3 +103,21 @@ class SubgraphBatch(NamedTuple):
     anchor_nodes: Array  # [M, A, K] whether the anchor is in the node's reservoir
     finished: Array  # [M] whether the anchors are from a finished task
     kinds: Array  # [M] that task's kind, as its `kind_code`
+
+
+class StoredVectors(NamedTuple):
+    """Vectors that a run keeps of its data, for `comem audit` to test.
+
+    Attributes:
+        task: the position of the task that they are from, if that is known.
+        space: what they are made of. `privacy/candidates.py` has each one.
+        classes: the class of each, if each is of one.
+        are_directions: whether they are directions in which the data varies, and not points.
+    """
+
+    task: int | None
+    name: str
+    vectors: np.ndarray
+    space: str = "pairs"
+    classes: tuple[str, ...] = ()
+    are_directions: bool = False

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from comem_jax.common.budgets import fair_share
-from comem_jax.common.records import Concept
+from comem_jax.common.records import Concept, StoredVectors
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import CLASSIFICATION, SEGMENTATION
 
@@ -93,6 +93,20 @@ class Episode:
     def _by_concept(self) -> tuple[np.ndarray, np.ndarray]:
         anchors, nodes = self.reservoirs[np.argsort(self.reservoirs[:, 1], kind="stable")].T
         return anchors, nodes.searchsorted(np.arange(len(self.concepts) + 1))
+
+    def stored_vectors(self) -> list[StoredVectors]:
+        anchors, prototypes = ("tokens", "class tokens") if self.has_tokens else ("pairs", "pairs")
+        parts = [
+            ("token anchors" if self.has_tokens else "anchors", self.anchors, anchors),
+            ("prototypes", self.prototypes, prototypes),
+            ("edge embeddings", self.edge_embeddings, "pairs"),
+            ("glimpses", self.glimpses, "glimpses"),
+        ]
+        return [
+            StoredVectors(self.task, name, vectors, space)
+            for name, vectors, space in parts
+            if vectors is not None and vectors.size
+        ]
 
     def snapshot(self) -> Snapshot:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

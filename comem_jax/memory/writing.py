@@ -8,6 +8,7 @@ import numpy as np
 from comem_jax.common.records import Evidence
 from comem_jax.memory.anchors import Anchor
 from comem_jax.memory.episode import STORED, Episode
+from comem_jax.memory.noise import Noise
 from comem_jax.memory.pooling import task_anchors
 from comem_jax.memory.settings import MemorySettings
 
@@ -22,7 +23,7 @@ def write_episode(
     settings: MemorySettings,
     rng: np.random.Generator,
 ) -> Episode:
-    """Builds a task's episode, before the budget cuts it. `rng` is for the optional noise."""
+    """Builds a task's episode, before the budget cuts it. `rng` gives the noise's secret."""
     evidence = frequent_only(evidence, settings.pool_size)
     shown = np.zeros((len(evidence.image_features), len(evidence.concepts)), dtype=bool)
     shown[tuple(evidence.mentions.T)] = True
@@ -34,12 +35,13 @@ def write_episode(
     are_tokens = evidence.tokens is not None
     parts = features if evidence.tokens is None else evidence.tokens[:, 0].astype(np.float32)
     vectors = np.reshape([anchor.feature for anchor in anchors], (-1, parts.shape[1]))
-    edges, embeddings = _edges(evidence.triplets, features, settings.pool_size)
+    edges, shown_by = _edges(evidence.triplets, settings.pool_size)
+    embeddings = np.reshape([features[i].mean(axis=0) for i in shown_by], (-1, features.shape[1]))
+    pools, noise = [anchor.images for anchor in anchors], Noise(settings.noise, rng)
+    supports = [np.flatnonzero(images) for images in shown.T]
 
-    def stored(means: np.ndarray, parts: np.ndarray) -> np.ndarray:
-        if settings.noise and len(means):
-            means = means + settings.noise * parts.std(axis=0) * rng.normal(size=means.shape)
-        return means.astype(STORED)
+    def stored(means: np.ndarray, pools: Sequence[np.ndarray], parts: np.ndarray) -> np.ndarray:
+        return noise.added_to(means, pools, parts).astype(STORED)
 
     episode = Episode(
         task=task,
@@ -47,11 +49,11 @@ def write_episode(
         images=len(features),
         concepts=evidence.concepts,
         counts=shown.sum(axis=0, dtype=np.int32),
-        anchors=stored(vectors, parts),
-        prototypes=stored(prototypes(evidence, settings), evidence.grounded),
+        anchors=stored(vectors, pools, parts),
+        prototypes=stored(prototypes(evidence, settings), supports, evidence.grounded),
         cooccurrences=_cooccurrences(shown),
         edges=edges,
-        edge_embeddings=stored(embeddings, features),
+        edge_embeddings=stored(embeddings, shown_by, features),
         anchor_images=np.array([len(anchor.images) for anchor in anchors], np.int32),
         reservoirs=_reservoirs(anchors, shown, settings.paired and not are_tokens),
         kind=evidence.kind,
@@ -60,7 +62,7 @@ def write_episode(
         return episode
     assert evidence.labelled and evidence.labelled.glimpses is not None
     glimpses = np.array([anchor.glimpse for anchor in anchors])
-    return replace(episode, glimpses=stored(glimpses, evidence.labelled.glimpses))
+    return replace(episode, glimpses=stored(glimpses, pools, evidence.labelled.glimpses))
 
 
 def frequent_only(evidence: Evidence, min_images: int) -> Evidence:
@@ -114,15 +116,12 @@ def _cooccurrences(shown: np.ndarray) -> np.ndarray:
     return np.column_stack([pairs, together[tuple(pairs.T)]]).astype(np.int32)
 
 
-def _edges(
-    triplets: np.ndarray, features: np.ndarray, pool_size: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the typed edges by falling count, and mean features for the common ones."""
+def _edges(triplets: np.ndarray, pool_size: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Returns the typed edges by falling count, and the images that show each common one."""
     edges, edge_of, counts = np.unique(
         triplets[:, 1:], axis=0, return_inverse=True, return_counts=True
     )
     order = np.argsort(-counts, kind="stable")[: (counts >= _MIN_LINK_IMAGES).sum()]
     common = order[counts[order] >= pool_size]
-    means = [features[triplets[edge_of.ravel() == edge, 0]].mean(axis=0) for edge in common]
-    edges = np.column_stack([edges[order], counts[order]]).astype(np.int32)
-    return edges, np.reshape(means, (-1, features.shape[1]))
+    shown_by = [triplets[edge_of.ravel() == edge, 0] for edge in common]
+    return np.column_stack([edges[order], counts[order]]).astype(np.int32), shown_by

@@ -9,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.common.randomness import Seeds
-from comem_jax.common.records import Array
+from comem_jax.common.records import Array, StoredVectors
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Task
 from comem_jax.features import PairBatch
@@ -54,14 +54,6 @@ class StageEnd(NamedTuple):
     end: Params
     carried: Any
     gradients: Callable[[], Iterator[Params]]
-
-
-class StoredVectors(NamedTuple):
-    """Vectors that a method keeps: image features at the cut, and perhaps text features beside."""
-
-    task: int | None  # the position of the task that they are from, if that is known
-    name: str
-    vectors: np.ndarray
 
 
 class Method:
@@ -227,8 +219,8 @@ class Method:
         return {}
 
     def stored_vectors(self) -> list[StoredVectors] | None:
-        """The vectors for `comem audit` to test; None if the memory is not of that sort."""
-        return None
+        """The vectors for `comem audit` to test; None if what it stores is not of that sort."""
+        return None if self.stores_data else []
 
 
 def _by_name(test: Callable[[str], bool], params: Params) -> Params:

@@ -1,13 +1,16 @@
-"""Tests of whether stored vectors tell which images were trained on.
+"""Tests of whether stored vectors or weights tell which images were trained on.
 
 The auditor holds `candidates` [N, D], the features of images that may have been, and scores each.
 """
 
 import numpy as np
+from scipy import special
 
 from comem_jax.common.ranking import auroc
 
 NEAR_COPY = 0.95  # a cosine, once the candidates' mean is taken off
+_SAMPLE = 2048  # candidates, to find how all of them vary
+_DAMPED_FROM = 3.0  # times the mean variance
 
 
 def standardised(vectors: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -53,6 +56,59 @@ def fitted_weights(vectors: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         ahead = weights + step / (step + 3) * (weights - previous)
         weights, previous = (ahead - rate * (curved(ahead) - pull)).clip(0), weights
     return weights
+
+
+def whitened_scores(vectors: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Returns the cosines [V, N] once the directions in which all candidates vary are damped.
+
+    What sets one image apart lies in the other directions. Against noise this is the better test.
+    """
+    sample = candidates[:: -(-len(candidates) // _SAMPLE)]
+    _, sizes, directions = np.linalg.svd(sample / np.sqrt(len(sample)), full_matrices=False)
+    damped = 1 - (1 + sizes**2 / _DAMPED_FROM) ** -0.5
+    left, right = (x - (x @ directions.T * damped) @ directions for x in (vectors, candidates))
+    return nearest_scores(left, right)
+
+
+def class_scores(means: np.ndarray, candidates: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Returns how far [N] each candidate has pulled its class's mean from that of all candidates.
+
+    Args:
+        means: [K, D] those that are stored.
+        classes: [N] each candidate's row in them, or -1.
+    """
+    centres = np.zeros_like(means)
+    for row in np.unique(classes[classes >= 0]):
+        centres[row] = candidates[classes == row].mean(axis=0)
+    cosines = whitened_scores(means - centres, candidates - centres[classes])
+    return np.where(classes >= 0, cosines[classes, np.arange(len(classes))], 0)
+
+
+def span_scores(directions: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Returns the share [N] of each candidate that lies in the span of `directions` [R, D].
+
+    Directions that were fitted to a few images hold more of those than of any others. The ones that
+    all the candidates share would hide that, and are taken out first.
+    """
+    sample = candidates[:: -(-len(candidates) // _SAMPLE)]
+    common = np.linalg.svd(sample, full_matrices=False)[2][: len(directions) // 4]
+    inside = np.linalg.svd(directions.astype(np.float32), full_matrices=False)[2]
+    own = candidates - candidates @ common.T @ common
+    return np.square(own @ inside.T).sum(axis=1) / np.square(own).sum(axis=1).clip(1e-12)
+
+
+def pair_log_probabilities(
+    images: np.ndarray, texts: np.ndarray, owners: np.ndarray, scale: float
+) -> np.ndarray:
+    """Returns each pair's contrastive log-probability [pairs], both ways, among all the others.
+
+    Args:
+        images, texts: [N, J] and [pairs, J] unit vectors.
+        owners: [pairs] the image of each text.
+    """
+    logits = scale * texts @ images.T
+    own = logits[np.arange(len(texts)), owners]
+    return 2 * own - special.logsumexp(logits, axis=1) - special.logsumexp(logits, axis=0)[owners]
 
 
 def detection(scores: np.ndarray, trained: np.ndarray) -> dict[str, float]:

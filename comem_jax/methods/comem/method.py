@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from comem_jax import concepts
 from comem_jax.backbones import Heads, image_embeddings, text_embeddings
 from comem_jax.common.randomness import Seeds
-from comem_jax.common.records import Concept, Evidence
+from comem_jax.common.records import Concept, Evidence, StoredVectors
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import CLASSIFICATION, SEGMENTATION, Task
 from comem_jax.devices import hosts
@@ -18,12 +18,13 @@ from comem_jax.devices.compiling import Jitted
 from comem_jax.features import Encoder
 from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
-from comem_jax.methods.base import Method, Scalars, StageEnd, Statistics, Step, StoredVectors
+from comem_jax.methods.base import Method, Scalars, StageEnd, Statistics, Step
 from comem_jax.methods.comem.classes import check_classes, labelled_evidence, learn_classes
 from comem_jax.methods.comem.confining import confined
 from comem_jax.methods.comem.generator import Generator
 from comem_jax.methods.comem.objective import Replay, build_networks, replay_terms
 from comem_jax.methods.comem.observing import observe
+from comem_jax.methods.comem.secrecy import secret_rng
 from comem_jax.methods.comem.settings import ObjectiveSettings
 from comem_jax.methods.comem.tokens import token_evidence, warn_of_rare_classes
 from comem_jax.model import Model, Params, Predictor
@@ -223,12 +224,7 @@ class CoMem(Method):
         return {e.task: e.anchors for e in episodes if e.kind == "retrieval" and len(e.anchors)}
 
     def stored_vectors(self) -> list[StoredVectors]:
-        return [
-            StoredVectors(episode.task, name, getattr(episode, name))
-            for episode in self.memory.episodes
-            for name in ("anchors", "prototypes", "edge_embeddings")
-            if episode.prototypes.shape[1] and not episode.has_tokens  # else there is no such test
-        ]
+        return [part for episode in self.memory.episodes for part in episode.stored_vectors()]
 
     def _observe(self, task: Task, model: Predictor, seeds: Seeds) -> concepts.Sample:
         rng = seeds.rng("induction")
@@ -274,8 +270,6 @@ class CoMem(Method):
         if evidence is None:
             return statistics
         self._evidence = evidence
-        # Unseeded, NumPy takes 128 bits from the system.
-        is_secret = self.config.memory.secret_noise
 
         @hosts.from_lead
         def written() -> Snapshot:
@@ -284,7 +278,7 @@ class CoMem(Method):
                 task.name,
                 evidence,
                 lambda words: text_embeddings(model.model.heads, _prompts(words, model.encoder)),
-                np.random.default_rng() if is_secret else seeds.rng("anchor noise"),
+                secret_rng(task, self.config.memory.secret_noise),
                 model.model.classes.nbytes,
             )
             return self.memory.snapshot()

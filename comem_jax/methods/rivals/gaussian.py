@@ -6,6 +6,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.common.randomness import Seeds
+from comem_jax.common.records import StoredVectors
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Task
 from comem_jax.devices import hosts
@@ -71,6 +72,13 @@ class Gaussian(Rival):
             RememberedPairs.of(_drawn(fit, QUERIES_PER_TASK, rng), width, 1 / QUERIES_PER_TASK)
             for kind, fit in self.fits
             if kind == "retrieval" and len(fit)
+        ]
+
+    def stored_vectors(self) -> list[StoredVectors]:
+        means = [StoredVectors(task, "means", fit[:1]) for task, (_, fit) in enumerate(self.fits)]
+        return means + [
+            StoredVectors(task, "directions", fit[1:], are_directions=True)
+            for task, (_, fit) in enumerate(self.fits)
         ]
 
     def snapshot(self) -> Snapshot:

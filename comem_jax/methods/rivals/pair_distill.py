@@ -3,8 +3,9 @@
 import numpy as np
 
 from comem_jax.common.randomness import Seeds
+from comem_jax.common.records import StoredVectors
 from comem_jax.data.examples import Task
-from comem_jax.methods.base import Scalars, Statistics, Step, StoredVectors
+from comem_jax.methods.base import Scalars, Statistics, Step
 from comem_jax.methods.rivals.shared import feature_replay
 from comem_jax.methods.rivals.shared.feature_replay import FeaturePairs
 from comem_jax.methods.rivals.shared.reservoir import Item, ReservoirRival, packed_vectors

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from comem_jax.common.records import StoredVectors
 from comem_jax.common.snapshots import Snapshot
 
 
@@ -39,6 +40,10 @@ class Classifier(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """The classes that it has learned."""
+
+    @abstractmethod
+    def stored_vectors(self) -> list[StoredVectors]:
+        """The vectors for `comem audit` to test."""
 
     @abstractmethod
     def snapshot(self) -> Snapshot: ...

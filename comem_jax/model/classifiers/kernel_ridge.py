@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from scipy import linalg, special
 
+from comem_jax.common.records import StoredVectors
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.model.classifiers.base import Classifier, Views
 from comem_jax.model.classifiers.domains import positions
@@ -58,6 +59,9 @@ class KernelRidge(Classifier):
         return self.only(
             [row for row, (name, task) in stored if not (is_named(name) or task in tasks)]
         )
+
+    def stored_vectors(self) -> list[StoredVectors]:
+        return [StoredVectors(None, "embeddings", self.embeddings, "embeddings")]
 
     def snapshot(self) -> Snapshot:
         facts = {"labels": list(self.labels), "tasks": list(self.tasks)}

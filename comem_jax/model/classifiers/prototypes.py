@@ -11,6 +11,7 @@ import numpy as np
 
 from comem_jax.common.budgets import fair_share
 from comem_jax.common.errors import UserError
+from comem_jax.common.records import StoredVectors
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.model.classifiers import discriminant
 from comem_jax.model.classifiers.base import Classifier, Views
@@ -119,6 +120,16 @@ class Prototypes(Classifier):
             if kept:
                 domains.append(domain.only(kept) if len(kept) < len(domain.classes) else domain)
         return type(self)(tuple(domains))
+
+    def stored_vectors(self) -> list[StoredVectors]:
+        parts = []
+        for domain in self.domains:
+            means = StoredVectors(None, "class means", domain.prototypes, "descriptors")
+            spread = means._replace(name="spread", vectors=domain.spread.vectors)
+            for task in sorted({task for own in domain.tasks for task in own}):
+                parts.append(means._replace(task=task, classes=domain.classes))
+                parts.append(spread._replace(task=task, are_directions=True))
+        return parts
 
     def snapshot(self) -> Snapshot:
         return Snapshot.of(

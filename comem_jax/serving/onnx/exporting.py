@@ -17,11 +17,7 @@ def export_onnx(
     predictor: Predictor, results: Results, folder: str | os.PathLike, int8: bool
 ) -> dict[str, float]:
     """Writes `folder` whole or not at all, and returns how well it agrees with the model."""
-    if missing := [name for name in ("onnx", "onnxruntime") if not find_spec(name)]:
-        raise UserError(
-            f"Exporting to ONNX needs {' and '.join(missing)}. Install the extra with: "
-            "pip install 'comem-jax[onnx]'"
-        )
+    require_onnx()
     from comem_jax.serving.onnx.writing import write_onnx
 
     with new_folder(folder) as staging:
@@ -29,3 +25,11 @@ def export_onnx(
         card = model_card(results, Facts.of(predictor, limits), "onnx")
         (staging / "README.md").write_text(card, encoding="utf-8")
         return write_onnx(predictor, staging, int8)
+
+
+def require_onnx() -> None:
+    if missing := [name for name in ("onnx", "onnxruntime") if not find_spec(name)]:
+        raise UserError(
+            f"The ONNX format needs {' and '.join(missing)}. Install the extra with: "
+            "pip install 'comem-jax[onnx]'"
+        )

@@ -10,6 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.common.randomness import Seeds
+from comem_jax.common.records import StoredVectors
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Answers, Example, Label, Truth
 from comem_jax.data.in_memory import EncodedImage
@@ -110,6 +111,11 @@ class ReservoirRival(Rival):
             logger.warning(
                 "Only %d examples fit in memory.budget_mb, so little is replayed.", len(self.items)
             )
+
+    def stored_vectors(self) -> list[StoredVectors] | None:
+        if not (images := [EncodedImage(item.image) for item in self.items if item.image]):
+            return None if self.items else []
+        return [StoredVectors(None, "images", self.pretrained.encoder.images(images), "originals")]
 
     def snapshot(self) -> Snapshot:
         parts = [part for item in self.items for part in item[1:]]
