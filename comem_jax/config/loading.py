@@ -76,6 +76,7 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
         (config.data.svlc, "splits"),
         (config.concepts, "vocabulary"),
         (config.rivals, "reference"),
+        (config.rivals.get("engine", {"descriptions": ""}), "descriptions"),
     ):
         if path := section[key]:
             section[key] = str(Path(path).expanduser().absolute())

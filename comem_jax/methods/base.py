@@ -163,6 +163,10 @@ class Method:
         """
         return model
 
+    def epochs(self, planned: int) -> int:
+        """How many epochs the task is to have, given those that the settings ask for."""
+        return planned
+
     def carry(self, start: Params) -> Any:
         """A pytree for the step to keep during this task, given the model's `params`."""
         return None
@@ -194,6 +198,10 @@ class Method:
     def consolidate(self, stage: StageEnd) -> Params:
         """The model's `params` as the task is to leave them."""
         return stage.end
+
+    def conclude(self, task: Task, student: Predictor, seeds: Seeds) -> Model:
+        """The trained model, with anything that is fitted to it afterwards, such as a classifier."""
+        return student.model
 
     def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:
         """Stores what is to be kept of the task. This is the last use of its data."""

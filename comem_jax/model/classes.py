@@ -15,12 +15,17 @@ from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Example
 from comem_jax.data.labels import listing
 from comem_jax.model.classifiers.base import Classifier
+from comem_jax.model.classifiers.class_vectors import ClassVectors
 from comem_jax.model.classifiers.kernel_ridge import KernelRidge
 from comem_jax.model.classifiers.prototypes import Prototypes
 
 logger = logging.getLogger(__name__)
 
-_CLASSIFIERS: dict[str, type[Classifier]] = {"prototypes": Prototypes, "kernel_ridge": KernelRidge}
+_CLASSIFIERS: dict[str, type[Classifier]] = {
+    "prototypes": Prototypes,
+    "kernel_ridge": KernelRidge,
+    "class_vectors": ClassVectors,
+}
 _FEWEST_SLOTS, _RULED_OUT = 128, -1e9
 
 
@@ -45,6 +50,11 @@ class Classes:
     def nbytes(self) -> int:
         """What counts against `memory.budget_mb`."""
         return self.classifier.nbytes if self.classifier else 0
+
+    @property
+    def are_in_the_heads(self) -> bool:
+        """Whether the heads are trained on the prompts, alone or beside the classifier."""
+        return not self.classifier or self.classifier.reads_heads
 
     def added_to(self, memory: dict[str, int]) -> dict[str, int]:
         """A method's `memory_summary`, with the classes and their bytes counted in."""

@@ -42,14 +42,18 @@ def rank_classes(
     """Ranks `candidates`, which are prompts by name. A learned class keeps its own prompt."""
     classes, backbone = predictor.model.classes, predictor.encoder.backbone
     prompts = {**candidates, **classes.prompts}
+    trained, unfamiliar = None, None
+    if classes.are_in_the_heads:
+        heads = predictor.model.heads
+        texts = text_embeddings(heads, predictor.encoder.prompts(list(prompts.values())))
+        embeddings = image_embeddings(heads, features.read(Feature.IMAGE))
+        logits = (classes.scale or backbone.logit_scale) * (embeddings @ texts.T)
+        trained = embeddings, logits
     if classes.classifier:
         views = views_of(features, list(prompts.values()), predictor.encoder)
-        logits, unfamiliar = classes.classifier.predict(views, list(prompts), backbone.logit_scale)
-    else:
-        heads, unfamiliar = predictor.model.heads, None
-        texts = text_embeddings(heads, predictor.encoder.prompts(list(prompts.values())))
-        cosines = image_embeddings(heads, features.read(Feature.IMAGE)) @ texts.T
-        logits = (classes.scale or backbone.logit_scale) * cosines
+        logits, unfamiliar = classes.classifier.predict(
+            views._replace(trained=trained), list(prompts), backbone.logit_scale
+        )
     probabilities = special.softmax(logits[:, : len(candidates)].astype(float), axis=1)
     return Ranking(list(candidates), probabilities, unfamiliar)
 
@@ -59,4 +63,6 @@ def views_of(features: FeatureSet, prompts: Sequence[str], pretrained: Encoder) 
     heads = pretrained.backbone.model.heads
     embeddings = image_embeddings(heads, features.read(Feature.IMAGE))
     texts = text_embeddings(heads, pretrained.prompts(prompts))
-    return Views(embeddings, features.read(Feature.MIDDLE), embeddings @ texts.T)
+    has_middle = Feature.MIDDLE in features.columns  # tuned trunks give none
+    middle = features.read(Feature.MIDDLE) if has_middle else np.zeros((len(embeddings), 0, 0))
+    return Views(embeddings, middle, embeddings @ texts.T)

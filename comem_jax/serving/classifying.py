@@ -31,7 +31,7 @@ def classify(
     if not images:
         return []
     needs, examples = (
-        [Feature.MIDDLE] if classes.classifier else [],
+        [] if classes.are_in_the_heads else [Feature.MIDDLE],
         [Example(i, ()) for i in images],
     )
     features = FeatureSet.encode(examples, predictor.encoder, needs, is_query=True)

@@ -43,7 +43,8 @@ class Classification(Kind):
         if len(classes.prompts) < 2:
             return student.model
         features = self.encode(task.val if has_val else task.train, student.encoder)
-        plain = student._replace(model=student.model._replace(classes=replace(classes, scale=1.0)))
+        unscaled = replace(classes, classifier=None, scale=1.0)
+        plain = student._replace(model=student.model._replace(classes=unscaled))
         ranking, truth = _ranked(plain, features)
         fitted = _best_scale(np.log(ranking.probabilities), truth)
         own = {target.name for example in task.train for target in example.targets}

@@ -40,7 +40,7 @@ class Fusion(nnx.Module):
 
     def __call__(self, images: jax.Array, texts: jax.Array, glimpse: Any = None) -> jax.Array:
         """Unit vectors [N, J] to logits [N, slots]. This head has no use for the `glimpse`."""
-        images, texts, product = self._centred(images, texts)
+        images, texts, product = self._inputs(images, texts)
         mixed = images @ self.image[...] + texts @ self.text[...] + product @ self.product[...]
         return self._logits(jax.nn.gelu(mixed * images.shape[-1] ** 0.5 + self.hidden_bias[...]))
 
@@ -62,11 +62,23 @@ class Fusion(nnx.Module):
         output[:, used:labels] = 0.01 * _random(rng, len(output), labels - used)
         return self._with_output(output)
 
-    def _centred(self, images: jax.Array, texts: jax.Array) -> tuple[jax.Array, ...]:
-        """Both embeddings less their centres, and their dot product [N, 1]."""
+    def with_adapter(self, adapter: nnx.Module) -> Self:
+        """A head whose centred embeddings first pass through a method's own module."""
+        head = copy.deepcopy(self)
+        head.adapter = adapter
+        return head
+
+    def centred(self, images: jax.Array, texts: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Both embeddings less their centres."""
         image_centre, text_centre = jax.lax.stop_gradient(self.centres[...])[:2]
         images = jnp.zeros_like(images) if self.blind else _IMAGE_GAIN * (images - image_centre)
-        texts = _TEXT_GAIN * (texts - text_centre)
+        return images, _TEXT_GAIN * (texts - text_centre)
+
+    def _inputs(self, images: jax.Array, texts: jax.Array) -> tuple[jax.Array, ...]:
+        """The `centred` embeddings after any adapter, and their dot product [N, 1]."""
+        images, texts = self.centred(images, texts)
+        if hasattr(self, "adapter"):
+            images, texts = self.adapter(images, texts)
         return images, texts, (images * texts).sum(axis=-1, keepdims=True) / _IMAGE_GAIN
 
     def _logits(self, hidden: jax.Array, added: Any = 0) -> jax.Array:
@@ -104,7 +116,7 @@ class AttendingFusion(Fusion):
 
     def __call__(self, images: jax.Array, texts: jax.Array, glimpse: Any = None) -> jax.Array:
         """Unit vectors [N, J] to logits [N, slots]. Without a `glimpse`, the image stands in."""
-        images, texts, product = self._centred(images, texts)
+        images, texts, product = self._inputs(images, texts)
         centre, gain = jax.lax.stop_gradient(self.centres[2]), images.shape[-1] ** 0.5
         glimpse = images if glimpse is None or self.blind else _GLIMPSE_GAIN * (glimpse - centre)
         seen = gain * (images @ self.image[...] + glimpse @ self.glimpse[...])

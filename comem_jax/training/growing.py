@@ -68,7 +68,7 @@ def class_prompts(
 ) -> tuple[ClassPrompts | None, ...]:
     """The prompts of both, if the heads tell classes apart. The teacher has the first `known`."""
     classes = student.model.classes
-    if classes.classifier or not (texts := list(classes.prompts.values())):
+    if not classes.are_in_the_heads or not (texts := list(classes.prompts.values())):
         return None, None
     return tuple(
         ClassPrompts.of(model.encoder.prompts(texts), count, scale)

@@ -130,6 +130,7 @@ class Stage:
             self._epochs = enough
         elif self._epochs != config.train.epochs:
             logger.info("%r has %d epochs, by train.epochs_for.", self.name, self._epochs)
+        self._epochs = method.epochs(self._epochs)
         self.done, self.total = 0, self._epochs * self._feeder.epoch_steps
         # On a CPU such a step takes every core, and so long that more would delay a stop.
         self.lead = 0 if tunable and jax.default_backend() == "cpu" else _LEAD
@@ -199,6 +200,7 @@ class Stage:
         statistics = self._statistics | {name: total / n for name, (total, n) in sums.items()}
         for kind, task in zip(self._kinds, self._tasks, strict=True):
             student = student._replace(model=kind.conclude(student, task))
+            student = student._replace(model=method.conclude(task, student, self.seeds))
             statistics |= method.end_task(task, student, self.seeds)
         return Outcome(
             student.model, {g: params[g] for g in params if g not in end.end}, statistics

@@ -59,7 +59,7 @@ class Gaussian(Rival):
         features = student.encode(task.train)
         fit = _fitted(feature_replay.joined(features, seeds.rng("captions"))[:_MOST_PAIRS])
         fits = [*self.fits, (task.kind, fit)]
-        rows = int(self.config.memory.budget_mb * 1e6) // (len(fits) * fit[0].nbytes)
+        rows = self.budget_bytes // (len(fits) * fit[0].nbytes)
         if not rows:
             logger.warning("Not even the means fit in memory.budget_mb, so nothing is replayed.")
         self.fits = [(kind, fit[:rows].copy()) for kind, fit in fits]

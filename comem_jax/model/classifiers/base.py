@@ -16,10 +16,17 @@ class Views(NamedTuple):
     embeddings: np.ndarray  # [N, J] unit vectors
     middle: np.ndarray  # [N, depth, Di] see `Feature.MIDDLE`
     cosines: np.ndarray  # [N, C] with the prompt of each class
+    # By the trained heads, for a classifier that reads them: embeddings, and the prompts' logits.
+    trained: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Classifier(ABC):
     """A value that holds all that is kept of the classes. Learning returns a new one."""
+
+    @property
+    def reads_heads(self) -> bool:
+        """Whether it needs `Views.trained`."""
+        return False
 
     @abstractmethod
     def predict(

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from comem_jax.common.errors import UserError
 from comem_jax.common.randomness import Seeds
 from comem_jax.data.examples import Task
 from comem_jax.methods.base import Method, Statistics
@@ -22,6 +23,18 @@ class Rival(Method):
         self.is_first = not seeds.position
         self.prepare(student)
         return {}
+
+    @property
+    def budget_bytes(self) -> int:
+        return int(self.config.memory.budget_mb * 1e6)
+
+    def require_room(self, size: int, what: str) -> None:
+        """Refuses to go on if that many bytes, which it cannot do without, exceed the budget."""
+        if size > self.budget_bytes:
+            raise UserError(
+                f"method={self.config.method} needs {size / 1e6:.2g} MB for {what}. Raise "
+                "memory.budget_mb."
+            )
 
     def prepare(self, student: Predictor) -> None:
         """Does whatever else has to be done before a task's first step."""

@@ -84,6 +84,7 @@ class ReservoirRival(Rival):
     """
 
     stores_data = True
+    reserved_bytes = 0  # of the budget, for whatever else it keeps
 
     def __init__(self, config: ConfigDict, pretrained: Predictor) -> None:
         super().__init__(config, pretrained)
@@ -95,7 +96,7 @@ class ReservoirRival(Rival):
         self, priorities: list[float], item: Callable[[int], Item]
     ) -> tuple[list[Item], list[float]]:
         old, priorities = len(self.items), self._priorities + priorities
-        kept, room, misses = {}, int(self.config.memory.budget_mb * 1e6), 0
+        kept, room, misses = {}, self.budget_bytes - self.reserved_bytes, 0
         for index in sorted(range(len(priorities)), key=priorities.__getitem__):
             candidate = self.items[index] if index < old else item(index - old)
             if candidate.size <= room:
@@ -133,4 +134,5 @@ class ReservoirRival(Rival):
         self.items = [Item(kind, *parts[3 * i : 3 * i + 3]) for i, kind in enumerate(kinds)]
 
     def memory_summary(self) -> dict[str, int]:
-        return {"bytes": sum(item.size for item in self.items), "examples": len(self.items)}
+        size = self.reserved_bytes + sum(item.size for item in self.items)
+        return {"bytes": size, "examples": len(self.items)}

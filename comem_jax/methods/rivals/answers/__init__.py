@@ -1,0 +1,1 @@
+"""The rivals that were made for questions and statements."""

@@ -1,0 +1,1 @@
+"""The rivals that were made for classification."""
