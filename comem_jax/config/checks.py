@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import get_type_hints
+from typing import Any, get_type_hints
 
 from ml_collections import ConfigDict
 
@@ -36,6 +36,14 @@ _CHOICES = {
     "verifier.projection": ("low_rank", "dense"),
     "replay.generator_loss": ("mmd", "sinkhorn"),
 }
+_EPSILONS = (0.01, 500)
+_FOR_A_GUARANTEE = {
+    "method": ("comem", "no other method learns from a noised release"),
+    "tune": ("head", "trunks that train see the images"),
+    "classes.classifier": ("memory", "heads that train see the images"),
+    "data.length": (0, "the cuts would depend on the training data"),
+    "data.order": ("default", "the order would depend on the training data"),
+}
 # No number may be negative. These have a narrower range.
 RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "above 0": (
@@ -48,7 +56,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         verifier.rank verifier.temperature gate.tail_weight memory.pool_size memory.anchor_decay
         memory.count_half_life sampler.subgraphs sampler.max_edges sampler.negatives replay.rank
         replay.relation_rank replay.aggregator_hidden replay.edge_hidden replay.generator_hidden
-        rivals.reference_images""",
+        rivals.reference_images privacy.delta""",
     ),
     "at least 2": (lambda value: value >= 2, "sampler.max_nodes replay.samples"),
     "at most 1,048,576": (  # each of these is the length of an array
@@ -58,7 +66,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         replay.rank replay.relation_rank replay.aggregator_hidden replay.edge_hidden
         replay.generator_hidden data.length decoder.hidden decoder.batch_size""",
     ),
-    "below 1": (lambda value: value < 1, "sampler.current_share"),
+    "below 1": (lambda value: value < 1, "sampler.current_share privacy.delta"),
     "at most 5": (lambda value: value <= 5, "data.vqacl.unseen_group"),
     "at most 64": (lambda value: value <= 64, "sampler.negatives"),
     "below 0.5": (lambda value: value < 0.5, "data.held_out_share"),
@@ -108,10 +116,20 @@ def check_values(config: ConfigDict) -> None:
             "evaluate.keep_held_out needs tune=head, as trunks that train must see the images. "
             "Keep the held-out files instead."
         )
+    if config.privacy.epsilon:
+        _check_guarantee(settings)
     if config.sampler.max_anchors < config.sampler.max_nodes:
         raise UserError(
             "sampler.max_anchors must be at least sampler.max_nodes: one for each node."
         )
+
+
+def _check_guarantee(settings: dict[str, Any]) -> None:
+    if not _EPSILONS[0] <= settings["privacy.epsilon"] <= _EPSILONS[1]:
+        raise UserError("privacy.epsilon must be from {} to {}, or 0 for none.".format(*_EPSILONS))
+    for key, (value, why) in _FOR_A_GUARANTEE.items():
+        if settings[key] != value:
+            raise UserError(f"privacy.epsilon needs {key}={value}, as {why}.")
 
 
 def _declared(wanted: str) -> Iterator[str]:

@@ -60,6 +60,8 @@ def check_config(config: ConfigDict) -> None:
 
     add_missing(config, all_defaults())
     check_values(config)
+    if config.privacy.epsilon:  # held-out images are not covered, so only the user may pick them
+        config.data.held_out_share = 0.0
 
 
 def with_absolute_paths(config: ConfigDict) -> ConfigDict:
@@ -75,6 +77,7 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
         (config.data, "images"),
         (config.data.svlc, "splits"),
         (config.concepts, "vocabulary"),
+        (config.privacy, "classes"),
         (config.rivals, "reference"),
     ):
         if path := section[key]:

@@ -19,11 +19,13 @@ _FREE |= {"checkpoint.every_steps", "checkpoint.keep", "data.interleave", "data.
 _FREE |= {"mesh.fsdp", "trunk.micro_batch", "trunk.remat", "profile_steps"}
 _FREE |= {"keep_features", "report", "deterministic", "evaluate.every", "evaluate.keep_held_out"}
 _FREE |= {"classes.classifier"}  # until there are classes, which the method then checks
+_FREE |= {"privacy.classes"}
 _FREE |= {f"data.{field.name}" for field in fields(ReadOptions)}
 # These describe one dataset, and would misread the next, so an opened run does not bring them.
 _OF_ONE_DATASET = """format image_column caption_column label_column images encoding split_column
     keep_splits whole_texts one_task template""".split()  # noqa: SIM905
 NOT_REMEMBERED = {f"data.{name}": SHARED[f"data.{name}"] for name in _OF_ONE_DATASET}
+NOT_REMEMBERED |= {"privacy.classes": ""}
 # Nor does it bring these, which suit one machine or one start.
 NOT_REMEMBERED |= {"mesh.fsdp": 1, "profile_steps": 0}
 # These may differ in a run that starts from another's state.
@@ -96,7 +98,9 @@ def _is_in_use(key: str, stored: Mapping[str, Any], config: ConfigDict) -> bool:
         return config.tune != "head"
     if key.startswith(("fusion.", "loss.outputs")):
         return "fusion" in stored  # a run from before there were task heads has none yet
-    if key.startswith(("classes.", "decoder.")):
+    if key == "privacy.delta":
+        return bool(config.privacy.epsilon)
+    if key.startswith(("classes.", "decoder.")) and key != "classes.noise":
         return key.partition(".")[0] in stored  # likewise
     if key.startswith("rivals.reference"):
         from comem_jax.methods import METHODS

@@ -159,7 +159,7 @@ def _load(file: Path, stamp: str) -> Task | None:
         rows, digests = next(rest), next(rest)
         hashes = digests if len(digests) else None
         splits.append(Spooled(tables[described["records"]], rows, hashes, described["fingerprint"]))
-    format_, notes, skipped, usable, ignored, template, folders = facts["origin"]
+    format_, notes, skipped, usable, ignored, template, folders, *rest = facts["origin"]
     origin = Origin(
         format_,
         tuple(notes),
@@ -168,6 +168,7 @@ def _load(file: Path, stamp: str) -> Task | None:
         tuple(map(tuple, ignored)),
         template,
         tuple(folders),
+        *map(tuple, rest),
     )
     roles = {name: splits[index] for name, index in zip(_SPLITS, facts["roles"], strict=True)}
     return Task(origin=origin, **roles, **facts["task"])

@@ -102,6 +102,7 @@ class Origin(NamedTuple):
     ignored: tuple[tuple[str, int], ...] = ()  # how many files and records each cause leaves out
     template: str = ""  # what made the prompts, in a task of classes
     folders: tuple[str, ...] = ()  # those outside the task in which a file was read
+    classes: tuple[str, ...] = ()  # those that have a folder, even an empty one
 
 
 @dataclass(frozen=True)

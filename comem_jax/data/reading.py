@@ -94,6 +94,7 @@ class Reading:
     folders: set[str] = field(default_factory=set)  # the folders that the images are in
     tops: list[Path] = field(default_factory=list)  # where the task's template may be
     template: str = ""  # the one that made its prompts, if it has classes
+    classes: set[str] = field(default_factory=set)  # the names of the classes' folders
     uncaptioned: Counter[str] = field(default_factory=Counter)  # the images of skipped rows
     column_values: dict[str, set[str]] = field(default_factory=dict)  # a few of each spare column
     inferred_column: str = ""  # the spare column that turned out to hold the split
@@ -148,6 +149,7 @@ class Reading:
             ignored=ignored,
             template=self.template,
             folders=tuple(sorted(self.outside)),
+            classes=tuple(sorted(self.classes)),
         )
 
 

@@ -116,7 +116,8 @@ DEFAULTS: dict[str, Any] = {
     },
     "classes": {
         # "memory" reads a classifier from the memory; "heads" trains the heads on class prompts.
-        "classifier": "memory",  # tuned trunks, memory.noise and other methods always use "heads"
+        "classifier": "memory",  # tuned trunks and most rivals always use "heads"
+        "noise": 0.0,  # above 0, "memory" keeps only noised sums, as privacy.epsilon has it do
         "logit_scale": 100.0,  # in place of train.logit_scale, for "heads"
     },
     "privacy": {  # differential privacy, for classification alone; see docs/privacy.md

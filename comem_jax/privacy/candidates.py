@@ -103,7 +103,7 @@ class Candidates:
                 yield tokens if space == "tokens" else tokens.mean(axis=0, keepdims=True)
 
     def _shares(self, example: Example) -> np.ndarray:
-        """[classes, patches] how each class of the image is spread; all of it, if it has no mask."""
+        """[classes, patches] how each of the image's classes is spread, or else all of it."""
         grid = grid_of(self.pretrained.encoder.backbone)
         side, cells = grid.cells // CELLS, np.zeros(grid.cells**2, int)
         if self.kind == SEGMENTATION:

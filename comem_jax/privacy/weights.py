@@ -97,7 +97,7 @@ def output_scores(served: Served, candidates: Candidates) -> Scores:
 
 
 def change_scores(heads: Heads, candidates: Candidates) -> Scores:
-    """How much of each candidate lies in the directions in which the heads' first matrices moved."""
+    """How much of each candidate lies in the directions in which the heads' matrices moved."""
     before = candidates.pretrained.model.heads
     if named_leaves(heads).keys() != named_leaves(before).keys():  # a method has added layers
         return {}

@@ -32,6 +32,11 @@ def score_table(results: Mapping[str, Any]) -> str:
     notes = [f"{', '.join(repeating)}: {_REPEATS} in results.json."] if repeating else []
     last = [headline(verdict) for verdict in results.get("verdicts", [])[-1:] if verdict]
     summary = [_listed(results), *_by_kind(results), cost]
+    if ledger := results.get("privacy"):
+        summary.append(
+            f"epsilon {ledger['epsilon']:.3g} at delta {ledger['delta']:g}, or "
+            f"{ledger['epsilon_if_in_all']:.3g} for an image that was in every release"
+        )
     return "\n".join([as_text(rows), "", *summary, *notes, *partial_rows_note(results), *last])
 
 

@@ -13,6 +13,7 @@ from comem_jax.data.spooled import fingerprint, pairs_of
 from comem_jax.devices import hosts
 from comem_jax.report.logs import MetricLog, SilentLog
 from comem_jax.runs import intake
+from comem_jax.runs.guarantee.public import public_identity, public_prompts
 from comem_jax.runs.judging.gate import Rejected, undoing_rejection
 from comem_jax.runs.opening import OpenRun
 from comem_jax.runs.run import Run
@@ -59,7 +60,7 @@ def learn(
 
 def has_just_learned(run: Run, task: Task, is_named: bool) -> bool:
     """Whether `task` is the run's last task over again, as when a command is repeated."""
-    data = _identity([task]).data
+    data = _identity(run, [task]).data
     same = [
         number
         for number, stage in enumerate(run.stages, start=1)
@@ -67,6 +68,11 @@ def has_just_learned(run: Run, task: Task, is_named: bool) -> bool:
     ]
     if repeated := len(run.stages) in same:
         logger.info("This is the task that was learned last. There is nothing to train.")
+        if run.config.privacy.epsilon:
+            logger.warning(
+                "Under privacy.epsilon the run cannot tell if its training images have changed. "
+                "To learn it again, and be charged again, give it another name."
+            )
     elif same:
         logger.warning("This data was task %d too, and is now learned again.", same[-1])
     return repeated
@@ -82,9 +88,11 @@ def _stages(run: Run, tasks: Sequence[Task]) -> list[Sequence[Task]]:
     if reason := next(filter(None, map(method.refusal, tasks)), None):
         raise UserError(reason)
     method.check()
+    for task in tasks if run.config.privacy.epsilon else ():
+        public_prompts(task, run.config)
     stages: list[Sequence[Task]] = [tasks] if method.all_at_once else [[task] for task in tasks]
     begun = run.unfinished.facts if run.unfinished else None
-    if begun and _identity(stages[0]) != (begun["name"], begun["data"]):
+    if begun and _identity(run, stages[0]) != (begun["name"], begun["data"]):
         raise UserError(
             f"{run.workdir.path} stopped in the middle of {begun['name']!r}, and this is other "
             f"data. Finish that task first, or leave it behind with {_branching(run)}."
@@ -100,7 +108,7 @@ def _learn_stages(run: Run, stages: Sequence[Sequence[Task]], wishes: Wishes) ->
         for tasks in stages:
             before = run.snapshot()
             try:
-                identity = _identity(tasks)
+                identity = _identity(run, tasks)
                 advice = advising_on_memory(trunks_train=run.encoder.tunable is not None)
                 with run.cache.on_behalf_of(identity.data), advice:
                     learn_stage(run, tasks, identity, before, log, wishes)
@@ -124,7 +132,7 @@ def _check_nothing_is_lost(run: Run, tasks: Sequence[Task]) -> None:
     lost = run.workdir.finished_stages()[len(run.stages) :]
     if not lost or run.method.all_at_once:
         return
-    if tasks and lost[0] in (_identity(tasks[:1]), (tasks[0].name, "")):
+    if tasks and lost[0] in (_identity(run, tasks[:1]), (tasks[0].name, "")):
         return
     raise UserError(
         f"The checkpoint after {lost[0].name!r} is damaged or missing. Restore it; or learn "
@@ -155,7 +163,9 @@ def _branching(run: Run) -> str:
     return f"`comem learn NEW_WORKDIR --start-from {run.workdir.path} --data ...`"
 
 
-def _identity(tasks: Sequence[Task]) -> Finished:
-    """The name of the stage that learns `tasks`, and the hash of its training data."""
+def _identity(run: Run, tasks: Sequence[Task]) -> Finished:
+    """The name of the stage that learns `tasks`, and the hash of its training data if it may."""
+    if run.config.privacy.epsilon:
+        return Finished(tasks[0].name, public_identity(tasks[0], run.config))
     examples = tasks[0].train if len(tasks) == 1 else (e for task in tasks for e in task.train)
     return Finished(stage_name(tasks), fingerprint(examples))

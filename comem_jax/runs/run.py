@@ -33,6 +33,7 @@ from comem_jax.model import Model, Params, Predictor
 from comem_jax.model.classes import Classes
 from comem_jax.model.hubs import Hubs
 from comem_jax.runs import saved
+from comem_jax.runs.guarantee import ledger
 from comem_jax.runs.judging.held_out import FOLDER, HeldOut, Split
 from comem_jax.runs.reporting import write_report
 from comem_jax.runs.scoreboard import Column, Scoreboard
@@ -56,6 +57,7 @@ class Run:
         steps: how many steps those took.
         unfinished: the saved progress of the stage after those, if it was begun.
         logged_lines: the length of `metrics.jsonl` when the last stage finished.
+        ledger: the releases that it has made under `privacy.epsilon`. Nothing takes one back.
     """
 
     def __init__(self, config: ConfigDict, backbone: Backbone, workdir: Workdir) -> None:
@@ -65,22 +67,24 @@ class Run:
         self.config, self.backbone, self.workdir = config, backbone, workdir
         if config.deterministic:
             require_determinism()
-        if config.cache_gb:
+        cache_gb = 0 if config.privacy.epsilon else config.cache_gb  # it has exact features
+        if cache_gb:
             keep_compiled_code()
         self.mesh = data_mesh(fsdp=config.mesh.fsdp)
-        self.cache = cache = feature_cache(config.cache_gb)
+        self.cache = cache = feature_cache(cache_gb)
         is_tuned = config.tune != "head"
         tunable = DividedTrunks.for_training(config, backbone, cache) if is_tuned else None
         self.encoder = Encoder(backbone, cache, tunable)
         self.model = saved.first_model(self.encoder)
         # The catalog has the texts, so it is only for data whose features may stay too.
-        catalog = cache.catalog if config.cache_gb and config.keep_features else None
+        catalog = cache.catalog if cache_gb and config.keep_features else None
         self.screener = Screener(self.encoder.pixels, self.encoder.known_images, catalog)
         held_out = HeldOut(self.encoder, self.screener, workdir and workdir.path / FOLDER)
         self.board = Scoreboard(config.evaluate.split, held_out)
         self.stages: list[dict[str, Any]] = []
         self.unfinished: Snapshot | None = None
         self.steps = self.logged_lines = 0
+        self.ledger = workdir.read_json(ledger.FILE) if workdir and config.privacy.epsilon else {}
         self.steps_to_profile = config.profile_steps if hosts.is_lead() else 0
         self._restored: Snapshot | None = None  # for `method` and `networks` to start from
 
@@ -160,6 +164,7 @@ class Run:
             "other_parameters": {group: sizes[group] for group in self.networks},
             "answers": len(self.model.labels.get("vqa", ())),
             "statistics": [stage["statistics"] for stage in self.stages],
+            **({"privacy": self.ledger} if self.ledger else {}),
         }
 
     def write_results(self) -> None:
@@ -167,6 +172,8 @@ class Run:
         self.workdir.note_finished([Finished(s["name"], s["data"]) for s in self.stages])
         self.workdir.write_json("config.json", self.config.to_dict())
         self.workdir.write_json("results.json", results)
+        if self.ledger:
+            self.workdir.write_json(ledger.FILE, self.ledger)
 
     def splits_of(self, columns: Sequence[Column]) -> list[Split]:
         """The columns' scored splits, with those of unseen combinations, and their val splits."""
@@ -192,6 +199,7 @@ class Run:
             "inputs": self.backbone.input_fingerprint,
             "stages": list(self.stages),
             "logged_lines": self.logged_lines,
+            **({"ledger": self.ledger} if self.ledger else {}),
         }
         trainer = Snapshot.of(params=weights, method=self.method.snapshot())
         if self.model.classes.prompts:
@@ -223,6 +231,7 @@ class Run:
         self.model, self.steps = self._model_in(trainer), trainer.facts["params"]["steps"]
         self.board.restore(snapshot.part("scores"))
         self.stages, self.logged_lines = list(facts["stages"]), facts["logged_lines"]
+        self.ledger = ledger.longest([self.ledger, facts.get("ledger", {})])
         self.unfinished = snapshot.part("stage") if "stage" in snapshot.facts else None
 
     def finish_stage(

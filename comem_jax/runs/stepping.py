@@ -17,6 +17,7 @@ from comem_jax.devices.progress import progress_bar
 from comem_jax.report.logs import MetricLog
 from comem_jax.report.table import numbered
 from comem_jax.report.verdicts import verdict_text
+from comem_jax.runs.guarantee.releasing import ReleasedStage, drop_pending_release
 from comem_jax.runs.interrupts import Interrupted, deferred_signals
 from comem_jax.runs.judging.gate import Rejected
 from comem_jax.runs.judging.judge import Judge
@@ -53,7 +54,9 @@ def learn_stage(
     checkpoints, every = run.workdir.checkpoints, run.config.checkpoint.every_steps
     judge = Judge(run, tasks)
     stage: Any
-    if run.method.solves(tasks[0]) and not run.unfinished:  # one that is begun ends as it began
+    if run.config.privacy.epsilon:
+        stage = ReleasedStage(run, tasks[0])
+    elif run.method.solves(tasks[0]) and not run.unfinished:  # one that is begun ends as it began
         stage = SolvedStage(run.method, run.model, run.networks, tasks[0], position)
     else:
         stage = Stage(run.trainer, run.model, run.networks, tasks, position)
@@ -133,7 +136,8 @@ def _close(
     scores = {f"score/{i + 1}-{c.name}": c.headline(first + 1) for i, c in enumerate(columns)}
     memory = {f"memory/{name}": size for name, size in run.memory_summary().items()}
     summary = {f"task/{name}": value for name, value in statistics.items()}
-    summary["task/seconds"] = time.perf_counter() - started
+    if not run.config.privacy.epsilon:  # it would tell of the number of images
+        summary["task/seconds"] = time.perf_counter() - started
     known = {name: score for name, score in scores.items() if score is not None}
     log.write(run.steps, stage.name, known | memory | summary)
 
@@ -148,6 +152,8 @@ def _commit(run: Run, log: MetricLog, spare: Mark | None) -> None:
     if spare and spare in checkpoints.marks():
         checkpoints.remove(spare)
     checkpoints.prune(run.config.checkpoint.keep)
+    if run.config.privacy.epsilon:
+        drop_pending_release(run)
     run.write_results()
 
 

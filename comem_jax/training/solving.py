@@ -24,9 +24,12 @@ class SolvedStage:
     def train(self, pauses: Container[int] = ()) -> Generator[Statistics]:
         yield from ()
 
+    def solved(self) -> Model:
+        return self._method.solve(self._task, self._student, self._seeds)
+
     def finish(self, chooser: Chooser | None = None) -> Outcome:
         before, known = self._student.model, self._method.snapshot()
-        model = self._method.solve(self._task, self._student, self._seeds)
+        model = self.solved()
         if chooser and not chooser.accepts(model):
             self._method.restore(known)
             model = before

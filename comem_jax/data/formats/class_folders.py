@@ -8,7 +8,7 @@ from pathlib import Path
 from comem_jax.data.examples import CLASSIFICATION
 from comem_jax.data.files.folders import entries, has_images, is_hidden, subfolders, walk
 from comem_jax.data.images import ImageFile, is_image
-from comem_jax.data.labels import as_spelled
+from comem_jax.data.labels import as_spelled, readable
 from comem_jax.data.reading import Reading, Row, refusal
 from comem_jax.data.splits.names import splits_among, subject
 
@@ -23,6 +23,7 @@ def read_class(folder: Path, reading: Reading) -> Iterator[Row]:
     texts, top, is_empty = as_spelled(folder.name), folder.parent, True
     if not folder.name.strip() or re.search("[\ud800-\udfff]", folder.name):
         raise refusal(folder, "", "has a name that is blank or not UTF-8. Call it after its class.")
+    reading.classes.add(readable(folder.name))
     for below, names in walk(folder):
         images = sorted(name for name in names if is_image(name) and not is_hidden(name))
         if images and below != folder:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,10 @@ from comem_jax.features import Feature
 from comem_jax.memory import ConceptMemory
 from comem_jax.methods.comem.observing import sampled_rows
 from comem_jax.model import Predictor
-from comem_jax.model.classes import Classes
+from comem_jax.model.classes import Classes, note_kinship
+from comem_jax.model.classifiers import releasing
+from comem_jax.model.classifiers.discriminant import descriptors
+from comem_jax.model.classifiers.domains import positions
 from comem_jax.model.classifiers.prototypes import Prototypes
 from comem_jax.model.classifying import views_of
 from comem_jax.tasks import KINDS
@@ -29,9 +33,7 @@ _MOST_OF_THE_BUDGET = 0.85
 
 def learn_classes(task: Task, position: int, student: Predictor, memory: ConceptMemory) -> Classes:
     """Adds a task to the classifier, and its classes to the graph, within the one budget."""
-    old = student.model.classes
-    if old.prompts and not old.classifier:
-        raise _other_classifier("heads")
+    before = _prototypes_of(old := student.model.classes)
     classes, fresh = _with_digests(old.with_classes_of(task.train), task)
     examples = [example for example in task.train if example.targets[0].name in fresh]
     labels, classifier = [example.targets[0].name for example in examples], old.classifier
@@ -42,7 +44,6 @@ def learn_classes(task: Task, position: int, student: Predictor, memory: Concept
 
         @hosts.from_lead
         def solved() -> Prototypes:
-            before = old.classifier if isinstance(old.classifier, Prototypes) else Prototypes()
             after = before.with_task(
                 position, task.name, views, labels, list(classes.prompts), scale
             )
@@ -59,6 +60,45 @@ def learn_classes(task: Task, position: int, student: Predictor, memory: Concept
             "all the same, and are close to single images' features.",
             few,
         )
+    return classes
+
+
+def released_classes(
+    task: Task, names: Sequence[str], student: Predictor, noise: float, normal: releasing.Normal
+) -> releasing.Release:
+    """The task's sums under the Gaussian mechanism, for the classes of those `names`.
+
+    The unit is an image's content. So its copies count once, for the first of their classes.
+    """
+    labels: dict[bytes, tuple[str, int]] = {}
+    for row, example in enumerate(task.train):
+        own, key = (example.targets[0].name, row), image_digest(example.image)
+        labels[key] = min(own, labels.get(key, own))
+    examples = [task.train[row] for _, row in labels.values()]
+    features = KINDS[task.kind].encode(examples, student.encoder)
+    views = views_of(features, examples[0].texts, student.encoder)
+    width = _prototypes_of(student.model.classes).width_for(views)
+    points = descriptors(views.embeddings, views.middle)[:, :width]
+    rows = positions([name for name, _ in labels.values()], names)
+    return hosts.from_lead(releasing.released)(points, rows, len(names), noise, normal)
+
+
+def learn_release(
+    release: releasing.Release,
+    prompts: Mapping[str, str],
+    name: str,
+    position: int,
+    old: Classes,
+    memory: ConceptMemory,
+) -> Classes:
+    """As `learn_classes`, from a release alone. `prompts` has its classes, in their order."""
+    note_kinship(prompts, old.prompts)
+    domains = _prototypes_of(old).domains
+    after = Prototypes((*domains, releasing.domain_of(release, name, list(prompts), position)))
+    classifier = hosts.from_lead(after.within)(_room(memory, len(after.domains)))
+    classes = replace(old, prompts={**old.prompts, **prompts}, classifier=classifier)
+    sizes = np.round(releasing.likeliest_counts(release)).astype(int).tolist()
+    memory.write_classes(position, name, dict(zip(prompts, sizes, strict=True)), classes.nbytes)
     return classes
 
 
@@ -92,6 +132,12 @@ def labelled_evidence(
         kind=task.kind,
         labelled=LabelledTexts(features.pair_images, labels, texts),
     )
+
+
+def _prototypes_of(classes: Classes) -> Prototypes:
+    if classes.prompts and not classes.classifier:
+        raise _other_classifier("heads")
+    return classes.classifier if isinstance(classes.classifier, Prototypes) else Prototypes()
 
 
 def _room(memory: ConceptMemory, domains: int) -> int:

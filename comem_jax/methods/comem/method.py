@@ -1,7 +1,7 @@
 """CoMem (Algorithm 1): induce concepts, remember them in a graph, and replay from it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,13 @@ from comem_jax.features import Encoder
 from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.methods.base import Method, Scalars, StageEnd, Statistics, Step
-from comem_jax.methods.comem.classes import check_classes, labelled_evidence, learn_classes
+from comem_jax.methods.comem.classes import (
+    check_classes,
+    labelled_evidence,
+    learn_classes,
+    learn_release,
+    released_classes,
+)
 from comem_jax.methods.comem.confining import confined
 from comem_jax.methods.comem.generator import Generator
 from comem_jax.methods.comem.objective import Replay, build_networks, replay_terms
@@ -28,6 +34,7 @@ from comem_jax.methods.comem.secrecy import secret_rng
 from comem_jax.methods.comem.settings import ObjectiveSettings
 from comem_jax.methods.comem.tokens import token_evidence, warn_of_rare_classes
 from comem_jax.model import Model, Params, Predictor
+from comem_jax.model.classifiers.releasing import Release
 from comem_jax.model.hubs import RememberedPairs
 from comem_jax.tasks import KINDS
 from comem_jax.tasks.choosing import Choosing
@@ -88,15 +95,26 @@ class CoMem(Method):
         return {"aggregator": replay.aggregator_rate, **generators}
 
     def solves(self, task: Task) -> bool:
-        """Classes go straight into the classifier, unless the trunks move or noise is asked for."""
-        config = self.config
-        is_possible = config.tune == "head" and not config.memory.noise
-        return task.kind == CLASSIFICATION and config.classes.classifier == "memory" and is_possible
+        """Classes go straight into the classifier, unless the trunks move."""
+        is_wanted = self.config.classes.classifier == "memory" and self.config.tune == "head"
+        return task.kind == CLASSIFICATION and is_wanted
 
     def solve(self, task: Task, student: Predictor, seeds: Seeds) -> Model:
-        return student.model._replace(
-            classes=learn_classes(task, seeds.position, student, self.memory)
-        )
+        model, config = student.model, self.config
+        if not config.classes.noise:
+            return model._replace(classes=learn_classes(task, seeds.position, student, self.memory))
+        prompts = dict(sorted((e.targets[0].name, e.texts[0]) for e in task.train))
+        purpose = f"{config.classes.noise} {[*prompts]} {seeds}"
+        normal = secret_rng(task, config.memory.secret_noise, purpose).standard_normal
+        release = released_classes(task, list(prompts), student, config.classes.noise, normal)
+        return self.with_release(model, release, prompts, task.name, seeds.position)
+
+    def with_release(
+        self, model: Model, release: Release, prompts: Mapping[str, str], name: str, position: int
+    ) -> Model:
+        """The model once it has learned the classes of a `release`, whose `prompts` those are."""
+        classes = learn_release(release, prompts, name, position, model.classes, self.memory)
+        return model._replace(classes=classes)
 
     def start_task(
         self, task: Task, student: Predictor, teacher: Predictor, seeds: Seeds

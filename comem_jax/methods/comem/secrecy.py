@@ -8,7 +8,7 @@ from comem_jax.data.examples import Task
 from comem_jax.data.spooled import pairs_of
 
 
-def secret_rng(task: Task, from_system: bool) -> np.random.Generator:
+def secret_rng(task: Task, from_system: bool, purpose: str = "") -> np.random.Generator:
     """A generator that only someone with every one of the task's training images could make again.
 
     Its hash is never saved, and does not follow from the fingerprint that is.
@@ -19,4 +19,5 @@ def secret_rng(task: Task, from_system: bool) -> np.random.Generator:
     if from_system:
         return np.random.default_rng()
     digest = hashlib.blake2b(pairs_of(task.train).images.keys.tobytes(), person=b"comem noise")
+    digest.update(purpose.encode())
     return np.random.default_rng(int.from_bytes(digest.digest()))

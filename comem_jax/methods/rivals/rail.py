@@ -32,9 +32,9 @@ class RAIL(Method):
     def check(self) -> None:
         if self.config.tune != "head":
             raise UserError("method=rail trains no weights. Set tune=head, or use another method.")
-        if self.config.memory.noise:
+        if self.config.classes.noise:
             raise UserError(
-                "method=rail stores each image's embedding as it is. Drop memory.noise."
+                "method=rail stores each image's embedding as it is. Drop classes.noise."
             )
 
     def solves(self, task: Task) -> bool:

@@ -83,6 +83,10 @@ class Prototypes(Classifier):
             domains[home] = after._replace(calibration=calibrated(before, after, batch, others))
         return type(self)(tuple(domains))
 
+    def width_for(self, views: Views) -> int:
+        """How much of a descriptor a release takes. Each column brings noise, so that is a part."""
+        return len(self.domains[0].centre) if self.domains else views.embeddings.shape[1]
+
     def within(self, budget: int) -> Self:
         """The classifier cut to `budget` bytes. The least directions go first, and then columns."""
         classes, width = sum(len(d.classes) for d in self.domains), len(self.domains[0].centre)

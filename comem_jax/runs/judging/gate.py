@@ -44,7 +44,7 @@ def undoing_rejection(run: Run) -> Iterator[None]:
             lines = (files.get("metrics.jsonl") or b"").splitlines(keepends=True)
             files["metrics.jsonl"] = b"".join(lines[: run.logged_lines])
         _put_back(run, files | dict.fromkeys(_event_files(run) - events))
-        if was_begun:
+        if was_begun or run.ledger:  # which keeps the rejected release
             run.board.keep_first(len(run.learned))
             run.write_results()
         raise

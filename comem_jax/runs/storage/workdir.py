@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _FINISHED = "checkpoints/finished.json"
 _WRITTEN = """config.json results.json metrics.jsonl versions.json by_image.json variant.json
-    report.html plots""".split()  # noqa: SIM905
+    report.html plots privacy.json""".split()  # noqa: SIM905
 
 
 class Finished(NamedTuple):

@@ -1,0 +1,1 @@
+"""Learning under `privacy.epsilon`: what is public, the one release of a task, and the ledger."""
