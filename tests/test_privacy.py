@@ -1,4 +1,4 @@
-"""What a memory gives away, the noise against that, and forgetting."""
+"""What a memory stores, the noise on that, and forgetting."""
 
 import json
 import re
@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import nnls
 
 from comem_jax import Learner, UserError, cli, load_config
 from comem_jax.memory import ConceptMemory
-from comem_jax.privacy import membership
+from comem_jax.memory.noise import Noise
 from comem_jax.runs.inspecting import saved_memory
 from comem_jax.runs.storage.workdir import Workdir
 from tests.support import (
@@ -63,57 +62,6 @@ def files_with(word, folder):
     return [
         path for path in folder.rglob("*") if path.is_file() and pattern.search(path.read_bytes())
     ]
-
-
-@pytest.mark.parametrize("count", [40, 150])
-def test_the_fit_is_scipys_least_squares(count):
-    rng = RNG(0)
-    candidates = rng.normal(size=(count, 64)).astype("f")
-    vectors = candidates[:20].reshape(4, 5, 64).mean(axis=1) + 0.1 * rng.normal(size=(4, 64))
-    parts = np.vstack([candidates.T, np.ones(count)])
-    exact = [nnls(parts, [*vector, 1]) for vector in vectors]
-    found = membership.fitted_weights(vectors.astype("f"), candidates)
-    misses = np.linalg.norm(found @ parts.T - np.column_stack([vectors, np.ones(4)]), axis=1)
-    assert found.min() == 0 and misses == pytest.approx([miss for _, miss in exact], abs=2e-3)
-
-
-def test_detection_counts_what_is_strictly_above_the_unseen():
-    scores = np.array([200, 199, 198.5, 197.5, 0, *range(200)])
-    found = membership.detection(scores, np.arange(205) < 5)
-    assert (found["found"], found["found_at_1%"]) == (20, 80)
-
-
-def test_the_audit_finds_pooled_images_and_leads_with_the_worst(trained, stream, capsys):
-    found = json.loads(comem(capsys, "audit", trained, "--json"))
-    assert found["worst"]["found"] == max(row["found"] for row in found["tests"]) > 60
-    assert found["worst"]["test"] == "least squares" and found["near_copies"] == 0
-    assert [(task["trained"], task["unseen"]) for task in found["tasks"]] == [(48, 28)] * 2
-    text = comem(capsys, "audit", trained, "--trained", stream / "b", "--unseen", stream / "b")
-    assert float(re.match(r"At worst, ([\d.]+)%", text)[1]) > 60 and "exposed task is b" in text
-
-    control = ("--trained", stream / "c", "--unseen", stream / "c/test.jsonl", "--json")
-    assert json.loads(comem(capsys, "audit", trained, *control))["worst"]["found"] < 45
-    assert "both" in comem(capsys, "audit", trained, "--trained", stream / "a", code=1)
-
-
-def test_stored_pairs_are_near_copies(stream, tmp_path, capsys):
-    config = quick_config(stream, method="pair_distill", data__tasks="a", **ROOMY)
-    Learner(config, tmp_path).learn_stream()
-    assert json.loads(comem(capsys, "audit", tmp_path, "--json"))["near_copies"] == 100
-    assert "cannot be edited" in comem(capsys, "forget", tmp_path, "--task=a", code=1)
-
-
-@pytest.mark.parametrize(
-    ("settings", "figure"),
-    [
-        ({"verifier__images": 20}, "found"),
-        ({"memory__paired": False, "verifier__recheck": True, "memory__pool_size": 1}, "auroc"),
-    ],
-    ids=["a sample of the task", "tokens"],
-)
-def test_the_audit_looks_where_the_memory_did(stream, tmp_path, capsys, settings, figure):
-    Learner(quick_config(stream, data__tasks="a", **ROOMY, **settings), tmp_path).learn_stream()
-    assert json.loads(comem(capsys, "audit", tmp_path, "--json"))["worst"][figure] > 85
 
 
 @pytest.mark.parametrize("name", ["retrieval", "svlc", "vqacl", "clove", "long_stream"])
@@ -166,6 +114,32 @@ def test_secret_noise_does_not_follow_from_the_seed(stream, tmp_path, is_secret)
         Learner(config, tmp_path / name).learn_stream()
     [first], [second] = episodes(tmp_path / "1"), episodes(tmp_path / "2")
     assert len(first.anchors) and np.array_equal(first.anchors, second.anchors) != is_secret
+
+
+def test_the_noise_follows_from_the_images_and_not_from_the_seed(stream, tmp_path):
+    """A new chunk in a file changes its hash and not its pixels, so the pools stay the same."""
+    data = shutil.copytree(stream / "a", tmp_path / "a")
+
+    def anchors(name, **settings):
+        Learner(quick_config(**{"memory__noise": 1} | settings), tmp_path / name).learn(data)
+        return episodes(tmp_path / name)[0].anchors.astype("f")
+
+    clean, before = anchors("clean", memory__noise=0), anchors("before")
+    with (data / "images/train-47.png").open("ab") as file:
+        file.write(b"\0")
+    noises = [(noisy - clean).ravel() for noisy in (before, anchors("after"))]
+    assert noises[0].std() == pytest.approx(noises[1].std(), rel=0.2)
+    assert abs(np.corrcoef(*noises)[0, 1]) < 0.2
+
+
+def test_a_pool_has_the_same_noise_wherever_it_stands_and_no_other_has():
+    def drawn(*pools):
+        zeros, parts = np.zeros((len(pools), 8)), np.eye(8)
+        return Noise(1, RNG(0)).added_to(zeros, list(map(np.array, pools)), parts)
+
+    first, second = drawn([1, 2], [3, 4], [1, 2]), drawn([4, 3], [1, 5])
+    assert np.array_equal(first[1], second[0])
+    assert len({row.tobytes() for row in (*first, *second)}) == 4
 
 
 @given(st.integers(0, 999), st.sets(st.integers(0, 11), max_size=4))

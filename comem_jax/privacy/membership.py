@@ -63,9 +63,8 @@ def whitened_scores(vectors: np.ndarray, candidates: np.ndarray) -> np.ndarray:
 
     What sets one image apart lies in the other directions. Against noise this is the better test.
     """
-    sample = candidates[:: -(-len(candidates) // _SAMPLE)]
-    _, sizes, directions = np.linalg.svd(sample / np.sqrt(len(sample)), full_matrices=False)
-    damped = 1 - (1 + sizes**2 / _DAMPED_FROM) ** -0.5
+    variances, directions = _principal(candidates)
+    damped = 1 - (1 + variances / _DAMPED_FROM) ** -0.5
     left, right = (x - (x @ directions.T * damped) @ directions for x in (vectors, candidates))
     return nearest_scores(left, right)
 
@@ -80,7 +79,10 @@ def class_scores(means: np.ndarray, candidates: np.ndarray, classes: np.ndarray)
     centres = np.zeros_like(means)
     for row in np.unique(classes[classes >= 0]):
         centres[row] = candidates[classes == row].mean(axis=0)
-    cosines = whitened_scores(means - centres, candidates - centres[classes])
+    # A stored mean may be shrunk towards the others, which says nothing of any one image.
+    between = _principal(centres - centres.mean(axis=0))[1]
+    pulls = means - centres - (means - centres) @ between.T @ between
+    cosines = whitened_scores(pulls - pulls.mean(axis=0), candidates - centres[classes])
     return np.where(classes >= 0, cosines[classes, np.arange(len(classes))], 0)
 
 
@@ -90,9 +92,7 @@ def span_scores(directions: np.ndarray, candidates: np.ndarray) -> np.ndarray:
     Directions that were fitted to a few images hold more of those than of any others. The ones that
     all the candidates share would hide that, and are taken out first.
     """
-    sample = candidates[:: -(-len(candidates) // _SAMPLE)]
-    common = np.linalg.svd(sample, full_matrices=False)[2][: len(directions) // 4]
-    inside = np.linalg.svd(directions.astype(np.float32), full_matrices=False)[2]
+    common, inside = _principal(candidates)[1][: len(directions) // 4], _principal(directions)[1]
     own = candidates - candidates @ common.T @ common
     return np.square(own @ inside.T).sum(axis=1) / np.square(own).sum(axis=1).clip(1e-12)
 
@@ -119,3 +119,11 @@ def detection(scores: np.ndarray, trained: np.ndarray) -> dict[str, float]:
         "found_at_1%": 100 * float(np.mean(scores[trained] > others[len(others) // 100])),
         "auroc": 100 * auroc(scores, trained),
     }
+
+
+def _principal(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The variances [R] of some `rows` about 0, the largest first, and their directions [R, D]."""
+    rows = rows[:: -(-len(rows) // _SAMPLE)].astype(np.float32)
+    energies, mixes = np.linalg.eigh(rows @ rows.T)
+    kept = np.flatnonzero(energies > 1e-6 * energies[-1] + 1e-20)[::-1]
+    return energies[kept] / len(rows), (mixes[:, kept] / np.sqrt(energies[kept])).T @ rows

@@ -14,6 +14,7 @@ from comem_jax.devices import hosts
 from comem_jax.report.logs import MetricLog, SilentLog
 from comem_jax.runs import intake
 from comem_jax.runs.guarantee.public import public_identity, public_prompts
+from comem_jax.runs.guarantee.releasing import drop_pending_release
 from comem_jax.runs.judging.gate import Rejected, undoing_rejection
 from comem_jax.runs.opening import OpenRun
 from comem_jax.runs.run import Run
@@ -50,6 +51,7 @@ def learn(
             run.write_results()
             _learn_stages(run, stages, wishes)
         run.keep_held_out()
+        drop_pending_release(run)  # a stop may have come just after the last save
         _drop_features(run)
         run.write_report()
     # A command that is repeated gets the same answer.

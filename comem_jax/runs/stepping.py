@@ -152,8 +152,7 @@ def _commit(run: Run, log: MetricLog, spare: Mark | None) -> None:
     if spare and spare in checkpoints.marks():
         checkpoints.remove(spare)
     checkpoints.prune(run.config.checkpoint.keep)
-    if run.config.privacy.epsilon:
-        drop_pending_release(run)
+    drop_pending_release(run)
     run.write_results()
 
 

@@ -16,7 +16,8 @@ ROUNDS = (0.06, 0.08, 0.1, 0.76)
 # The roots of the shares of an image's vector: for its direction, its count and its distance.
 _DIRECTION, _COUNT, _DISTANCE = np.sqrt([0.9, 0.05, 0.05])
 _LEAST_SIGNAL = 0.3  # the share of a direction's squared length that its class is taken to explain
-_SHARPNESS, _PROMPT_WEIGHT, _REACH = 80.0, 0.4, 1.6
+_SHARPNESS, _PROMPT_WEIGHT, _REACH = 40.0, 0.4, 1.6
+_CLEAR = 0.2  # the share of signal below which shrunk means need a greater sharpness
 _DROWNED = 0.02  # the share of signal in a class's sum, below which it tells nothing
 
 Normal = Callable[[int], np.ndarray]  # draws that many values of standard normal noise
@@ -101,9 +102,11 @@ def domain_of(release: Release, name: str, classes: Sequence[str], task: int) ->
     # Where there is little noise a class keeps its own length, and else it takes the expected one.
     wanted = kept * (kept**2 * squares + (1 - kept) * signal)
     offsets *= release.distance * np.sqrt(wanted / squares.clip(1e-12))[:, None]
-    offsets[kept < _DROWNED] = 0
+    offsets[kept < _DROWNED], best = 0, float(kept.max())
     # A domain that reaches no image leaves all of them to the prompts.
-    reach, sharpness = (_REACH, _SHARPNESS) if kept.max() >= _DROWNED else (1e-3, 0.0)
+    reach, sharpness = (
+        (_REACH, _SHARPNESS * max(_CLEAR / best, 1)) if best >= _DROWNED else (1e-3, 0)
+    )
     return Domain.empty(name, width)._replace(
         classes=tuple(classes),
         tasks=((task,),) * len(classes),

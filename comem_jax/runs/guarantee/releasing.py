@@ -22,7 +22,7 @@ from comem_jax.training.solving import SolvedStage
 
 logger = logging.getLogger(__name__)
 
-_PENDING = "checkpoints/pending-release.npz"
+_PENDING = "pending-release-{}-{}.npz"  # among the checkpoints, by position and identity
 
 
 class ReleasedStage(SolvedStage):
@@ -34,7 +34,7 @@ class ReleasedStage(SolvedStage):
     def __init__(self, run: Run, task: Task) -> None:
         super().__init__(run.method, run.model, run.networks, task, len(run.stages))
         self._run, self._prompts = run, public_prompts(task, run.config)
-        self._identity = public_identity(task, run.config)
+        self._file = _PENDING.format(len(run.stages), public_identity(task, run.config))
 
     def solved(self) -> Model:
         method = self._method
@@ -44,12 +44,10 @@ class ReleasedStage(SolvedStage):
 
     @hosts.from_lead
     def _pending(self) -> Release | None:
-        if not (path := self._run.workdir.path / _PENDING).exists():
+        if not (path := self._run.workdir.checkpoints.folder / self._file).exists():
             return None
+        logger.info("%r has been released before, and that release is used again.", self.name)
         with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as file:
-            if file["task"].tolist() != self._label:
-                return None
-            logger.info("%r was released before it was stopped, and is not again.", self.name)
             return Release(*(file[name][()] for name in Release._fields))
 
     def _new_release(self) -> Release:
@@ -59,8 +57,10 @@ class ReleasedStage(SolvedStage):
         entry = {"task": self.name, "classes": names, "epsilon": privacy.epsilon, "noise": noise}
         run.ledger = ledger.with_entry(run.ledger, entry, privacy.delta)
         run.workdir.write_json(ledger.FILE, run.ledger)
-        np.savez(content := io.BytesIO(), task=self._label, **release._asdict())
-        hosts.from_lead(write_files)(run.workdir.path, {_PENDING: content.getvalue()})
+        np.savez(content := io.BytesIO(), **release._asdict())
+        hosts.from_lead(write_files)(
+            run.workdir.checkpoints.folder, {self._file: content.getvalue()}
+        )
         if run.ledger["epsilon"] > 1.001 * privacy.epsilon:
             logger.warning(
                 "Some classes have now been released more than once. For an image that was in each "
@@ -69,15 +69,13 @@ class ReleasedStage(SolvedStage):
             )
         return release
 
-    @property
-    def _label(self) -> str:
-        return f"{len(self._run.stages)} {self._identity}"
-
 
 @hosts.from_lead
 def drop_pending_release(run: Run) -> None:
-    """Call it once the stage is saved, as `forget` could not take a class out of that file."""
-    (run.workdir.path / _PENDING).unlink(missing_ok=True)
+    """Removes those of the last saved stage, as `forget` could not take a class out of them."""
+    if run.ledger:
+        for path in run.workdir.checkpoints.folder.glob(_PENDING.format(len(run.stages) - 1, "*")):
+            path.unlink()
 
 
 def system_normal(count: int) -> np.ndarray:
