@@ -94,7 +94,7 @@ class SharedSteps:
         """seed report cache_gb keep_features hub_discount profile_steps data. evaluate. checkpoint.
         gate. verifier. train.epochs train.keep
         concepts.vocabulary concepts.model concepts.dynamic_schema
-        memory.budget_mb memory.noise memory.secret_noise""".split()  # noqa: SIM905
+        memory.budget_mb memory.noise memory.secret_noise memory.full_pool memory.head_share""".split()  # noqa: SIM905
     )
 
     def __init__(self):
@@ -156,7 +156,7 @@ def unit_vectors(rng, *shape):
 
 
 def memory_settings(**changes):
-    return MemorySettings(**load_config().memory.to_dict() | changes)
+    return MemorySettings(**load_config().memory.to_dict() | {"full_pool": 0, "noise": 0.0} | changes)
 
 
 def sampler_settings(**changes):

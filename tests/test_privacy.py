@@ -135,7 +135,7 @@ def test_the_noise_follows_from_the_images_and_not_from_the_seed(stream, tmp_pat
 def test_a_pool_has_the_same_noise_wherever_it_stands_and_no_other_has():
     def drawn(*pools):
         zeros, parts = np.zeros((len(pools), 8)), np.eye(8)
-        return Noise(1, RNG(0)).added_to(zeros, list(map(np.array, pools)), parts)
+        return Noise(1, 0, RNG(0)).added_to(zeros, list(map(np.array, pools)), parts)
 
     first, second = drawn([1, 2], [3, 4], [1, 2]), drawn([4, 3], [1, 5])
     assert np.array_equal(first[1], second[0])

@@ -22,11 +22,12 @@ _ALWAYS_NAMED = {"data.builtin", *NOT_REMEMBERED}
 _READING = [key for key in NOT_REMEMBERED if key.startswith("data.")]
 # What a released version had otherwise, by preset.
 _CHANGED = """loss.hull replay.relation_kernel replay.samples verifier.recheck
-    fusion.learning_rate loss.outputs"""
-_REVISED = dict.fromkeys(("", "smoke", "private"), _CHANGED) | {
+    fusion.learning_rate loss.outputs memory.noise"""
+_REVISED = dict.fromkeys(("", "smoke"), _CHANGED) | {
+    "private": f"{_CHANGED} train.epochs",
     "paper": """tune train.epochs train.epochs_for train.learning_rate trunk.learning_rate
     fusion.learning_rate replay.aggregator_rate replay.generator_rate verifier.temperature
-    memory.budget_mb"""
+    memory.budget_mb""",
 }
 
 

@@ -39,6 +39,10 @@ _TUNABLE = tuple(
 # What a run did before there was such a setting, where that is not the setting's default.
 BEFORE_IT_EXISTED = {
     "data.held_out_most": 0,
+    "memory.full_pool": 0,
+    "memory.head_share": 1.0,
+    "train.noise": 0.0,
+    "classes.noise": 0.0,
     "train.keep": "all",
     "train.protection": 0.0,
     "fusion.head": "pooled",

@@ -45,13 +45,13 @@ def decayed_gaps(
 
 
 def choose_anchors(
-    concepts: Sequence[Supports], unused: np.ndarray, pool_size: int
+    concepts: Sequence[Supports], unused: np.ndarray, pool_size: int, full_pool: int = 0
 ) -> Iterator[Anchor]:
     """Yields anchors, most valuable first, and clears their images in the mask `unused`.
 
     The next anchor goes to the concept with the most variance per anchor, so that every prefix
     has budgets in proportion to variance. No image is used twice: pools that overlapped could be
-    solved for the single images in them.
+    solved for the single images in them. A pool takes `full_pool` images where there are as many.
     """
     variances = [float(concept.features.var(axis=0).sum()) for concept in concepts]
     queue = [(-variance, owner, 0) for owner, variance in enumerate(variances)]
@@ -64,7 +64,7 @@ def choose_anchors(
             continue
         centre = concept.features[_next_centre(concept, free)]
         nearest = np.argsort(_distances(concept.features[free], centre), kind="stable")
-        pool = free[nearest[:pool_size]]
+        pool = free[nearest[: max(pool_size, full_pool)]]
         feature = concept.features[pool].mean(axis=0)
 
         unused[concept.images[pool]] = False
@@ -73,7 +73,9 @@ def choose_anchors(
         yield Anchor(feature, concept.images[pool], owner)
 
 
-def pooled_tokens(tokens: np.ndarray, images: np.ndarray, pool_size: int) -> Iterator[Anchor]:
+def pooled_tokens(
+    tokens: np.ndarray, images: np.ndarray, pool_size: int, full_pool: int = 0
+) -> Iterator[Anchor]:
     """Yields means of alike tokens, each from another image, and none of them used twice.
 
     Args:
@@ -82,11 +84,13 @@ def pooled_tokens(tokens: np.ndarray, images: np.ndarray, pool_size: int) -> Ite
     tokens, used = tokens.astype(np.float32), np.zeros(tokens.shape[:2], bool)
     squares = np.einsum("ntd,ntd->nt", tokens, tokens)
     for column, row in np.ndindex(used.shape[::-1]):
-        if (~used).any(axis=1).sum() < pool_size:
+        if (free := (~used).any(axis=1).sum()) < pool_size:
             return
         if not used[row, column]:
             gaps = np.where(used, np.inf, squares - 2 * tokens @ tokens[row, column])
-            rows = np.argsort(gaps.min(axis=1), kind="stable")[:pool_size]
+            rows = np.argsort(gaps.min(axis=1), kind="stable")[
+                : min(max(pool_size, full_pool), free)
+            ]
             columns = gaps[rows].argmin(axis=1)
             used[rows, columns] = True
             yield Anchor(tokens[rows, columns].mean(axis=0), images[rows], 0)

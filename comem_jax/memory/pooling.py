@@ -43,7 +43,7 @@ def _by_class(tokens: np.ndarray, mentions: np.ndarray, settings: MemorySettings
     most, groups = _MORE_FOR_TOKENS * settings.anchors_per_concept, []
     for owner in np.unique(mentions[:, 1]).tolist():
         own = mentions[:, 1] == owner
-        pools = islice(pooled_tokens(tokens[own], mentions[own, 0], settings.pool_size), most)
+        pools = islice(pooled_tokens(tokens[own], mentions[own, 0], *settings.pools), most)
         groups.append([anchor._replace(owner=owner) for anchor in pools])
     return [anchor for turn in zip_longest(*groups) for anchor in turn if anchor is not None]
 
@@ -67,7 +67,7 @@ def _by_concept(
         owners.append(index)
 
     most = int(settings.budget_mb * 1e6) // (features.shape[1] * STORED().itemsize)
-    chosen = islice(choose_anchors(supports, unused, settings.pool_size), most)
+    chosen = islice(choose_anchors(supports, unused, *settings.pools_of_a_concept), most)
     named = [anchor._replace(owner=owners[anchor.owner]) for anchor in chosen]
     if not settings.keep_unnamed or not unused.any():
         return named
@@ -75,7 +75,7 @@ def _by_concept(
     # In a task with few words, most images belong to no concept. They are kept too.
     rest = np.flatnonzero(unused)
     others = Supports(rest, features[rest], np.ones(len(rest)), np.full(len(rest), np.inf), most)
-    unnamed = [a._replace(owner=-1) for a in choose_anchors([others], unused, settings.pool_size)]
+    unnamed = [a._replace(owner=-1) for a in choose_anchors([others], unused, *settings.pools)]
     return _interleaved([named, unnamed])
 
 

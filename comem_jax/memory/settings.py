@@ -11,7 +11,9 @@ class MemorySettings:
     anchors_per_concept: int
     paired: bool
     pool_size: int
+    full_pool: int
     noise: float
+    head_share: float
     secret_noise: bool
     keep_unnamed: bool
     prototype_rate: float
@@ -19,6 +21,17 @@ class MemorySettings:
     count_half_life: float
     merge_text_cosine: float
     merge_prototype_cosine: float
+
+    @property
+    def pools(self) -> tuple[int, int]:
+        """The fewest and the most images in an anchor."""
+        return self.pool_size, max(self.pool_size, self.full_pool)
+
+    @property
+    def pools_of_a_concept(self) -> tuple[int, int]:
+        """The same for one concept's anchors. A short pool is better filled among all the rest."""
+        least, most = self.pools
+        return max(least, most // 2) if self.keep_unnamed else least, most
 
 
 @dataclass(frozen=True)

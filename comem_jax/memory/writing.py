@@ -37,11 +37,20 @@ def write_episode(
     vectors = np.reshape([anchor.feature for anchor in anchors], (-1, parts.shape[1]))
     edges, shown_by = _edges(evidence.triplets, settings.pool_size)
     embeddings = np.reshape([features[i].mean(axis=0) for i in shown_by], (-1, features.shape[1]))
-    pools, noise = [anchor.images for anchor in anchors], Noise(settings.noise, rng)
+    pools, noise = (
+        [anchor.images for anchor in anchors],
+        Noise(settings.noise, settings.full_pool, rng),
+    )
+    for_anchors = noise
+    if are_tokens or evidence.labelled:  # topped up, a rare label's anchors would look like others'
+        for_anchors = Noise(settings.head_share * settings.noise, 0, rng)
     supports = [np.flatnonzero(images) for images in shown.T]
 
     def stored(means: np.ndarray, pools: Sequence[np.ndarray], parts: np.ndarray) -> np.ndarray:
         return noise.added_to(means, pools, parts).astype(STORED)
+
+    def as_anchors(means: np.ndarray, parts: np.ndarray) -> np.ndarray:
+        return for_anchors.added_to(means, pools, parts).astype(STORED)
 
     episode = Episode(
         task=task,
@@ -49,7 +58,7 @@ def write_episode(
         images=len(features),
         concepts=evidence.concepts,
         counts=shown.sum(axis=0, dtype=np.int32),
-        anchors=stored(vectors, pools, parts),
+        anchors=as_anchors(vectors, parts),
         prototypes=stored(prototypes(evidence, settings), supports, evidence.grounded),
         cooccurrences=_cooccurrences(shown),
         edges=edges,
@@ -62,7 +71,7 @@ def write_episode(
         return episode
     assert evidence.labelled and evidence.labelled.glimpses is not None
     glimpses = np.array([anchor.glimpse for anchor in anchors])
-    return replace(episode, glimpses=stored(glimpses, pools, evidence.labelled.glimpses))
+    return replace(episode, glimpses=as_anchors(glimpses, evidence.labelled.glimpses))
 
 
 def frequent_only(evidence: Evidence, min_images: int) -> Evidence:

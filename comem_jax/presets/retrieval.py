@@ -79,6 +79,7 @@ DEFAULTS: dict[str, Any] = {
         "keep": "auto",  # which is "val" for comem, and "all" for the other methods
         # CoMem confines the heads' change to the task's own features, to keep what they knew.
         "protection": 0.3,  # how closely; 0 for not at all, as is always so with tuned trunks
+        "noise": 0.0,  # CoMem adds it to the real features in each step, as memory.noise counts it
         "batch_size": 120,  # real pairs in a step, over all devices
         "weight_decay": 1e-4,
         "clip_norm": 1.0,
@@ -177,8 +178,10 @@ DEFAULTS: dict[str, Any] = {
         "anchors_per_concept": 8,
         "paired": True,  # an anchor holds an image's and its caption's feature; else one token
         "pool_size": 5,  # different images averaged into each stored vector, at least
-        "noise": 0.0,  # added once to each stored vector, in units of the features' deviation
-        "secret_noise": False,  # draw it from the system and not from the seed, which is saved
+        "full_pool": 20,  # as many as an anchor takes if it can; the task's mean makes up for fewer
+        "noise": 1.25,  # added once to each stored vector, in units of the features' deviation
+        "head_share": 0.4,  # of that, for a task head's anchors, which must stay apart by label
+        "secret_noise": False,  # draw it from the system, and not from a hash of the images
         "keep_unnamed": True,  # also make anchors of the images that no concept claims
         "prototype_rate": 0.1,  # alpha of Eq. 4
         "anchor_decay": 0.95,  # lambda of Eq. 5, for each task of age
@@ -241,6 +244,8 @@ PRESETS: dict[str, Changes] = {
         "fusion.fewest_steps": 0,
         "gate.confidence": 0.5,  # a random model is seldom surer than that
         "memory.budget_mb": 0.02,
+        "memory.full_pool": 0,  # so few scenes would make hardly any anchors
+        "memory.noise": 0.0,
         "sampler.subgraphs": 8,
         "replay.samples": 4,
         "loss.distillation": 3.0,
@@ -249,8 +254,12 @@ PRESETS: dict[str, Changes] = {
     # docs/privacy.md says what this protects against, and what it does not.
     "private": {
         "memory.pool_size": 20,
-        "memory.noise": 1.0,
+        "memory.noise": 1.5,
+        "memory.head_share": 1.0,
         "memory.secret_noise": True,
+        "classes.noise": 0.8,
+        "train.noise": 1.0,
+        "train.epochs": 3,
         "train.protection": 0.0,  # it would put the features' directions into the weights
         "loss.distillation": 3.0,  # noise points every way, so replaying it hard hinders learning
     },
@@ -287,6 +296,8 @@ PRESETS: dict[str, Changes] = {
         "memory.budget_mb": 98.0,  # 64K tokens of 768 values in 16 bits
         "memory.paired": False,
         "memory.pool_size": 1,
+        "memory.full_pool": 0,
+        "memory.noise": 0.0,
         "memory.keep_unnamed": False,
         "sampler.subgraphs": 8,
         "sampler.max_edges": 8,

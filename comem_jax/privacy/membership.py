@@ -10,7 +10,6 @@ from comem_jax.common.ranking import auroc
 
 NEAR_COPY = 0.95  # a cosine, once the candidates' mean is taken off
 _SAMPLE = 2048  # candidates, to find how all of them vary
-_DAMPED_FROM = 3.0  # times the mean variance
 
 
 def standardised(vectors: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,13 +57,16 @@ def fitted_weights(vectors: np.ndarray, candidates: np.ndarray) -> np.ndarray:
     return weights
 
 
-def whitened_scores(vectors: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+def whitened_scores(vectors: np.ndarray, candidates: np.ndarray, floor: float = 3.0) -> np.ndarray:
     """Returns the cosines [V, N] once the directions in which all candidates vary are damped.
 
     What sets one image apart lies in the other directions. Against noise this is the better test.
+
+    Args:
+        floor: the variance from which a direction is damped. More noise calls for a higher one.
     """
     variances, directions = _principal(candidates)
-    damped = 1 - (1 + variances / _DAMPED_FROM) ** -0.5
+    damped = 1 - (1 + variances / floor) ** -0.5
     left, right = (x - (x @ directions.T * damped) @ directions for x in (vectors, candidates))
     return nearest_scores(left, right)
 

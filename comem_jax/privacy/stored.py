@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -15,6 +15,7 @@ _CHUNK = 512  # vectors at a time
 _TESTS = {
     "nearest vector": membership.nearest_scores,
     "whitened match": membership.whitened_scores,
+    "sharply whitened match": partial(membership.whitened_scores, floor=0.5),
     "least squares": membership.fitted_weights,
 }
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from comem_jax.common.randomness import Seeds
 from comem_jax.features import FeatureSet
 from comem_jax.methods.base import Method
@@ -49,6 +51,7 @@ def grown(
         kind, head = KINDS[name], student.model.task_heads.get(name)
         if head is None:
             centres = kind.centres(student, first_split(name))
+            centres = _rounded(centres) if method.config.memory.noise else centres
             head = kind.new_head(method.config, centres, Seeds(seeds.seed, 0).rng(f"{name} head"))
         for heads, rng in ((new, seeds.rng(f"{name} outputs")), (old, None)):
             roomy = kind.with_labels(head, len(names), rng)
@@ -74,3 +77,9 @@ def class_prompts(
         ClassPrompts.of(model.encoder.prompts(texts), count, scale)
         for model, count in ((student, len(texts)), (teacher, known))
     )
+
+
+def _rounded(centres: np.ndarray) -> np.ndarray:
+    """Coarse values. An exact mean of fewer images than it is wide could be solved for them."""
+    step = np.sqrt(np.square(centres).mean(axis=-1, keepdims=True)) / 2 + 1e-12
+    return np.round(centres / step) * step

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -30,7 +31,7 @@ from comem_jax.methods.comem.confining import confined
 from comem_jax.methods.comem.generator import Generator
 from comem_jax.methods.comem.objective import Replay, build_networks, replay_terms
 from comem_jax.methods.comem.observing import observe
-from comem_jax.methods.comem.secrecy import secret_rng
+from comem_jax.methods.comem.secrecy import blurred, secret_rng
 from comem_jax.methods.comem.settings import ObjectiveSettings
 from comem_jax.methods.comem.tokens import token_evidence, warn_of_rare_classes
 from comem_jax.model import Model, Params, Predictor
@@ -170,6 +171,12 @@ class CoMem(Method):
 
     def is_off(self, term: str) -> bool:
         return self.config.loss.get(term) == 0
+
+    def task_loss(self, step: Step) -> jax.Array:
+        if level := self.config.train.noise:
+            key = jax.random.fold_in(step.drawn.key, 2)
+            step = step._replace(pairs=blurred(step.pairs, level, key))
+        return super().task_loss(step)
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         objective = self.objective.for_kind(KINDS[step.kind], self.config)

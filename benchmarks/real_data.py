@@ -1,0 +1,31 @@
+"""The five real streams of docs/results.md, for the benchmarks that run all of them."""
+
+from pathlib import Path
+
+from comem_jax import load_config
+from comem_jax.config.loading import with_absolute_paths
+from comem_jax.runs.sweeps import Trial
+
+SEEDS = (42, 43, 44)
+# Each is a folder of that name, with its config and its tasks.
+STREAMS = {
+    "stream": ("retrieval", "flickr8k,rsicd,fashion,textures,emoji"),
+    "classes": (
+        "classification",
+        "eurosat,gtsrb,plantvillage,devanagari,steel,birds,bloodcells,deepweeds",
+    ),
+    "slake": ("vqacl", "modality,plane,organ,abnormality,position,size,count"),
+    "outfits": ("svlc", "tops,bottoms,accessories"),
+    "masks": ("segmentation", "camvid,dubai_aerial,blood_cells,clothes"),
+}
+WATCHING = ("stream", "classes")  # these also score the everyday classes in the folder `general`
+
+
+def trial(data: Path, stream: str, name: str, seed: int, settings: dict, preset: str = "") -> Trial:
+    """A run on one of the `STREAMS` in the folder `data`. Any other stream is a config's own."""
+    config, tasks = STREAMS.get(stream, (stream, ""))
+    own = {"data.root": data / stream, "data.tasks": tasks} if tasks else {}
+    if stream in WATCHING and settings.get("evaluate.split") != "val":
+        own["evaluate.watch"] = data / "general"
+    loaded = load_config(f"{config}:{preset}", own | {"report": False, "seed": seed} | settings)
+    return Trial(name, f"{stream}/{name}/seed-{seed}", with_absolute_paths(loaded))
