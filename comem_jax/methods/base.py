@@ -200,7 +200,7 @@ class Method:
         return stage.end
 
     def conclude(self, task: Task, student: Predictor, seeds: Seeds) -> Model:
-        """The trained model, with anything that is fitted to it afterwards, such as a classifier."""
+        """The trained model, with anything that is fitted to it later, such as a classifier."""
         return student.model
 
     def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:

@@ -40,6 +40,14 @@ class SavedRun(NamedTuple):
     variant: str
     by_image: dict[str, list[float]]  # the last model's scores, by held-out set's fingerprint
 
+    @property
+    def seconds(self) -> float | None:
+        """The time that its tasks took, by its log. A task that was resumed counts from there."""
+        if not (log := self.path / "metrics.jsonl").exists():
+            return None
+        ends = (line for line in log.read_bytes().splitlines() if b'"task/seconds"' in line)
+        return sum(json.loads(line)["task/seconds"] for line in ends) or None
+
 
 Groups = dict[str, list[SavedRun]]  # by label, each in the order of its seeds
 

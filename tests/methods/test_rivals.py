@@ -1,35 +1,56 @@
 """Each rival's term against a naive oracle, and what each does to a stream."""
 
+import copy
 import json
+from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 import jax
 import numpy as np
 import pytest
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, rel_entr, softmax
 
 from comem_jax import Learner, UserError
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.trees import named_arrays
+from comem_jax.config.loading import with_overrides
 from comem_jax.data.examples import Answers, Example, Truth
+from comem_jax.data.scenes.objects import classification_task
 from comem_jax.data.scenes.questions import question_task
 from comem_jax.data.scenes.statements import FAMILIES, matching_task
 from comem_jax.methods import METHODS
 from comem_jax.methods.base import StageEnd, Step
+from comem_jax.methods.rivals.answers import sgp, vqacl
+from comem_jax.methods.rivals.classes import clap4clip, lada
+from comem_jax.methods.rivals.classes.engine import read_descriptions
+from comem_jax.methods.rivals.retrieval import incclip
+from comem_jax.methods.rivals.shared import replay_models
 from comem_jax.methods.rivals.shared.reference import reference_examples
 from comem_jax.methods.rivals.shared.reservoir import Item, packed_texts
+from comem_jax.methods.rivals.shared.vectors import Labelled
 from comem_jax.model import Model
+from comem_jax.model.classifiers.base import Views
+from comem_jax.model.classifiers.class_vectors import ClassVectors
+from comem_jax.model.classifying import rank_classes
+from comem_jax.model.mlp import Mlp
+from comem_jax.tasks import KINDS
 from tests.support import (
     assert_same_state,
     interrupt_at,
     last_checkpoint,
     quick_config,
     read_stream,
+    slow,
+    unit_vectors,
 )
 from tests.training.trainers import make_trainer, resumed, train
 
-RIVALS = sorted(set(METHODS) - {"comem", "finetune", "joint", "rail"})  # rail takes no steps
-FROM_THE_START = {"wise_ft", "zscl", "ctp", "cclip"}
+RIVALS = sorted(set(METHODS) - {"comem", "finetune", "joint"})
+SOLVED = {"rail", "lada", "clap4clip"}  # these take no step of the shared loop
+STEPPING = sorted(set(RIVALS) - SOLVED)
+AFTER_THE_FIRST = {"lwf", "ewc", "er", "derpp", "modx", "pair_distill", "gaussian", "zaf", "quad"}
+AFTER_THE_FIRST |= {"dkr", "incclip"}
 SCALE, REAL = 10, 13  # the smoke config's; and how many rows of a batch of 16 are no padding
 
 
@@ -40,15 +61,25 @@ def streams(stream):
         "retrieval": read_stream(stream)[:2],
         "matching": [matching_task(family, **sizes) for family in list(FAMILIES)[:2]],
         "vqa": [question_task(skill, "studio", [skill], **sizes) for skill in ("color", "count")],
+        "classification": [classification_task(d, **sizes) for d in ("studio", "sketch")],
     }
 
 
 def config_of(name, **overrides):
+    if name == "mg_clip":  # so that it stops at once
+        overrides.setdefault("rivals__mg_clip__tolerance", 0)
+    if name in ("lada", "clap4clip"):
+        overrides[f"rivals__{name}__epochs"] = 2
     return quick_config(method=name, memory__budget_mb=0.2, **overrides)
 
 
 def kind_of(name):
     return (METHODS[name].kinds or ["retrieval"])[0]
+
+
+# Each rival on its first kind, and those with a classifier beside their heads on classes too.
+CASES = [(name, kind_of(name)) for name in RIVALS]
+CASES += [("engine", "classification"), ("mg_clip", "classification"), slow("gift", "vqa")]
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +106,10 @@ def second_step(after_first, streams):
         before = batch.pairs._replace(mask=np.arange(16) < REAL)
         now = before._replace(images=shaken(before.images, 1), texts=shaken(before.texts, 2))
         step = Step(shaken(state.params, 0), state.teacher, kind, now, before, batch.drawn)
-        return run.method, step._replace(carried=state.carried)
+        teacher = state.teacher._replace(prompts=batch.prompts[1])
+        return run.method, step._replace(
+            teacher=teacher, carried=state.carried, prompts=batch.prompts[0]
+        )
 
     return make
 
@@ -354,6 +388,290 @@ def test_the_gaussian_has_the_moments_of_its_task(second_step, streams):
     assert np.abs(drawn.mean(0) - real.mean(0)).max() < 0.1 * real.std(0).max()
 
 
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def cross_entropy(logits, labels):
+    return -np.mean([log_softmax(row)[label] for row, label in zip(logits, labels, strict=True)])
+
+
+def test_dkr(second_step):
+    method, step = second_step("dkr")
+    old, new = (
+        SCALE * cosines(step.teacher, step.teacher_pairs),
+        SCALE * cosines(step.student, step.pairs),
+    )
+    ids, losses, sources = step.pairs.text_ids[:REAL], [], set()
+    for teacher, student in ((old, new), (old.T, new.T)):
+        for own, before, now in zip(ids, teacher, student, strict=True):
+            right = [row for row in (before, now) if ids[row.argmax()] == own]
+            target = softmax(right[0]) if right else (ids == own) / (ids == own).sum()
+            losses.append(rel_entr(target, softmax(now)).sum())
+            sources.add(bool(right))
+    assert sources == {False, True}
+    assert_terms(method, step, rectified=np.mean(losses))
+
+
+def test_incclip(second_step):
+    method, step = second_step("incclip")
+    stored, heads = step.drawn["retrieval"], step.teacher.heads
+    count = stored.mask.sum()
+    old_images, old_texts = embed(step.teacher, stored, 16)
+    hard = incclip.hard_negatives(heads, old_images, stored.texts, 0.7)
+    own, other = ((old_images * t).sum(axis=1) for t in (old_texts, np.roll(old_texts, 1, axis=0)))
+    reached = (old_images * heads.embed_texts(hard)).sum(axis=1)
+    np.testing.assert_allclose(reached, 0.7 * own + 0.3 * other, atol=1e-3)
+
+    (images, texts), ids = embed(step.student, stored, count), stored.text_ids[:count]
+    every = np.vstack([texts, step.student.heads.embed_texts(hard[:count])])
+    to_text = picks_own(SCALE * images @ every.T, ids, np.r_[ids, -1 - ids])
+    replay = (to_text + picks_own(SCALE * texts @ images.T, ids, ids)) / 2
+    old = SCALE * cosines(step.teacher, stored, count)
+    assert_terms(method, step, replay=replay, distillation=both_ways(old, SCALE * images @ texts.T))
+
+
+def test_gift(second_step):
+    method, step = second_step("gift")
+    pairs = step.drawn
+    old, new = (SCALE * cosines(model, pairs, 16) for model in (step.teacher, step.student))
+
+    def synthetic(params):
+        terms = method.terms(step._replace(params=params))[0]
+        return terms["distillation"] + 0.25 * terms["alignment"]
+
+    slopes, now, start = map(
+        named_arrays, (jax.jit(jax.grad(synthetic))(step.params), step.params, step.carried)
+    )
+    penalty = sum(
+        (g**2 / np.mean(g**2) * (now[n] - start[n]) ** 2).sum() for n, g in slopes.items()
+    )
+    expected = {
+        "distillation": 8 * both_ways(old / 2, new / 2),
+        "alignment": 2 * nce(new, pairs.text_ids),
+    }
+    assert_terms(method, step, penalty=penalty, **expected)
+
+
+def test_mg_clip_keeps_the_last_epoch_whose_wrong_pairs_held_still(second_step):
+    method, step = second_step("mg_clip")
+    assert method.epochs(9) == method.safe_epochs == 1
+    ids = step.pairs.text_ids[:REAL]
+    moved = cosines(step.student, step.pairs) - cosines(step.teacher, step.teacher_pairs)
+    shift, carried, history = abs(moved[ids[:, None] != ids].mean()), step.carried, []
+    for factor in (1.01, 1.01, 0.99, 1.01):
+        drawn = step.drawn[0], factor * shift
+        carried = method.advance(step._replace(drawn=drawn, carried=carried, ends_epoch=np.True_))
+        history.append(int(carried["epochs"]))
+    assert history == [1, 2, 2, 2]
+    assert_weights(carried["kept"], named_arrays(step.params).get)
+
+
+def class_logits(model, images):
+    prompts = model.prompts
+    texts = np.asarray(model.heads.embed_texts(prompts.vectors[prompts.in_use]), float)
+    return prompts.scale * images @ texts.T
+
+
+def test_mg_clip_tells_only_the_tasks_own_classes_apart(second_step):
+    method, step = second_step("mg_clip", "classification")
+    own, labels = np.flatnonzero(step.drawn[0]), step.pairs.targets[:REAL, 0]
+    logits = class_logits(step.student, embed(step.student, step.pairs)[0])
+    assert len(own) == 10 < logits.shape[1]
+    expected = cross_entropy(logits[:, own], np.searchsorted(own, labels))
+    assert float(method.task_loss(step)) == pytest.approx(expected, rel=2e-3)
+
+
+def test_proxy_fda(second_step, tiny):
+    method, step = second_step("proxy_fda")
+    old, new = embed(Model(tiny.model.heads), step.pairs)[0], embed(step.student, step.pairs)[0]
+    query, key = (np.asarray(getattr(step.params["proxies"], n)[...]) for n in ("query", "key"))
+    misses, astray = [], []
+    for i, likeness in enumerate(old @ old.T):
+        others = [j for j in np.argsort(-likeness) if j != i]
+        edge = likeness[others[7]]
+        for sign, side in ((1, others[:8]), (-1, others[8:])):
+            logits = [64 * (new[side] @ k) @ (new[i] @ q) for q, k in zip(query, key, strict=True)]
+            shares = softmax(logits, axis=1)
+            proxies = unit(shares @ new[side])
+            weights, points = (
+                np.r_[likeness[side], shares @ likeness[side]],
+                np.r_[new[side], proxies],
+            )
+            misses += [*np.logaddexp(0, sign * weights * (edge - points @ new[i]) / 0.1)]
+            inside = softmax(proxies @ new[others].T / 0.1, axis=1)[:, np.isin(others, side)].sum(1)
+            astray.append(-np.log(inside).mean() + 1 - np.sqrt(proxies.var(axis=0).sum() + 1e-6))
+    assert_terms(method, step, alignment=np.mean(misses), proxies=2 * np.mean(astray))
+
+
+def test_engine(second_step):
+    method, step = second_step("engine", "classification")
+    drawn, heads, labels = step.drawn, step.student.heads, step.pairs.targets[:REAL, 0]
+    images, texts = embed(step.student, step.pairs)
+    frozen = unit(np.asarray(heads.image.frozen(step.pairs.images[:REAL])))
+    np.testing.assert_allclose(
+        images, unit(frozen + frozen @ heads.image.injection[...]), atol=1e-5
+    )
+    means = drawn.means[drawn.means.any(axis=1)]
+    logits = class_logits(step.student, unit(means + means @ heads.image.injection[...]))
+    assert len(means) == 10
+    assert_terms(
+        method,
+        step,
+        text=nce(texts @ drawn.descriptions[labels].T, step.pairs.text_ids[:REAL]),
+        image=nce(images @ unit(frozen + drawn.noise[:REAL]).T, np.arange(REAL)),
+        replay=cross_entropy(logits, range(10)),
+    )
+
+
+def test_engines_classifier_is_the_discriminant_of_all_its_images(after_first, streams):
+    run, task = after_first("engine", "classification"), streams["classification"][0]
+    seen = Labelled.of(task, run.pretrained, run.model.classes)
+    means = np.stack([seen.of_class(label).mean(axis=0) for label in range(10)]).astype(float)
+    scatter = (seen.embeddings - means[seen.labels]).T @ (seen.embeddings - means[seen.labels])
+    precision = 64 * np.linalg.inv(scatter + (np.trace(scatter) / 31 + 1e-3) * np.eye(64))
+    gaps = seen.embeddings[:, None] - means
+    expected = softmax(-np.einsum("nci,ij,ncj->nc", gaps, precision, gaps) / 2, axis=1)
+    views = Views(seen.embeddings, None, None, (None, np.zeros((32, 10))))
+    found = np.exp(run.model.classes.classifier.predict(views, seen.names, 1)[0])
+    np.testing.assert_allclose(found, 0.8 * expected + 0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_engine_reads_descriptions_and_refuses_other_json(tmp_path, encoding):
+    (path := tmp_path / "said.json").write_text('{"red_fox": "é", "owl": ["a", "b"]}', encoding)
+    assert read_descriptions(path) == {"red fox": ["é"], "owl": ["a", "b"]}
+    for text in ("", "[]", '{"owl": []}', '{"owl": [1]}', '{"owl": {"a": "b"}}'):
+        path.write_text(text, encoding)
+        with pytest.raises(UserError, match=r"said\.json"):
+            read_descriptions(path)
+
+
+def test_lada():
+    rng = np.random.default_rng(0)
+    texts, old, new, images = (unit_vectors(rng, *s, 8) for s in ((4,), (4, 3), (4, 3), (2, 5)))
+    own, in_use = np.array([0, 1, 1, 0], bool), np.array([1, 1, 1, 0], bool)
+    weights, labels = {"memories": new, "text": Mlp(8, 2, 8, rng)}, rng.integers(3, size=(2, 5))
+    tuned = [unit(t + weights["text"](t)) if o else t for t, o in zip(texts, own, strict=True)]
+
+    def on(xs, ys):
+        rows = [(tuned[c], (new if own[c] else old)[c]) for c in range(3)]
+        logits = [[9 * x @ t + 16 * np.exp(m @ x - 1).mean() for t, m in rows] for x in xs[:4]]
+        return cross_entropy(logits, ys[:4])
+
+    batch = [(xs, ys, np.arange(5) < 4) for xs, ys in zip(images, labels, strict=True)]
+    found = lada.loss(weights, lada.Fixed(texts, old, own, in_use, 9, 0.5), batch)
+    assert found == pytest.approx(on(images[0], labels[0]) + 0.5 * on(images[1], labels[1]), 1e-4)
+
+    served = replace(ClassVectors.of("abc", texts[:3], 9), memories=old[:3], memory_weight=16)
+    views = Views(images[0], None, np.zeros((5, 3)))
+    logits = 9 * images[0] @ texts[:3].T + 16 * np.exp(old[:3] @ images[0].T - 1).mean(axis=1).T
+    np.testing.assert_allclose(
+        served.predict(views, "abc", 1)[0], log_softmax(logits, 1), atol=0.02
+    )
+
+
+def test_clap4clip():
+    rng = np.random.default_rng(0)
+    features, prompts, images, noise = (
+        unit_vectors(rng, *s, 8) for s in ((4,), (4,), (5,), (2, 4))
+    )
+    adapter = jax.tree.map(
+        lambda x: x + 0.3 * rng.normal(size=x.shape), clap4clip.Adapter(4, 8, rng)
+    )
+    w, labels = named_arrays(adapter), rng.integers(3, size=5)
+    attention = softmax((features @ w["query"]) @ (images[:4] @ w["key"]).T * 8 / 32**0.5, axis=1)
+    means = (features + attention @ images[:4] @ w["value"] @ w["output"] + w["shift"])[:3]
+    deviations = 0.001 + 0.999 * np.logaddexp(0, w["deviation"][:3] - 3)
+    losses = [
+        cross_entropy(9 * images[:4] @ drawn.T, labels[:4])
+        + 2 * cross_entropy(9 * drawn[1:] @ prompts[:3].T, [1, 2])
+        for drawn in unit(means + deviations * noise[:, :3])
+    ]
+    prior = ((means**2).sum(1, keepdims=True) + deviations**2 - 1) / 2 - np.log(deviations)
+    fixed = clap4clip.Fixed(features, prompts, np.arange(4) < 3, 9, 2, 0.1)
+    batch = clap4clip.Batch(images, labels, np.arange(5) < 4, np.array([0, 1, 1, 0], bool), noise)
+    expected = np.mean(losses) + 0.1 * prior[1:].mean()
+    assert clap4clip.loss(adapter, fixed, batch) == pytest.approx(expected, rel=1e-4)
+
+
+def test_vqacl_adds_the_nearest_prototype_and_keeps_running_means(second_step):
+    method, step = second_step("vqacl")
+    adapter = step.student.task_heads["vqa"].adapter
+    stored, gains = adapter.centres[...], adapter.scale[...]
+    assert stored.any(axis=2).sum(axis=1).tolist() == [8, 2] and gains.any()
+    inputs = unit_vectors(np.random.default_rng(0), 2, 5, 64)
+    for found, own, all_of, gain in zip(adapter(*inputs), inputs, stored, gains, strict=True):
+        used = all_of[all_of.any(axis=1)]
+        np.testing.assert_allclose(
+            found, own + gain * used[(own @ unit(used).T).argmax(1)], atol=1e-6
+        )
+    np.testing.assert_allclose(
+        vqacl.absorbed(np.eye(2), np.array([3, 1]), 0.3), [[2.4, 0.7], [0, 1]]
+    )
+    assert method.memory_summary()["bytes"] == stored.nbytes + sum(i.size for i in method.items)
+
+
+def test_cl_moe(second_step):
+    method, step = second_step("cl_moe")
+    experts, inputs = (
+        step.student.task_heads["vqa"].adapter,
+        unit_vectors(np.random.default_rng(0), 3, 128),
+    )
+    w = named_arrays(experts)
+    for x, found in zip(inputs, np.hstack(experts(*np.hsplit(inputs, 2))), strict=True):
+        parts = zip(softmax(x @ w["router"] * 128**0.5), w["down"], w["up"], strict=True)
+        np.testing.assert_allclose(found, x + sum(s * x @ a @ b for s, a, b in parts), atol=1e-5)
+
+    slopes = named_arrays(
+        jax.jit(jax.grad(lambda p: method.task_loss(step._replace(params=p))))(step.params)
+    )
+    moving = {name.split(".")[2] for name in slopes if "fusion" in name and slopes[name].any()}
+    assert moving == {"adapter", "output"}
+
+    method.favoured, start = np.isin(np.arange(8), [1, 2]), step.teacher.params
+    kept = method.consolidate(StageEnd(start, step.params, np.array([9, 8, *[0] * 6]), None))
+    old, new = (named_arrays(p)["fusion.vqa.adapter.down"] for p in (start, step.params))
+    shares = np.array([0.7, 0.5, 0.3, *[0.5] * 5])[:, None, None]
+    found = named_arrays(kept)["fusion.vqa.adapter.down"]
+    np.testing.assert_allclose(found, shares * new + (1 - shares) * old, atol=1e-6)
+
+
+def test_sgp(second_step, streams):
+    method, step = second_step("sgp")
+    real = {line.partition(" | ")[0] for e in streams["vqa"][0].train for line in sgp.lines_of(e)}
+    written = method.writer.write(0, 50, np.random.default_rng(0))
+    assert np.mean([line.partition(" | ")[0] in real for line in written]) > 0.8
+    head, expected = step.student.task_heads["vqa"], {}
+    for term, lines in step.drawn.items():
+        questions = step.student.heads.embed_texts(lines.questions)
+        logits = head(head.centres[0] + lines.scenes, questions)
+        expected[term] = cross_entropy(np.asarray(logits, float), lines.answers[:, 0])
+    assert step.drawn["replay"].answers.max() < step.teacher.task_heads["vqa"].in_use.sum()
+    assert_terms(method, step, replay=expected["replay"], scenes=expected["scenes"])
+
+
+@pytest.mark.slow
+def test_sgps_language_model_learns_lines_and_counts_against_the_budget(
+    tmp_path, monkeypatch, tiny
+):
+    pytest.importorskip("torch")
+    import transformers
+
+    sizes = {"vocab_size": 384, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 128}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(replay_models, "_RATE", 1e-2)
+    writer, other = (replay_models.FineTuned(str(tmp_path)) for _ in "12")
+    writer.learn(["what? | b | b"] * 64, [["why? | a | a"] * 64], np.random.default_rng(0))
+    other.restore(writer.snapshot())
+    first, again = (each.write(0, 20, np.random.default_rng(0)) for each in (writer, other))
+    assert first == again and first.count("why? | a | a") > 10
+    assert writer.least_bytes() == sum(w.nbytes for w in writer.snapshot().arrays.values())
+    with pytest.raises(UserError, match="for its language model"):
+        make_trainer(tiny, quick_config(method="sgp", rivals__sgp__model=tmp_path)).method.check()
+
+
 def flat(run):
     return np.concatenate([weights.ravel() for weights in named_arrays(run.model.params).values()])
 
@@ -363,18 +681,41 @@ def after_second(after_first, streams):
     return cache(lambda name, kind: train(resumed(after_first(name, kind)), streams[kind][1:]))
 
 
-@pytest.mark.parametrize("name", RIVALS)
-def test_a_rival_changes_the_weights_from_the_second_task_on(after_first, after_second, name):
-    kind = kind_of(name)
-    first, second = (
-        np.abs(flat(after(name, kind)) - flat(after("finetune", kind))).max()
-        for after in (after_first, after_second)
-    )
-    assert (first > 1e-3) == (name in FROM_THE_START) and second > 1e-3
+def answers(run, task):
+    """All that the model gives for a task's test split."""
+    features = KINDS[task.kind].encode(task.test, run.predictor.encoder)
+    if task.kind == "classification":
+        return rank_classes(run.predictor, features, run.model.classes.prompts).probabilities
+    if task.kind == "retrieval":
+        return np.concatenate(run.predictor.embeddings(features))
+    return softmax(next(KINDS[task.kind].logits(run.predictor, features)), axis=1)
 
-    run = after_second(name, kind)
-    np.testing.assert_equal(resumed(run).method.snapshot(), run.method.snapshot())
-    assert run.method.memory_summary()["bytes"] <= 200_000
+
+@pytest.mark.parametrize(("name", "kind"), CASES)
+def test_a_rival_changes_the_result(after_first, after_second, streams, name, kind):
+    first, second = (
+        np.abs(answers(after(name, kind), task) - answers(after("finetune", kind), task)).max()
+        for after, task in zip((after_first, after_second), streams[kind], strict=True)
+    )
+    assert (first < 1e-4) == (name in AFTER_THE_FIRST) and second > 1e-3
+
+
+@pytest.mark.parametrize(("name", "kind"), CASES)
+def test_a_rival_resumes_bit_for_bit_within_its_budget(
+    after_first, after_second, streams, name, kind
+):
+    """It is opened again between its tasks, and in the middle of the second."""
+    whole, task = after_second(name, kind), streams[kind][1]
+    stage = (run := resumed(after_first(name, kind))).stage(task)
+    if stage.total:
+        list(islice(stage.train(), 1))
+        progress, run = stage.snapshot(), resumed(after_first(name, kind))
+        (stage := run.stage(task)).restore(progress)
+    list(stage.train())
+    run.finish(stage)
+    assert_same_state(run.snapshot(), whole.snapshot())
+    np.testing.assert_array_equal(answers(resumed(whole), task), answers(whole, task))
+    assert whole.memory_summary()["bytes"] <= 200_000
 
 
 @pytest.mark.parametrize(
@@ -397,14 +738,14 @@ def test_each_of_several_terms_matters(after_first, after_second, streams, name,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RIVALS)
+@pytest.mark.parametrize("name", STEPPING)
 def test_a_rival_runs_with_tuned_trunks(tiny, streams, name):
     run = train(make_trainer(tiny, config_of(name, tune="lora")), streams[kind_of(name)])
     assert np.isfinite(flat(run)).all() and run.history[-1]["gradient/trunks"] > 0
 
 
-@pytest.mark.parametrize("name", ["ctp", "derpp"])
-def test_a_rival_resumes_bit_for_bit(stream, tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("name", [slow("ctp"), "derpp", slow("engine")])
+def test_a_rivals_workdir_resumes_bit_for_bit(stream, tmp_path, monkeypatch, name):
     config = quick_config(stream, method=name, memory__budget_mb=0.2, checkpoint__every_steps=2)
     Learner(config, tmp_path / "whole").learn_stream()
     interrupt_at(monkeypatch, 9, lambda: 1 / 0)
@@ -423,18 +764,28 @@ def test_raw_images_count_at_their_real_size(second_step, streams):
     assert 200_000 - max(map(len, files)) - 200 < size <= 200_200
 
 
-@pytest.mark.parametrize("name", [name for name in RIVALS if METHODS[name].stores_data])
+@pytest.mark.parametrize("name", [n for n in RIVALS if METHODS[n].stores_data or n == "rail"])
 @pytest.mark.parametrize("budget", [10, 22_000])
-def test_a_rival_keeps_to_a_budget_that_binds(tiny, streams, caplog, name, budget):
-    run = make_trainer(tiny, quick_config(method=name, memory__budget_mb=budget / 1e6))
-    method, sizes = run.method, []
-    for position, task in enumerate(streams[kind_of(name)]):
-        method.start_task(task, run.predictor, run.predictor, Seeds(0, position))
-        method.end_task(task, run.predictor, Seeds(0, position))
-        sizes.append(method.memory_summary()["bytes"])
-    assert max(sizes) <= budget
-    assert min(sizes) > 0 or "memory.budget_mb" in caplog.text
-    assert any(sizes) == (budget > 10)
+def test_a_rival_keeps_to_a_budget_that_binds(after_first, streams, caplog, name, budget):
+    """With next to no room, it says that it replays nothing, or refuses."""
+    kind = "classification" if name in ("engine", "mg_clip") else kind_of(name)
+    run, sizes = make_trainer(*with_budget(after_first(name, kind), budget)), []
+    run.trainer.step = after_first(name, kind).trainer.step
+    try:
+        run.method.check()
+        for task in streams[kind]:
+            sizes.append(train(run, [task]).memory_summary()["bytes"])
+    except UserError as error:
+        assert budget == 10 and "memory.budget_mb" in str(error)
+    else:
+        assert max(sizes) <= budget and any(sizes) == (budget > 10)
+        assert min(sizes) > 0 or "memory.budget_mb" in caplog.text
+
+
+def with_budget(run, budget):
+    return run.backbone, with_overrides(
+        copy.deepcopy(run.config), {"memory.budget_mb": budget / 1e6}
+    )
 
 
 def test_the_reservoir_is_a_uniform_sample_of_the_stream(tiny):

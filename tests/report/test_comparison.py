@@ -15,6 +15,8 @@ from comem_jax import cli, load_config
 from comem_jax.report import formats
 from comem_jax.report.bootstrap import paired_bootstrap
 from comem_jax.report.continual import continual_metrics, progress
+from comem_jax.report.plots import comparison as plots
+from comem_jax.report.runs import SavedRun
 
 DIFFICULTY = np.random.default_rng(0).uniform(20, 80, (2, 200))
 
@@ -113,6 +115,7 @@ def test_out_has_every_format_and_the_plots(tmp_path, capsys):
     compared(capsys, tmp_path / "runs", "--out", tmp_path / "out")
     names = {path.name for path in (tmp_path / "out").iterdir()}
     assert names >= {"table.txt", "table.md", "table.csv", "table.tex", "last.pdf", "progress.png"}
+    assert names >= {"score-by-memory.png", "score-by-time.pdf"}
     assert (tmp_path / "out/last-by-memory.budget_mb.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -188,3 +191,21 @@ def test_a_name_stays_text_in_every_format(name):
     line = formats.as_latex(rows).split("\n")[4]
     assert bare(line).count("&") == 1 and not set(bare(line)) & set("%$_<>|")
     assert formats.as_text(rows).count("\n") == 2
+
+
+def test_scores_are_drawn_against_memory_and_against_time(tmp_path):
+    def run(name, last, seconds):
+        (tmp_path / name).mkdir()
+        lines = [{"loss/total": 1}, *({"task/seconds": each} for each in seconds)]
+        (tmp_path / name / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        results = {"method": name, "last": last, "memory_bytes": 5e5, "statistics": []}
+        return [SavedRun(tmp_path / name, results, {}, "", {})]
+
+    groups = {"er": run("er", 70, [2, 3]), "joint": run("joint", 80, [9]), "x": run("x", 60, [])}
+
+    def points(cost_of):
+        drawn = plots._costs(groups, "", cost_of).containers
+        return [tuple(each[0].get_xydata()[0]) for each in drawn]
+
+    assert points(lambda run: run.seconds) == [(5, 70), (9, 80)]
+    assert points(plots._megabytes) == [(0.5, 70), (0.5, 60)]

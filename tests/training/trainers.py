@@ -7,6 +7,7 @@ import jax
 from comem_jax.devices.mesh import data_mesh
 from comem_jax.methods import Method
 from comem_jax.runs.run import Run
+from comem_jax.training.solving import SolvedStage
 from comem_jax.training.stage import Stage
 from comem_jax.training.step import Trainer
 
@@ -33,6 +34,8 @@ class Training(Run):
 
     def stage(self, *tasks):
         """Begins the next stage."""
+        if self.method.solves(tasks[0]):
+            return SolvedStage(self.method, self.model, self.networks, tasks[0], len(self.stages))
         return Stage(self.trainer, self.model, self.networks, tasks, len(self.stages))
 
     def finish(self, stage):

@@ -1,7 +1,7 @@
 """Plots groups of runs side by side."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,12 +13,15 @@ from comem_jax.report.plots import drawing
 from comem_jax.report.runs import Groups, SavedRun, differing
 
 _TITLES = {"last": "Last score", "forgetting": "Forgetting"}
+_MARKERS = "os^D"  # each for as many groups as there are colours
 
 
 def comparison_plots(groups: Groups) -> dict[str, bytes]:
     """Draws the plots as named files. Bars and bands are one standard deviation over seeds."""
     with drawing.styled():
         plots = {key: _dots(groups, key) for key in _TITLES} | {"progress": _progress(groups)}
+        plots["score-by-memory"] = _costs(groups, "memory, MB", _megabytes)
+        plots["score-by-time"] = _costs(groups, "seconds", lambda run: run.seconds)
         firsts = [members[0] for members in groups.values()]
         for setting in differing(firsts):
             values = {run.settings[setting] for run in firsts}
@@ -39,6 +42,30 @@ def _dots(groups: Groups, key: str) -> Axes:
     axes.set_yticks(range(len(groups)), list(map(drawing.wrapped, groups)))
     axes.set_ylim(len(groups) - 0.5, -0.5)
     axes.grid(axis="x", alpha=0.3)
+    return axes
+
+
+def _megabytes(run: SavedRun) -> float | None:
+    """All that it keeps, with EWC's importances. `joint` keeps all the data, which has no size."""
+    results = run.results
+    size = results["memory_bytes"] + results.get("memory", {}).get("weight_bytes", 0)
+    return None if results["method"] == "joint" else size / 1e6
+
+
+def _costs(groups: Groups, unit: str, cost_of: Callable[[SavedRun], float | None]) -> Axes:
+    """Each group's last score against what it costs. The best are at the top left."""
+    axes = drawing.new_axes(_TITLES["last"], unit, size=(8, 1.5 + max(2.5, 0.2 * len(groups))))
+    points, names = [], []
+    for label, runs in groups.items():
+        if cost := Spread.of(list(map(cost_of, runs))):
+            marker = _MARKERS[len(points) // len(drawing.COLOURS) % len(_MARKERS)]
+            mean, deviation = _spread(runs, "last")
+            style = {"fmt": marker, "color": drawing.colour(len(points))}
+            points.append(axes.errorbar(cost.mean, mean, deviation, **style)[0])  # type: ignore[arg-type]
+            names.append(drawing.label(label, 36))
+    if points:
+        axes.legend(points, names, loc="upper left", bbox_to_anchor=(1, 1), handlelength=1.2)
+    axes.grid(alpha=0.3)
     return axes
 
 

@@ -42,7 +42,7 @@ class ProxyGenerator(nnx.Module):
 
 
 class ProxyFDA(Rival):
-    """Keeps each image nearer to its pretrained neighbours, and to their proxies, than to others."""
+    """Keeps each image nearer to its pretrained neighbours, and their proxies, than to others."""
 
     settings = Settings()
     kinds, term_names, acts_on_first_task = (CLASSIFICATION,), ("alignment", "proxies"), True

@@ -100,7 +100,7 @@ class FineTuned:
 
         tokenizer, model = self._current()
         texts = [f"{task}: {line}" for task, own in enumerate([*earlier, lines]) for line in own]
-        ids = [self._ids(text)[:_LONGEST] + [tokenizer.eos_token_id] for text in texts]
+        ids = [[*self._ids(text)[:_LONGEST], tokenizer.eos_token_id] for text in texts]
         optimizer = torch.optim.AdamW(model.parameters(), _RATE)
         for _ in range(_EPOCHS):
             for rows in np.array_split(rng.permutation(len(ids)), -(-len(ids) // _BATCH)):
