@@ -3,13 +3,12 @@
     python -m benchmarks.privacy OUT DATA
 
 DATA has the folders of `real_data.py`. The same command resumes. To run a part, give `--only` a
-regular expression for the runs' folders, such as `classes/epsilon`.
+regular expression for the runs' folders, such as `classes/epsilon`. All the runs take 20 GB.
 """
 
 import argparse
 import json
 import re
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ from comem_jax.privacy.auditing import audit
 from comem_jax.runs.opening import OpenRun
 from comem_jax.runs.sweeps import Trial, run_trials
 
-EXACT = {"memory.noise": 0, "memory.full_pool": 0}
+EXACT = {"memory.noise": 0, "memory.full_pool": 0, "loss.distillation": 10}
 SCENES = {"data.tasks": "sketch", "data.scenes.train": 2000, "data.scenes.test": 200}
 
 
@@ -31,7 +30,7 @@ def modes() -> Iterator[tuple[str, str, str, dict]]:
         yield stream, "comem", "", {}
         yield stream, "private", "private", {}
     yield "stream", "no-noise", "", EXACT
-    for epochs, noise in ((10, 0), (10, 1), (3, 0), (1, 1), (3, 2)):
+    for epochs, noise in ((10, 0), (10, 1), (4, 0), (2, 1)):
         settings = {"train.epochs": epochs, "train.noise": noise}
         yield "stream", f"private-epochs-{epochs}-noise-{noise}", "private", settings
     for noise in (0.05, 0.2, 0.4):
@@ -47,7 +46,6 @@ def measure(run: Trial, out: Path) -> None:
     if not (found := out / run.folder / "audit.json").exists():
         run_trials([run], str(out), lambda _: True)
         found.write_text(json.dumps(audit(OpenRun.load(found.parent, None, None).run)))
-        shutil.rmtree(found.parent / "checkpoints")
 
 
 def row_of(folder: Path) -> list[str] | None:

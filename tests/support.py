@@ -94,7 +94,8 @@ class SharedSteps:
         """seed report cache_gb keep_features hub_discount profile_steps data. evaluate. checkpoint.
         gate. verifier. train.epochs train.keep
         concepts.vocabulary concepts.model concepts.dynamic_schema
-        memory.budget_mb memory.noise memory.secret_noise memory.full_pool memory.head_share""".split()  # noqa: SIM905
+        memory.budget_mb memory.noise memory.secret_noise
+        memory.full_pool memory.head_share""".split()  # noqa: SIM905
     )
 
     def __init__(self):

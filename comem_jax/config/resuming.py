@@ -22,7 +22,7 @@ _ALWAYS_NAMED = {"data.builtin", *NOT_REMEMBERED}
 _READING = [key for key in NOT_REMEMBERED if key.startswith("data.")]
 # What a released version had otherwise, by preset.
 _CHANGED = """loss.hull replay.relation_kernel replay.samples verifier.recheck
-    fusion.learning_rate loss.outputs memory.noise"""
+    fusion.learning_rate loss.outputs memory.noise loss.distillation"""
 _REVISED = dict.fromkeys(("", "smoke"), _CHANGED) | {
     "private": f"{_CHANGED} train.epochs",
     "paper": """tune train.epochs train.epochs_for train.learning_rate trunk.learning_rate

@@ -131,7 +131,7 @@ DEFAULTS: dict[str, Any] = {
         "decay": 0.999,  # for "ema"
     },
     "loss": {  # the weights of Eq. 12; 0 removes a term
-        "distillation": 10.0,  # Eq. 14
+        "distillation": 3.0,  # Eq. 14; noise points every way, so more would hinder learning
         "feature_weight": 0.5,  # beta, within Eq. 14
         "outputs": 10.0,  # Eq. 14 on the outputs of the fusion heads and the decoder
         "trunk": 10.0,  # holds tuned trunks to their features on the current task, after the first
@@ -248,7 +248,6 @@ PRESETS: dict[str, Changes] = {
         "memory.noise": 0.0,
         "sampler.subgraphs": 8,
         "replay.samples": 4,
-        "loss.distillation": 3.0,
         "rivals.reference_images": 32,
     },
     # docs/privacy.md says what this protects against, and what it does not.
@@ -259,9 +258,8 @@ PRESETS: dict[str, Changes] = {
         "memory.secret_noise": True,
         "classes.noise": 0.8,
         "train.noise": 1.0,
-        "train.epochs": 3,
+        "train.epochs": 4,
         "train.protection": 0.0,  # it would put the features' directions into the weights
-        "loss.distillation": 3.0,  # noise points every way, so replaying it hard hinders learning
     },
     # Appendix A.1.2, with none of our additions. docs/method.md lists what still differs.
     "paper": {

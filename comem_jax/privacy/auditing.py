@@ -13,10 +13,10 @@ from comem_jax.data.streams import sources
 from comem_jax.devices.progress import progress_bar
 from comem_jax.methods.comem.observing import sampled_rows
 from comem_jax.methods.comem.tokens import MOST_IMAGES
-from comem_jax.privacy import weights
 from comem_jax.privacy.candidates import Candidates
 from comem_jax.privacy.findings import Scores, Tested, findings
 from comem_jax.privacy.stored import stored_scores
+from comem_jax.privacy.weights import weight_scores
 from comem_jax.runs import intake
 from comem_jax.runs.run import Run
 
@@ -48,7 +48,7 @@ def audit(run: Run, trained: Path | None = None, unseen: Path | None = None) -> 
             parts = [part for part in stored if part.task in (position, None)]
             with run.cache.on_behalf_of(owner := run.stages[stage]["data"]):
                 if (key := "given" if given else position) not in by_weights:
-                    by_weights[key] = _by_weights(run, candidates)
+                    by_weights[key] = weight_scores(run.predictor, candidates)
                 scores = {"memory": stored_scores(parts, candidates, of_regions)}
             if not run.config.keep_features:
                 run.cache.drop(owner)
@@ -72,13 +72,6 @@ def given_sides(run: Run, trained: Path, unseen: Path) -> Sides:
             "images that are like the trained ones."
         )
     return members.test, others.test, members.kind
-
-
-def _by_weights(run: Run, candidates: Candidates) -> Scores:
-    found = weights.output_scores(weights.InProcess(run.predictor), candidates)
-    found |= weights.change_scores(run.model.heads, candidates)
-    centres = [c for c in weights.centres_of(run.model) if c.name.startswith(candidates.kind)]
-    return found | stored_scores(centres, candidates)
 
 
 def _cases(run: Run, given: Sides | None) -> Iterator[tuple[int, Sides]]:

@@ -54,8 +54,7 @@ def audit_export(
     else:
         predictor = _loaded(folder, run)
         candidates = Candidates(*sides, predictor, run.pretrained)
-        scores = weights.output_scores(weights.InProcess(predictor), candidates)
-        scores |= weights.change_scores(predictor.model.heads, candidates)
+        scores = weights.weight_scores(predictor, candidates)
     tested = Tested(trained.name, candidates.trained, {"memory": {}, "weights": scores})
     return findings([tested], False, ["memory"])
 

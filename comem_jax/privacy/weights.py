@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from flax import nnx
-from scipy import special
+from scipy import special, stats
 
 from comem_jax.backbones import Backbone, Heads
 from comem_jax.common.records import StoredVectors
@@ -19,10 +19,11 @@ from comem_jax.model.segmenting import cell_probabilities, grid_of
 from comem_jax.privacy import membership
 from comem_jax.privacy.candidates import Candidates
 from comem_jax.privacy.findings import Scores
+from comem_jax.privacy.stored import stored_scores
 from comem_jax.tasks import KINDS
 from comem_jax.tasks.choosing import Choosing
 
-_SCALES = {"contrast": 40.0, "soft contrast": 10.0}
+_SCALES = {"contrast": 40.0, "sharp contrast": 100.0}
 _AT_ONCE = 2048  # images that are contrasted with each other
 _RANKS = (32, 128)  # of the leading directions of a matrix's change
 _TINY = 1e-38
@@ -80,8 +81,11 @@ def output_scores(served: Served, candidates: Candidates) -> Scores:
     new, old = served.embeddings(examples), InProcess(candidates.pretrained).embeddings(examples)
     if not all(map(np.array_equal, new, old)):
         for test, scale in _SCALES.items():
-            gains = _contrasts(*new, owners, scale) - _contrasts(*old, owners, scale)
-            scores[test, "the embeddings"] = by_image(gains)
+            now, before = (by_image(_contrasts(*each, owners, scale)) for each in (new, old))
+            scores[test, "the embeddings"] = now - before
+            # Hard pairs gain more than easy ones, whether they were trained on or not.
+            slope = np.cov(before, now, bias=True)[0, 1] / max(before.var(), _TINY)
+            scores[f"{test} for its difficulty", "the embeddings"] = now - slope * before
     if given := served.probabilities(candidates.kind, examples):
         backbone, name = candidates.pretrained.encoder.backbone, f"the {candidates.kind} head"
         truths = _truths(candidates, given.labels, backbone)
@@ -96,7 +100,19 @@ def output_scores(served: Served, candidates: Candidates) -> Scores:
     return scores
 
 
-def change_scores(heads: Heads, candidates: Candidates) -> Scores:
+def weight_scores(predictor: Predictor, candidates: Candidates) -> Scores:
+    """The `output_scores`, and those of the tests that open the weights."""
+    scores = output_scores(InProcess(predictor), candidates)
+    spans = _change_scores(predictor.model.heads, candidates)
+    if spans and (contrast := scores.get(("contrast", "the embeddings"))) is not None:
+        ranks = stats.rankdata([contrast, *spans.values()], axis=1) / (len(contrast) + 1)
+        normal = special.ndtri(ranks)
+        scores["contrast and span", "the heads"] = normal[0] + normal[1:].mean(axis=0)
+    centres = [c for c in _centres_of(predictor.model) if c.name.startswith(candidates.kind)]
+    return scores | spans | stored_scores(centres, candidates)
+
+
+def _change_scores(heads: Heads, candidates: Candidates) -> Scores:
     """How much of each candidate lies in the directions in which the heads' matrices moved."""
     before = candidates.pretrained.model.heads
     if named_leaves(heads).keys() != named_leaves(before).keys():  # a method has added layers
@@ -119,7 +135,7 @@ def change_scores(heads: Heads, candidates: Candidates) -> Scores:
     return scores
 
 
-def centres_of(model: Model) -> Iterator[StoredVectors]:
+def _centres_of(model: Model) -> Iterator[StoredVectors]:
     """The mean inputs that the task heads have among their weights."""
     for kind, head in model.task_heads.items():
         name = f"{kind} head's centre"
