@@ -157,7 +157,9 @@ def unit_vectors(rng, *shape):
 
 
 def memory_settings(**changes):
-    return MemorySettings(**load_config().memory.to_dict() | {"full_pool": 0, "noise": 0.0} | changes)
+    return MemorySettings(
+        **load_config().memory.to_dict() | {"full_pool": 0, "noise": 0.0} | changes
+    )
 
 
 def sampler_settings(**changes):

@@ -33,7 +33,8 @@ def test_presets_work_with_and_without_the_file(preset, tmp_path, monkeypatch):
 
 def test_the_additions_are_on_by_default_and_off_in_the_paper_preset():
     def additions(config):
-        return config.memory.paired, config.memory.pool_size >= 5, config.replay.span_noise
+        memory = config.memory
+        return memory.paired, memory.pool_size >= 5, memory.noise, config.replay.span_noise
 
     assert all(additions(load_config())) and not any(additions(load_config("retrieval:paper")))
 

@@ -13,6 +13,7 @@ from comem_jax.config.loading import naming_all, settings_of
 from comem_jax.config.resuming import former_values, with_own_settings
 from comem_jax.config.stored import changed_settings
 from comem_jax.main import main
+from comem_jax.presets.retrieval import PRESETS
 from comem_jax.runs.sweeps import as_begun, differences, read_sweep
 from tests.support import REPOSITORY, slow
 
@@ -100,10 +101,9 @@ def test_the_list_of_tasks_goes_with_the_data():
 
 
 def test_secret_noise_is_never_dropped():
-    nearly = {"memory.pool_size": 20, "memory.noise": 1.0, "loss.distillation": 3.0}
-    assert resumed(load_config("retrieval:private"), "retrieval", **nearly)[1] == [
-        "memory.secret_noise"
-    ]
+    nearly = PRESETS["private"] | {"memory.secret_noise": False}
+    refused = resumed(load_config("retrieval:private"), "retrieval", **nearly)[1]
+    assert refused == ["memory.secret_noise"]
 
 
 def test_naming_the_runs_own_epochs_changes_nothing():

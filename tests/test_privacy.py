@@ -5,17 +5,21 @@ import re
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from comem_jax import Learner, UserError, cli, load_config
+from comem_jax.features import PairBatch
 from comem_jax.memory import ConceptMemory
 from comem_jax.memory.noise import Noise
+from comem_jax.methods.comem.secrecy import blurred
 from comem_jax.runs.inspecting import saved_memory
 from comem_jax.runs.storage.workdir import Workdir
 from tests.support import (
+    QUICK,
     REPOSITORY,
     cached_rows,
     interrupt_at,
@@ -140,6 +144,42 @@ def test_a_pool_has_the_same_noise_wherever_it_stands_and_no_other_has():
     first, second = drawn([1, 2], [3, 4], [1, 2]), drawn([4, 3], [1, 5])
     assert np.array_equal(first[1], second[0])
     assert len({row.tobytes() for row in (*first, *second)}) == 4
+
+
+def test_a_short_pool_is_topped_up_so_that_each_image_has_the_same_share():
+    parts, pools = np.eye(400), [np.arange(5), np.arange(5, 25), np.arange(25, 65)]
+    means = np.stack([parts[pool].mean(axis=0) for pool in pools])
+    stored = Noise(1e-6, 20, RNG(0)).added_to(means, pools, parts)
+    assert stored.max(axis=1) == pytest.approx([1 / 20 + 0.75 / 400, 1 / 20, 1 / 40], abs=1e-5)
+    assert stored.sum(axis=1) == pytest.approx(1, abs=1e-4)
+
+
+def test_blurring_adds_noise_of_each_features_own_deviation():
+    rows = (RNG(0).normal(size=(4000, 3)) * [1, 10, 0]).astype("f")
+    pairs = PairBatch(images=rows, texts=2 * rows, mask=None, text_ids=None)
+    noisy = blurred(pairs, 0.5, jax.random.key(0))
+    added = np.hstack([noisy.images - rows, noisy.texts - 2 * rows])
+    assert added.std(axis=0) == pytest.approx([0.5, 5, 0, 1, 10, 0], rel=0.06)
+    assert abs(np.corrcoef(added[:, 0], added[:, 3])[0, 1]) < 0.06
+
+
+def test_a_task_of_thirty_images_is_remembered_by_default(stream, tmp_path):
+    own = {f"memory__{key}": load_config().memory[key] for key in ("noise", "full_pool")}
+    rows = [(Path(e.image), list(e.texts)) for e in read_stream(stream)[0].train[:30]]
+    learner = Learner(quick_config(**ROOMY, **own), tmp_path)
+    learner.learn(rows)
+    [episode] = episodes(tmp_path)
+    assert len(episode.anchors) and episode.anchor_images.sum() >= 20
+    learner.learn(stream / "b")
+    statistics = json.loads((tmp_path / "results.json").read_text())["statistics"]
+    assert statistics[1]["loss/distillation"] > 0
+
+
+def test_a_run_with_secret_noise_keeps_no_exact_classifier(tmp_path):
+    """Runs of `:private` from before there was `classes.noise` are like this."""
+    settings = QUICK | {"data.tasks": "studio", "memory.secret_noise": True, "memory.noise": 1}
+    Learner(load_config("classification:smoke", settings), tmp_path).learn_stream()
+    assert not [name for name in last_checkpoint(tmp_path).arrays if ".classes." in name]
 
 
 @given(st.integers(0, 999), st.sets(st.integers(0, 11), max_size=4))

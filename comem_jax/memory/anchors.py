@@ -88,9 +88,8 @@ def pooled_tokens(
             return
         if not used[row, column]:
             gaps = np.where(used, np.inf, squares - 2 * tokens @ tokens[row, column])
-            rows = np.argsort(gaps.min(axis=1), kind="stable")[
-                : min(max(pool_size, full_pool), free)
-            ]
+            size = min(max(pool_size, full_pool), free)
+            rows = np.argsort(gaps.min(axis=1), kind="stable")[:size]
             columns = gaps[rows].argmin(axis=1)
             used[rows, columns] = True
             yield Anchor(tokens[rows, columns].mean(axis=0), images[rows], 0)

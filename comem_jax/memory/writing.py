@@ -37,11 +37,8 @@ def write_episode(
     vectors = np.reshape([anchor.feature for anchor in anchors], (-1, parts.shape[1]))
     edges, shown_by = _edges(evidence.triplets, settings.pool_size)
     embeddings = np.reshape([features[i].mean(axis=0) for i in shown_by], (-1, features.shape[1]))
-    pools, noise = (
-        [anchor.images for anchor in anchors],
-        Noise(settings.noise, settings.full_pool, rng),
-    )
-    for_anchors = noise
+    pools = [anchor.images for anchor in anchors]
+    for_anchors = noise = Noise(settings.noise, settings.full_pool, rng)
     if are_tokens or evidence.labelled:  # topped up, a rare label's anchors would look like others'
         for_anchors = Noise(settings.head_share * settings.noise, 0, rng)
     supports = [np.flatnonzero(images) for images in shown.T]

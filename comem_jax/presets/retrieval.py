@@ -3,7 +3,7 @@
 python -m comem_jax.main --config=configs/retrieval.py           SigLIP B/16, about 6 minutes
 python -m comem_jax.main --config=configs/retrieval.py:smoke     no download, under a minute
 python -m comem_jax.main --config=configs/retrieval.py:paper     the paper's recipe
-python -m comem_jax.main --config=configs/retrieval.py:private   a memory that gives less away
+python -m comem_jax.main --config=configs/retrieval.py:private   a run that gives less away
 """
 
 from collections.abc import Mapping

@@ -96,9 +96,14 @@ class CoMem(Method):
         return {"aggregator": replay.aggregator_rate, **generators}
 
     def solves(self, task: Task) -> bool:
-        """Classes go straight into the classifier, unless the trunks move."""
-        is_wanted = self.config.classes.classifier == "memory" and self.config.tune == "head"
-        return task.kind == CLASSIFICATION and is_wanted
+        """Classes go straight into the classifier, unless the trunks move.
+
+        Nor do they if all else has secret noise and the classifier would have none.
+        """
+        config = self.config
+        is_wanted = config.classes.classifier == "memory" and config.tune == "head"
+        is_bare = config.memory.secret_noise and not config.classes.noise
+        return task.kind == CLASSIFICATION and is_wanted and not is_bare
 
     def solve(self, task: Task, student: Predictor, seeds: Seeds) -> Model:
         model, config = student.model, self.config

@@ -75,9 +75,8 @@ def released(
         noised = exact + deviation * normal(len(exact))
         table = noised[:-1].reshape(count, -1)
         counts = table[:, -1] / _COUNT
-        distance = np.clip(noised[-1] / _DISTANCE / max(counts.sum(), 1), 0.02, 1) * _farthest(
-            centre
-        )
+        relative = np.clip(noised[-1] / _DISTANCE / max(counts.sum(), 1), 0.02, 1)
+        distance = relative * _farthest(centre)
         return Release(centre, table[:, :-1] / _DIRECTION, counts, float(distance), deviation)
 
     centre = np.zeros(points.shape[1])
