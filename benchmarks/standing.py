@@ -1,0 +1,218 @@
+"""Tunes every method on `val`, runs it on `test`, and prints where CoMem stands, in Markdown.
+
+    python -m benchmarks.standing OUT DATA
+
+DATA has the folders of `real_data.py`. The same command resumes. To run a part, give `--only` a
+regular expression for `STREAM/METHOD`, such as `slake/`. Several parts may run at once.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from benchmarks.real_data import SEEDS, STREAMS, WATCHING, trial
+from benchmarks.stream import spread, table
+from comem_jax import load_config
+from comem_jax.cli.terminal import parse_with_overrides, run_command
+from comem_jax.config.loading import settings_of
+from comem_jax.report import runs
+from comem_jax.report.bootstrap import difference
+from comem_jax.runs.sweeps import Trial, run_trials
+
+BUDGETS = (2.0, 0.5)
+DESCRIPTIONS = Path(__file__).with_name("class_descriptions.json")  # model-written
+
+
+class Ladder(NamedTuple):
+    """A setting's values. The middle three are tried, and then any beyond an end that wins."""
+
+    key: str
+    values: Sequence[float]
+
+
+def around(key: str, middle: float, step: float = 10**0.5) -> Ladder:
+    return Ladder(key, [float(f"{middle * step**power:.1g}") for power in range(-3, 4)])
+
+
+RATES = {
+    "stream": around("train.learning_rate", 2e-4, 2),
+    "classes": around("train.learning_rate", 3.16e-4),
+    "slake": around("fusion.learning_rate", 1e-3),
+    "outfits": around("fusion.learning_rate", 1e-3),
+    "masks": around("decoder.learning_rate", 2e-3),
+}
+OWN_RATES = {
+    "lada": around("rivals.lada.rate", 3.16e-3),
+    "clap4clip": around("rivals.clap4clip.rate", 1e-3),
+    "rail": around("rivals.rail.gamma", 0.1),  # it takes no step, and this is its other setting
+}
+MAIN_SETTINGS = {
+    "lwf": around("distillation", 0.5),
+    "ewc": around("penalty", 5e5, 10),
+    "er": around("replay", 0.316),
+    "derpp": around("logits", 0.1, 10),
+    "wise_ft": Ladder("share", [0.3, 0.5, 0.7, 0.8, 0.9]),
+    "modx": around("alignment", 20),
+    "zscl": around("distillation", 1),
+    "ctp": around("topology", 1),
+    "cclip": around("consolidation", 0.1),
+    "pair_distill": around("distillation", 10),
+    "gaussian": around("distillation", 10),
+    "zaf": around("stability", 1),
+    "quad": around("questions", 1),
+    "rail": around("ridge", 1e-3, 10),
+    "dkr": around("rectified", 1),
+    "incclip": around("replay", 0.1),
+    "gift": around("penalty", 0.1, 10),
+    "mg_clip": around("tolerance", 0.02),
+    "engine": Ladder("share", [0.2, 0.5, 0.8, 0.99, 1]),
+    "proxy_fda": around("alignment", 1),
+    "lada": around("replay", 1),
+    "clap4clip": around("language", 0.1, 10),
+    "vqacl": around("replay", 1),
+    "cl_moe": Ladder("momentum", [0.3, 0.5, 0.7, 0.9, 1]),
+    "sgp": around("replay", 1.5),
+}
+# Retrieval has no classifier to take a share.
+ON_ONE_STREAM = {("stream", "engine"): around("text", 2)}
+RIVALS = {
+    "stream": """dkr incclip gift mg_clip engine pair_distill gaussian derpp modx lwf ewc er wise_ft
+        cclip zscl ctp""",
+    "classes": "rail lada clap4clip engine mg_clip proxy_fda gift zscl",
+    "slake": "vqacl sgp cl_moe quad",
+    "outfits": "zaf",
+    "masks": "lwf ewc",
+}
+
+
+def methods_on(stream: str) -> list[str]:
+    return ["comem", "finetune", *RIVALS[stream].split(), "joint"]
+
+
+def ladders(stream: str, method: str) -> Iterator[Ladder]:
+    """CoMem has none: it runs as users get it, with defaults that were chosen on the same `val`."""
+    if main := ON_ONE_STREAM.get((stream, method), MAIN_SETTINGS.get(method)):
+        yield main._replace(key=f"rivals.{method}.{main.key}")
+    if method != "comem":
+        yield OWN_RATES.get(method, RATES[stream])
+
+
+def middle_of(ladder: Ladder) -> float:
+    return ladder.values[len(ladder.values) // 2]
+
+
+class Study(NamedTuple):
+    """One method on one stream. Unless it `may_run`, it only reads what is there."""
+
+    stream: str
+    method: str
+    options: argparse.Namespace
+    may_run: bool
+
+    def tested(self) -> tuple[dict[str, float], dict[float, list[runs.SavedRun]]]:
+        """The chosen settings, and the runs that there are with them at each budget."""
+        chosen = {ladder.key: middle_of(ladder) for ladder in ladders(self.stream, self.method)}
+        for ladder in ladders(self.stream, self.method):
+            if (best := self._best(ladder, chosen)) is None:
+                return {}, {}
+            chosen[ladder.key] = best
+        found: dict[float, list[runs.SavedRun]] = {}
+        for budget in BUDGETS:
+            if found and not any(run.results["memory_bytes"] for run in found[BUDGETS[0]]):
+                found[budget] = found[BUDGETS[0]]
+                continue
+            settings = chosen | {"memory.budget_mb": budget}
+            made = (self._run(f"test-{budget:g}MB", seed, settings) for seed in SEEDS)
+            found[budget] = list(filter(None, made))
+        return chosen, found
+
+    def _best(self, ladder: Ladder, others: dict[str, float]) -> float | None:
+        middle, scores = len(ladder.values) // 2, {}
+        wanted = [middle, middle - 1, middle + 1]
+        while wanted:
+            for place in wanted:
+                settings = others | {ladder.key: ladder.values[place]}
+                name = "-".join(["val", *(f"{value:g}" for value in settings.values())])
+                if not (run := self._run(name, SEEDS[0], settings | {"evaluate.split": "val"})):
+                    return None
+                scores[place] = run.results["last"]
+            best = max(scores, key=scores.__getitem__)
+            wanted = [p for p in (best - 1, best + 1) if p in range(len(ladder.values))]
+            wanted = [place for place in wanted if place not in scores]
+        return ladder.values[best]
+
+    def _run(self, name: str, seed: int, settings: dict) -> runs.SavedRun | None:
+        settings = {"method": self.method, **settings, **self.options.overrides}
+        if (self.stream, self.method) == ("classes", "engine"):
+            settings["rivals.engine.descriptions"] = DESCRIPTIONS
+        run: Trial = trial(self.options.data, self.stream, f"{self.method}/{name}", seed, settings)
+        if self.may_run:
+            run_trials([run], str(self.options.out), lambda _: False)
+        if not runs.is_finished(runs.read_results(folder := self.options.out / run.folder)):
+            return None
+        return runs.find_runs([str(folder)], settings_of(load_config()))[0]
+
+
+def scores_of(seeds: Sequence[runs.SavedRun], key: str = "last") -> str:
+    values = [
+        run.results["watched"][0]["scores"][-1] if key == "general" else run.results[key]
+        for run in seeds
+    ]
+    return spread(values) if len(seeds) == len(SEEDS) else ""
+
+
+def against(seeds: Sequence[runs.SavedRun], comem: Sequence[runs.SavedRun]) -> str:
+    if seeds is comem or not len(seeds) == len(comem) == len(SEEDS):
+        return ""
+    gap = difference(seeds, comem)
+    return f"{gap.verdict} ({gap.low:.1f}, {gap.high:.1f})" if gap else "untested"
+
+
+def print_tables(options: argparse.Namespace) -> None:
+    standing: dict[str, dict[str, str]] = {}
+    for stream in STREAMS:
+        found = {m: Study(stream, m, options, False).tested() for m in methods_on(stream)}
+        comem, rows = found["comem"][1], []
+        for method, (chosen, by_budget) in found.items():
+            if not scores_of(seeds := by_budget.get(BUDGETS[0], [])):
+                continue
+            standing.setdefault(method, {})[stream] = scores_of(seeds)
+            if stream in WATCHING:
+                standing[method][f"general, after {stream}"] = scores_of(seeds, "general")
+            row = [method, ", ".join(f"{k.split('.')[-1]} {v:g}" for k, v in chosen.items())]
+            for budget, own in by_budget.items():
+                row += [scores_of(own), against(own, comem[budget])]
+            megabytes = fmean(run.results["memory_bytes"] for run in seeds) / 1e6
+            seconds = fmean(run.seconds or 0 for run in seeds)
+            rows.append(
+                [*row, scores_of(seeds, "forgetting"), f"{megabytes:.2f}", f"{seconds:.0f}"]
+            )
+        budgets = [name for b in BUDGETS for name in (f"At {b:g} MB", "Against CoMem")]
+        table([stream, "Chosen", *budgets, "Forgetting", "MB", "Seconds"], rows)
+    columns = [*STREAMS, *(f"general, after {stream}" for stream in WATCHING)]
+    table(["", *columns], [[m, *(own.get(c, "") for c in columns)] for m, own in standing.items()])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", default="", metavar="PATTERN")
+    options = parse_with_overrides(parser, None)
+
+    def everything() -> None:
+        for stream in STREAMS:
+            for method in methods_on(stream):
+                if re.search(options.only, f"{stream}/{method}"):
+                    Study(stream, method, options, True).tested()
+        print_tables(options)
+
+    return run_command(everything, options.overrides)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
