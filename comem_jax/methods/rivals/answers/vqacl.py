@@ -19,6 +19,7 @@ from comem_jax.model.mlp import zero_weights
 _SLOTS = 16  # for prototypes of questions, and as many for those of images
 _CATEGORIES = 4  # that a task's images are clustered into
 _OLD_QUESTIONS, _OLD_IMAGES = 0.5, 0.3  # the old value's weight in each running mean
+_NOT_FREE = 1e-6  # the first task's mean is the head's centre, and 0 would read as a free slot
 
 
 class Settings(NamedTuple):
@@ -71,7 +72,7 @@ class VQACL(ER):
         prototypes = np.array(old.centres[...])
         for side, weight in enumerate((_OLD_IMAGES, _OLD_QUESTIONS) if self._met else ()):
             for new in self._met[side] - np.asarray(head.centres[side]):  # type: ignore[index]
-                prototypes[side] = absorbed(prototypes[side], new, weight)
+                prototypes[side] = absorbed(prototypes[side], new + _NOT_FREE, weight)
         adapted = head.with_adapter(Prototypes(prototypes, nnx.Param(old.scale[...])))
         return model._replace(task_heads={"vqa": adapted})
 
