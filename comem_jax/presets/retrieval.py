@@ -223,7 +223,7 @@ DEFAULTS: dict[str, Any] = {
         "generator_rate": 2e-4,
     },
     "rivals": {  # each rival's file adds a section of its own here; docs/rivals.md lists them
-        "reference": "",  # outside images and texts for zscl and zaf; empty for the built-in scenes
+        "reference": "",  # outside pairs for zscl, zaf and gift; empty for the built-in scenes
         "reference_images": 256,  # the most that are taken of those
     },
 }
