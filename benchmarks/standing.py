@@ -7,16 +7,19 @@ regular expression for `STREAM/METHOD`, such as `slake/`. Several parts may run 
 """
 
 import argparse
+import math
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.real_data import SEEDS, STREAMS, WATCHING, trial
 from benchmarks.stream import spread, table
-from comem_jax import load_config
+from comem_jax import UserError, load_config
 from comem_jax.cli.terminal import parse_with_overrides, run_command
 from comem_jax.config.loading import settings_of
 from comem_jax.report import runs
@@ -137,9 +140,10 @@ class Study(NamedTuple):
             for place in wanted:
                 settings = others | {ladder.key: ladder.values[place]}
                 name = "-".join(["val", *(f"{value:g}" for value in settings.values())])
-                if not (run := self._run(name, SEEDS[0], settings | {"evaluate.split": "val"})):
+                run = self._run(name, SEEDS[0], settings | {"evaluate.split": "val"})
+                if not (self.options.out / self.stream / self.method / name).exists():
                     return None
-                scores[place] = run.results["last"]
+                scores[place] = run.results["last"] if run else -math.inf  # it diverged
             best = max(scores, key=scores.__getitem__)
             wanted = [p for p in (best - 1, best + 1) if p in range(len(ladder.values))]
             wanted = [place for place in wanted if place not in scores]
@@ -148,10 +152,11 @@ class Study(NamedTuple):
     def _run(self, name: str, seed: int, settings: dict) -> runs.SavedRun | None:
         settings = {"method": self.method, **settings, **self.options.overrides}
         if (self.stream, self.method) == ("classes", "engine"):
-            settings["rivals.engine.descriptions"] = DESCRIPTIONS
+            settings["rivals.engine.descriptions"] = self.options.out / DESCRIPTIONS.name
         run: Trial = trial(self.options.data, self.stream, f"{self.method}/{name}", seed, settings)
         if self.may_run:
-            run_trials([run], str(self.options.out), lambda _: False)
+            with suppress(UserError):  # it has been logged
+                run_trials([run], str(self.options.out), lambda _: False)
         if not runs.is_finished(runs.read_results(folder := self.options.out / run.folder)):
             return None
         return runs.find_runs([str(folder)], settings_of(load_config()))[0]
@@ -205,6 +210,8 @@ def main() -> int:
     options = parse_with_overrides(parser, None)
 
     def everything() -> None:
+        options.out.mkdir(parents=True, exist_ok=True)
+        shutil.copy(DESCRIPTIONS, options.out)  # so that another checkout can resume
         for stream in STREAMS:
             for method in methods_on(stream):
                 if re.search(options.only, f"{stream}/{method}"):

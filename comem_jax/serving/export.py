@@ -51,8 +51,8 @@ def export(
     if classes.classifier:
         logger.warning(
             "transformers has no place for the classifier, so the export has not learned your "
-            "classes. Export with --format onnx, keep the workdir, or learn with "
-            "classes.classifier=heads."
+            "classes. Keep the workdir, export CoMem's classifier with --format onnx, or learn "
+            "with classes.classifier=heads."
         )
     elif classes.prompts:
         logger.info("The exported heads have learned your classes. classes.json has their prompts.")

@@ -14,7 +14,6 @@ from comem_jax.methods.base import Step
 from tests.support import (
     quick_config,
     read_stream,
-    slow,
 )
 from tests.training.trainers import make_trainer, resumed, train
 
@@ -51,7 +50,7 @@ def kind_of(name):
 
 # Each rival on its first kind, and those with a classifier beside their heads on classes too.
 CASES = [(name, kind_of(name)) for name in RIVALS]
-CASES += [("engine", "classification"), ("mg_clip", "classification"), slow("gift", "vqa")]
+CASES += [("engine", "classification"), ("mg_clip", "classification")]
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from comem_jax.common.randomness import Seeds
 from comem_jax.common.trees import named_arrays
 from comem_jax.methods.base import StageEnd
 from comem_jax.methods.rivals.answers import sgp, vqacl
-from comem_jax.methods.rivals.classes import clap4clip, lada
+from comem_jax.methods.rivals.classes import clap4clip, lada, mg_clip
 from comem_jax.methods.rivals.classes.engine import read_descriptions
 from comem_jax.methods.rivals.retrieval import incclip
 from comem_jax.methods.rivals.shared import replay_models
@@ -345,7 +345,9 @@ def test_incclip(second_step):
 
     (images, texts), ids = embed(step.student, stored, count), stored.text_ids[:count]
     every = np.vstack([texts, step.student.heads.embed_texts(hard[:count])])
-    to_text = picks_own(SCALE * images @ every.T, ids, np.r_[ids, -1 - ids])
+    to_text = picks_own(
+        SCALE * images @ every.T, ids, np.r_[ids, np.roll(stored.text_ids, 1)[:count]]
+    )
     replay = (to_text + picks_own(SCALE * texts @ images.T, ids, ids)) / 2
     old = SCALE * cosines(step.teacher, stored, count)
     assert_terms(method, step, replay=replay, distillation=both_ways(old, SCALE * images @ texts.T))
@@ -400,6 +402,23 @@ def test_mg_clip_tells_only_the_tasks_own_classes_apart(second_step):
     assert len(own) == 10 < logits.shape[1]
     expected = cross_entropy(logits[:, own], np.searchsorted(own, labels))
     assert float(method.task_loss(step)) == pytest.approx(expected, rel=2e-3)
+
+
+def test_mg_clips_classifier_is_of_cosines_among_the_tasks_own_classes():
+    rng = np.random.default_rng(0)
+    rows, images, labels = rng.normal(size=(4, 8)), unit_vectors(rng, 5, 8), np.r_[1, 3, 3, 1, 1]
+    found = mg_clip.cosine_loss(rows, (np.arange(4) % 2 == 1, 9), (images, labels, np.r_[:5] < 4))
+    expected = cross_entropy(9 * images[:4] @ unit(rows[1::2]).T, labels[:4] // 2)
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_class_vectors_leave_an_unlearned_class_to_the_prompts():
+    served = replace(ClassVectors.of("ab", np.eye(2), 3), share=0.5)
+    images, by_prompts = np.eye(2), np.array([[0.5, 0.1, 0.2], [0.1, 0.2, 0.9]])
+    logs, unfamiliar = served.predict(Views(images, None, by_prompts), "abc", 2)
+    blend = (softmax(2 * by_prompts[0]) + np.r_[softmax([3, 0]), 0]) / 2
+    np.testing.assert_allclose(np.exp(logs), [blend, softmax(2 * by_prompts[1])], atol=1e-6)
+    assert unfamiliar.tolist() == [False, True]
 
 
 def test_proxy_fda(second_step, tiny):
@@ -491,6 +510,23 @@ def test_lada():
     )
 
 
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_ladas_mixture_keeps_the_weighted_mean_and_variance(count):
+    rng = np.random.default_rng(0)
+    points, weights = rng.normal(size=(4, 8)), np.array([12, 1, 3, 0]) / 16
+    means, shares, variance = lada.mixture(points, weights, count, rng)
+    np.testing.assert_allclose(shares @ means, weights @ points, atol=1e-6)
+    squares = [np.square(rows).mean(axis=1) for rows in (means, points)]
+    assert shares @ squares[0] + variance == pytest.approx(weights @ squares[1])
+
+
+def test_clap4clips_exemplars_are_balanced(after_first):
+    labels = after_first("clap4clip", "classification").method.kept.arrays["labels"]
+    for count in range(1, len(labels)):
+        kept, every = np.bincount(labels[:count], minlength=10), np.bincount(labels)
+        assert (kept >= np.minimum(every, kept.max() - 1)).all()
+
+
 def test_clap4clip():
     rng = np.random.default_rng(0)
     features, prompts, images, noise = (
@@ -549,6 +585,10 @@ def test_cl_moe(second_step):
     moving = {name.split(".")[2] for name in slopes if "fusion" in name and slopes[name].any()}
     assert moving == {"adapter", "output"}
 
+    images, texts = step.student.task_heads["vqa"].centred(*embed(step.student, step.pairs))
+    used = softmax(np.hstack([images, texts]) @ w["router"] * 128**0.5, axis=1).sum(axis=0)
+    np.testing.assert_allclose(method.advance(step), step.carried + used, atol=1e-3)
+
     method.favoured, start = np.isin(np.arange(8), [1, 2]), step.teacher.params
     kept = method.consolidate(StageEnd(start, step.params, np.array([9, 8, *[0] * 6]), None))
     old, new = (named_arrays(p)["fusion.vqa.adapter.down"] for p in (start, step.params))
@@ -559,13 +599,13 @@ def test_cl_moe(second_step):
 
 def test_sgp(second_step, streams):
     method, step = second_step("sgp")
-    real = {line.partition(" | ")[0] for e in streams["vqa"][0].train for line in sgp.lines_of(e)}
-    written = method.writer.write(0, 50, np.random.default_rng(0))
-    assert np.mean([line.partition(" | ")[0] in real for line in written]) > 0.8
+    real = {line for example in streams["vqa"][0].train for line in sgp.lines_of(example)}
+    written = set(method.writer.write(0, 50, np.random.default_rng(0)))
+    assert len(written) > 5 and written <= real
     head, expected = step.student.task_heads["vqa"], {}
     for term, lines in step.drawn.items():
         questions = step.student.heads.embed_texts(lines.questions)
-        logits = head(head.centres[0] + lines.scenes, questions)
+        logits = head(head.centres[0] + 0.2 * lines.scenes, questions)
         expected[term] = cross_entropy(np.asarray(logits, float), lines.answers[:, 0])
     assert step.drawn["replay"].answers.max() < step.teacher.task_heads["vqa"].in_use.sum()
     assert_terms(method, step, replay=expected["replay"], scenes=expected["scenes"])

@@ -41,7 +41,10 @@ def classifying(predictor: Predictor) -> Callable[..., Outputs]:
         elif isinstance(classifier, KernelRidge):
             logits, unfamiliar = _by_kernel_ridge(classifier, names, embeddings, cosines)
         else:
-            raise UserError(f"The classifier {type(classifier).__name__} has no form in ONNX.")
+            raise UserError(
+                f"The classifier {type(classifier).__name__} has no form in ONNX. Serve it from "
+                "its workdir, with `comem classify`."
+            )
         return {"probabilities": jax.nn.softmax(logits), "unfamiliar": unfamiliar}
 
     return classify

@@ -14,7 +14,7 @@ from comem_jax.devices import hosts
 from comem_jax.losses import cross_entropy
 from comem_jax.methods.base import Scalars, Statistics, Step
 from comem_jax.methods.rivals.shared.base import Rival
-from comem_jax.methods.rivals.shared.replay_models import FineTuned, NGrams, ReplayModel
+from comem_jax.methods.rivals.shared.replay_models import FineTuned, LineCounts, ReplayModel
 from comem_jax.model import Predictor
 from comem_jax.model.glimpses import meanings
 from comem_jax.tasks import KINDS
@@ -26,8 +26,9 @@ _MOST_FACTS, _MOST_LINES = 3, 4096  # in a scene; and that are taken of a task
 class Settings(NamedTuple):
     replay: float = 1.5
     scenes: float = 1.0  # teaches the head to read a scene's text in the image's place
+    strength: float = 0.2  # of a scene's text, which names the answer more plainly than an image
     lines: Annotated[int, "above 0"] = 256  # that are generated for each earlier task
-    model: str = ""  # a causal language model, such as distilbert/distilgpt2; empty for n-grams
+    model: str = ""  # a causal language model, such as distilbert/distilgpt2; empty for counts
 
 
 class Lines(NamedTuple):
@@ -48,7 +49,7 @@ class SGP(Rival):
     def __init__(self, config: ConfigDict, pretrained: Predictor) -> None:
         super().__init__(config, pretrained)
         name = self.settings.model
-        self.writer: ReplayModel = FineTuned(name) if name else NGrams(self.budget_bytes)
+        self.writer: ReplayModel = FineTuned(name) if name else LineCounts(self.budget_bytes)
 
     def check(self) -> None:
         self.require_room(self.writer.least_bytes(), "its language model")
@@ -83,7 +84,7 @@ class SGP(Rival):
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         head, terms = step.student.task_heads["vqa"], {}
         for term, lines in step.drawn.items():
-            images = jax.lax.stop_gradient(head.centres[0]) + lines.scenes
+            images = jax.lax.stop_gradient(head.centres[0]) + self.settings.strength * lines.scenes
             logits = head(images, step.student.heads.embed_texts(lines.questions))
             credits = np.ones(lines.answers.shape, np.float32)
             terms[term] = cross_entropy(logits, lines.answers, credits, credits[:, 0] > 0)

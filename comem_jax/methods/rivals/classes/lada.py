@@ -65,11 +65,8 @@ class LADA(FrozenRival):
             memories[label] = (
                 own if len(own) == memory_count else vectors.centres(own, memory_count, rng)
             )
-            means[label] = vectors.centres(points, components, rng)
-            nearest = vectors.nearest_of(points, means[label])
-            shares[label] = np.bincount(nearest, weights, components) / weights.sum()
-            misses = np.square(points - means[label, nearest]).mean(axis=1)
-            deviations[label] = np.sqrt(variance + np.average(misses, weights=weights))
+            means[label], shares[label], added = mixture(points, weights, components, rng)
+            deviations[label] = np.sqrt(variance + added)
 
         texts = np.vstack([old.vectors, seen.prompts[known:]]).astype(np.float32)
         rows = map(vectors.in_slots, (texts, memories, seen.own, np.ones(count, bool)))
@@ -98,7 +95,7 @@ class LADA(FrozenRival):
         return new, Snapshot(kept, {})
 
     def stored_vectors(self) -> list[StoredVectors]:
-        means = self.kept.arrays["means"].reshape(-1, self.shape.embedding_width)
+        means = self.kept.arrays["means"][self.kept.arrays["shares"] > 0]
         return [StoredVectors(None, "mixtures' means", means, "embeddings")]
 
     def _rows_for_each(self, classes: int, width: int) -> tuple[int, int]:
@@ -108,6 +105,17 @@ class LADA(FrozenRival):
         spare = (self.budget_bytes // classes - numbers) // row - 1
         components = min(max(spare * _COMPONENTS // (_MEMORIES + _COMPONENTS), 1), _COMPONENTS)
         return min(spare - components, _MEMORIES), components
+
+
+def mixture(
+    points: np.ndarray, weights: np.ndarray, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The means [count, J], shares [count] and one variance, for `points` [N, J] with `weights`."""
+    nearest = vectors.nearest_of(points, vectors.centres(points, count, rng))
+    members = np.eye(count)[nearest].T * weights
+    means = members @ points / members.sum(axis=1, keepdims=True).clip(1e-12)
+    variance = np.average(np.square(points - means[nearest]).mean(axis=1), weights=weights)
+    return means, members.sum(axis=1) / weights.sum(), variance
 
 
 def loss(weights: dict[str, Any], fixed: Fixed, batch: tuple) -> jax.Array:

@@ -42,7 +42,9 @@ class IncCLIP(ER):
         others = mask & (
             jnp.eye(len(mask), dtype=bool) | (stored.text_ids[:, None] != stored.text_ids)
         )
-        with_hard = jnp.hstack([others, jnp.broadcast_to(mask, others.shape)])
+        # A negative that was made from an image's own caption still describes that image.
+        is_wrong = mask & (stored.text_ids[:, None] != jnp.roll(stored.text_ids, 1))
+        with_hard = jnp.hstack([others, is_wrong])
         to_text = masked_log_softmax(jnp.hstack([logits, against]), with_hard).diagonal()
         to_image = masked_log_softmax(logits.T, others).diagonal()
         return {

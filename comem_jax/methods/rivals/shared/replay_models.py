@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ from comem_jax.common.snapshots import Snapshot
 
 logger = logging.getLogger(__name__)
 
-_CONTEXT, _LONGEST = 4, 64  # words before the next one; and words or tokens in a line
+_LONGEST = 64  # tokens in a line
 _EPOCHS, _RATE, _BATCH = 15, 6.25e-5, 16
 
 
@@ -37,8 +37,11 @@ class ReplayModel(Protocol):
     def restore(self, snapshot: Snapshot) -> None: ...
 
 
-class NGrams:
-    """Counts of five words in a row, for each task. The rarest go if the budget is short."""
+class LineCounts:
+    """How often each line occurs in each task. The rarest go if the budget is short.
+
+    It writes what a language model would that had learned its lines perfectly.
+    """
 
     def __init__(self, budget: int) -> None:
         self._budget, self._tasks = budget, list[list[bytes]]()  # each count as a line of JSON
@@ -49,31 +52,19 @@ class NGrams:
     def learn(
         self, lines: Sequence[str], earlier: Sequence[Sequence[str]], rng: np.random.Generator
     ) -> None:
-        padded = ([""] * _CONTEXT + line.split() + [""] for line in lines)
-        runs = Counter(
-            tuple(w[i : i + _CONTEXT + 1]) for w in padded for i in range(len(w) - _CONTEXT)
-        )
-        self._tasks.append([f"{json.dumps([*run, n])}\n".encode() for run, n in runs.most_common()])
+        counts = Counter(lines).most_common()
+        self._tasks.append([f"{json.dumps(count)}\n".encode() for count in counts])
         share = fair_share([sum(map(len, own)) for own in self._tasks], self._budget)
         sizes = [np.cumsum([0, *map(len, own)])[1:] for own in self._tasks]
         self._tasks = [own[: (n <= share).sum()] for own, n in zip(self._tasks, sizes, strict=True)]
         if not self._tasks[-1]:
-            logger.warning("No words fit in memory.budget_mb, so nothing is replayed.")
+            logger.warning("No line fits in memory.budget_mb, so nothing is replayed.")
 
     def write(self, task: int, count: int, rng: np.random.Generator) -> list[str]:
-        after = defaultdict[tuple, dict[str, int]](dict)
-        for *context, word, times in map(json.loads, self._tasks[task]):
-            after[tuple(context)][word] = times
-        lines = []
-        for _ in range(count):
-            words = [""] * _CONTEXT
-            while len(words) < _LONGEST and (choices := after.get(tuple(words[-_CONTEXT:]))):
-                chances = np.array([*choices.values()]) / sum(choices.values())
-                words.append([*choices][rng.choice(len(chances), p=chances)])
-                if not words[-1]:
-                    break
-            lines.append(" ".join(filter(None, words)))
-        return lines
+        if not (counts := dict(map(json.loads, self._tasks[task]))):
+            return []
+        chances = np.array([*counts.values()]) / sum(counts.values())
+        return rng.choice(np.array([*counts], object), count, p=chances).tolist()
 
     def snapshot(self) -> Snapshot:
         content = np.frombuffer(b"".join(b"".join(own) for own in self._tasks), np.uint8)
