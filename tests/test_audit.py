@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from scipy.optimize import nnls
+from scipy.stats import norm
 
 from comem_jax import Learner, load_config
 from comem_jax.privacy import membership
@@ -59,10 +60,22 @@ def test_the_figures_come_with_an_interval_and_with_chance():
     scores = {"memory": idle, "weights": idle | {("t", "x"): rng.normal(size=900) + 3 * is_in}}
     found = findings([Scored("a", is_in, scores)], False, [])
     low, high = found["weights_interval"]
-    assert 30 < low < found["weights_found"] == found["worst"]["found"] < high
+    assert 3 < low < found["weights_found"] == found["worst"]["found"] < high
     # The best of twelve guesses, each of which finds 1 in 301, finds about three times that.
     assert found["memory_by_chance"][0] == pytest.approx(1.1, abs=0.3)
     assert found["memory_found"] <= found["memory_by_chance"][1] < 3
+
+
+@pytest.mark.parametrize(("shift", "tests"), [(0, 1), (0, 12), (2, 1)])
+def test_the_interval_covers_the_true_share(monkeypatch, shift, tests):
+    monkeypatch.setattr("comem_jax.privacy.findings._SHUFFLES", 1)
+    rng, is_in, truth = RNG(0), np.arange(360) < 300, 100 * norm.sf(norm.isf(1 / 61) - shift)
+    covered = []
+    for _ in range(60):
+        scores = {(str(test), "x"): rng.normal(size=360) + shift * is_in for test in range(tests)}
+        found = findings([Scored("a", is_in, {"memory": {}, "weights": scores})], False, [])
+        covered.append(found["weights_interval"][0] <= truth <= found["weights_interval"][1])
+    assert np.mean(covered) > 0.9
 
 
 def test_the_contrastive_log_probability_is_both_ways():

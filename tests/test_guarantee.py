@@ -117,6 +117,14 @@ def test_a_rejected_release_stays_charged_and_is_not_drawn_again(walls, tmp_path
     assert len(draws) == len(ledger["releases"]) == 1
 
 
+@pytest.mark.parametrize("other", [{"epsilon": 0}, {"epsilon": 1}, {"privacy__delta": 1e-6}])
+def test_a_ledger_holds_its_terms_before_any_task_is_saved(walls, tmp_path, other):
+    with pytest.raises(Rejected):
+        private(tmp_path / "run", 0.01).learn(walls, require_better=True)
+    with pytest.raises(UserError, match=r"has a release with privacy\.epsilon=0\.01"):
+        private(tmp_path / "run", **{"epsilon": 0.01} | other).learn(walls)
+
+
 def test_an_image_that_is_learned_again_is_charged_again(walls, tmp_path, caplog):
     learner = private(tmp_path / "run", 8)
     learner.learn(walls)

@@ -41,6 +41,6 @@ class Noise:
 
     def _rng(self, pool: np.ndarray) -> np.random.Generator:
         self._times[images := np.sort(pool).astype("<i8").tobytes()] += 1
-        what = f"{self._level} {self._times[images]} ".encode() + images
+        what = f"{self._level} {self._full_pool} {self._times[images]} ".encode() + images
         digest = hashlib.blake2b(what, key=self._secret, digest_size=16).digest()
         return np.random.default_rng(int.from_bytes(digest))

@@ -56,7 +56,10 @@ def audit(run: Run, trained: Path | None = None, unseen: Path | None = None) -> 
             tasks.append(Tested(run.learned[position].name, candidates.trained, scores))
             bar.update()
     if not tasks:
-        raise UserError("No task's files are where they were. Give --trained and --unseen.")
+        raise UserError(
+            "No task's files are where they were, with images that were held out. Give --trained "
+            "and --unseen."
+        )
     return findings(tasks, bool(given), ["memory"] if own is None else [])
 
 

@@ -41,7 +41,8 @@ def audit_export(
     if not (trained and unseen):
         raise UserError("An export does not know its data. Give both --trained and --unseen.")
     base = overrides.get("backbone") or _base_model(folder)
-    config = load_config("retrieval", {**overrides, "backbone": base})
+    # No task would own the candidates' features in the cache, so `forget` could not remove them.
+    config = load_config("retrieval", {"cache_gb": 0, **overrides, "backbone": base})
     run = Run(config, load_backbone(base), None)  # type: ignore[arg-type]
     sides = given_sides(run, trained, unseen)
     if (folder / "onnx").is_dir():

@@ -14,7 +14,8 @@ Scores = dict[tuple[str, str], np.ndarray]  # by test and by what it looked at, 
 PARTS = ("memory", "weights")
 _FIGURES = ("found", "found_at_1%", "auroc")
 _GUESSING = {"found": 0, "found_at_1%": 0, "auroc": 50}
-_DRAWS = 400
+_SHUFFLES, _DRAWS = 400, 20_000
+_TAIL = 10  # of the highest unseen scores, which tell how the tail falls off
 
 
 class Tested(NamedTuple):
@@ -46,6 +47,8 @@ def findings(
 
 
 def audit_text(found: dict[str, Any]) -> str:
+    if not found["tests"]:
+        return "There is nothing to test: no memory, no classifier and no change of the weights."
     worst, tasks = found["worst"], found["tasks"]
     weakest = max(tasks, key=lambda task: _worst(task["tests"])["found"])
     lead = [
@@ -90,7 +93,7 @@ def _sentence(found: dict[str, Any], part: str) -> str:
 def _headline(
     tasks: Sequence[Tested], part: str, worst_counts: bool
 ) -> tuple[float, list[float], list[float]]:
-    """What the part's worst test finds, with a bootstrap's interval; and what chance would.
+    """What the part's worst test finds, with its interval; and what chance would.
 
     Chance is the worst of the same tests when the candidates are called trained at random. It is
     given as its mean and its 95th percentile.
@@ -113,16 +116,36 @@ def _headline(
     def sides(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.flatnonzero(flags), np.flatnonzero(~flags)
 
-    def resampled(rows: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        return rng.choice(rows[0], len(rows[0])), rng.choice(rows[1], len(rows[1]))
-
-    real = [sides(task.trained) for task in tasks]
-    found = shares(real)
-    again = [shares(list(map(resampled, real)))[found.argmax()] for _ in range(_DRAWS)]
-    luck = [shares([sides(rng.permutation(t.trained)) for t in tasks]).max() for _ in range(_DRAWS)]
-    low, high = np.quantile(again, [0.025, 0.975]).tolist()
-    most = float(found.max())
+    found = shares([sides(task.trained) for task in tasks])
+    luck = [
+        shares([sides(rng.permutation(t.trained)) for t in tasks]).max() for _ in range(_SHUFFLES)
+    ]
+    each = [
+        _plausible_shares(table[found.argmax()], task.trained, rng)
+        for table, task in zip(tables, tasks, strict=True)
+    ]
+    # The best of many tests is partly luck, so the lower end allows for their number.
+    if worst_counts:
+        ends = np.quantile(each, [0.025 / len(keys) / len(tasks), 0.975], axis=1).max(axis=1)
+    else:
+        ends = np.quantile(np.average(each, 0, sizes), [0.025 / len(keys), 0.975])
+    (low, high), most = ends.tolist(), float(found.max())
     return most, [min(low, most), max(high, most)], [np.mean(luck), np.quantile(luck, 0.95)]
+
+
+def _plausible_shares(
+    scores: np.ndarray, trained: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Draws [_DRAWS] of the percentage found where 1 in n + 1 of all unseen images would be.
+
+    The highest of n scores may lie on either side of that threshold, while a bootstrap could only
+    lower it. So their tail is taken to be exponential, and the gap is its scale times log Exp(1).
+    """
+    top, members = np.sort(scores[~trained])[-_TAIL - 1 :], np.sort(scores[trained])
+    scales = (top - top[0]).sum() / rng.gamma(max(len(top) - 1, 1), size=_DRAWS)
+    thresholds = top[-1] + scales * np.log(rng.exponential(size=_DRAWS))
+    below = np.searchsorted(members, thresholds, side="right")
+    return 100 * rng.beta(len(members) - below + 0.5, below + 0.5)
 
 
 def _described(task: Tested) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from comem_jax.data.splits.making import SPLITS
 from comem_jax.data.streams import sources
 from comem_jax.features.cache import feature_cache
 from comem_jax.runs.estimating import Stopwatch, cache_warning
+from comem_jax.runs.guarantee.public import public_prompts
 from comem_jax.runs.intake import InMemory, in_memory
 from comem_jax.runs.run import Run
 from comem_jax.tasks.answers import normalised
@@ -72,6 +73,8 @@ def check_data(
     for name in stream.names if stream else ["the table"]:
         try:
             task = screened(stream.read(name) if stream else in_memory(rows, options, name, False))
+            if config.privacy.epsilon:
+                public_prompts(task, config)
         except UserError as error:
             reports.append({"name": name, "error": str(error)})
             continue

@@ -13,6 +13,7 @@ from comem_jax.data.spooled import fingerprint, pairs_of
 from comem_jax.devices import hosts
 from comem_jax.report.logs import MetricLog, SilentLog
 from comem_jax.runs import intake
+from comem_jax.runs.guarantee.ledger import check_terms
 from comem_jax.runs.guarantee.public import public_identity, public_prompts
 from comem_jax.runs.guarantee.releasing import drop_pending_release
 from comem_jax.runs.judging.gate import Rejected, undoing_rejection
@@ -90,8 +91,16 @@ def _stages(run: Run, tasks: Sequence[Task]) -> list[Sequence[Task]]:
     if reason := next(filter(None, map(method.refusal, tasks)), None):
         raise UserError(reason)
     method.check()
-    for task in tasks if run.config.privacy.epsilon else ():
+    privacy = run.config.privacy
+    check_terms(run.ledger, privacy.epsilon, privacy.delta, run.backbone.fingerprints["trunks"])
+    for task in tasks if privacy.epsilon else ():
         public_prompts(task, run.config)
+        if not (task.val or task.test):
+            logger.warning(
+                "%r gets no score: under privacy.epsilon no image is held out of train. Give it "
+                "a val or test split of images that may be known.",
+                task.name,
+            )
     stages: list[Sequence[Task]] = [tasks] if method.all_at_once else [[task] for task in tasks]
     begun = run.unfinished.facts if run.unfinished else None
     if begun and _identity(run, stages[0]) != (begun["name"], begun["data"]):

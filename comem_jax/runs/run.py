@@ -84,7 +84,7 @@ class Run:
         self.stages: list[dict[str, Any]] = []
         self.unfinished: Snapshot | None = None
         self.steps = self.logged_lines = 0
-        self.ledger = workdir.read_json(ledger.FILE) if workdir and config.privacy.epsilon else {}
+        self.ledger = workdir.read_json(ledger.FILE) if workdir else {}
         self.steps_to_profile = config.profile_steps if hosts.is_lead() else 0
         self._restored: Snapshot | None = None  # for `method` and `networks` to start from
 

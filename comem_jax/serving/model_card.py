@@ -136,6 +136,8 @@ def _introduction(results: Results, facts: Facts) -> Iterator[str]:
         ["Learned, in order", ", ".join(map(_name, results["stages"])) or "nothing yet"],
         ["Fingerprint", _code(facts.fingerprint)],
     ]
+    if ledger := results.get("privacy"):
+        rows.append(["Differential privacy", f"ε {ledger['epsilon']:.3g}, δ {ledger['delta']:g}"])
     yield _table(["Fact", "Value"], rows)
 
 

@@ -145,6 +145,8 @@ class CoMem(Method):
             relations, (self.config.concepts.max_relations, relations.shape[1])
         )
         self._threshold = self._replay_threshold(heads, seeds.position)
+        if self.config.train.noise:  # the saved seed must not reveal it
+            self._secret = int.from_bytes(secret_rng(task, False, f"steps {seeds}").bytes(16))
         return statistics
 
     def draw(self, seeds: Seeds, step: int) -> tuple[Replay, Statistics]:
@@ -158,7 +160,7 @@ class CoMem(Method):
             prompts[used] = features[subgraphs.vocabulary[used]]
             return prompts
 
-        key = seeds.key("replay", step)
+        key = (Seeds(self._secret, 0) if self.config.train.noise else seeds).key("replay", step)
         replay = Replay(subgraphs, drawn(self._prompts), self._relations, self._threshold, key)
         if self._teacher_prompts is not self._prompts:
             replay = replay._replace(teacher_prompts=drawn(self._teacher_prompts))

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from comem_jax.common.errors import UserError
 from comem_jax.runs.guarantee.accounting import epsilon_of
 
 FILE = "privacy.json"
 
-Entry = dict[str, Any]  # a release's task, its public identity, its classes, its noise and epsilon
+Entry = dict[str, Any]  # a release's task, classes, epsilon, noise and backbone
 
 
 def with_entry(ledger: dict[str, Any], entry: Entry, delta: float) -> dict[str, Any]:
@@ -27,6 +28,17 @@ def with_entry(ledger: dict[str, Any], entry: Entry, delta: float) -> dict[str, 
         "delta": delta,
         "releases": releases,
     }
+
+
+def check_terms(ledger: dict[str, Any], epsilon: float, delta: float, backbone: str) -> None:
+    """Refuses to go on in other terms. A first task that was rejected has saved no settings."""
+    for last in ledger.get("releases", ())[-1:]:
+        if (last["epsilon"], ledger["delta"], last["backbone"]) != (epsilon, delta, backbone):
+            raise UserError(
+                f"This workdir has a release with privacy.epsilon={last['epsilon']:g} and "
+                f"privacy.delta={ledger['delta']:g}. Go on with those and the same backbone, or "
+                "use a new workdir."
+            )
 
 
 def longest(ledgers: Sequence[dict[str, Any]]) -> dict[str, Any]:

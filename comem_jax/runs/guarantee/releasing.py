@@ -55,6 +55,7 @@ class ReleasedStage(SolvedStage):
         noise = noise_for(privacy.epsilon, privacy.delta)
         release = released_classes(self._task, names, self._student, noise, system_normal)
         entry = {"task": self.name, "classes": names, "epsilon": privacy.epsilon, "noise": noise}
+        entry["backbone"] = run.backbone.fingerprints["trunks"]
         run.ledger = ledger.with_entry(run.ledger, entry, privacy.delta)
         run.workdir.write_json(ledger.FILE, run.ledger)
         np.savez(content := io.BytesIO(), **release._asdict())
