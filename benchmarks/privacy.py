@@ -6,16 +6,15 @@ DATA has the folders of `real_data.py`. The same command resumes. To run a part,
 regular expression for the runs' folders, such as `classes/epsilon`. All the runs take 20 GB.
 """
 
-import argparse
 import json
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.real_data import SEEDS, STREAMS, trial
+from benchmarks.real_data import SEEDS, STREAMS, command_line, trial
 from benchmarks.stream import spread, table
-from comem_jax.cli.terminal import parse_with_overrides, run_command
+from comem_jax.cli.terminal import run_command
 from comem_jax.privacy.auditing import audit
 from comem_jax.runs.opening import OpenRun
 from comem_jax.runs.sweeps import Trial, run_trials
@@ -71,11 +70,7 @@ def row_of(folder: Path) -> list[str] | None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--only", default="", metavar="PATTERN")
-    options = parse_with_overrides(parser, None)
+    options = command_line(__doc__)
 
     def everything() -> None:
         for seed in SEEDS:

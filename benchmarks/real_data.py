@@ -1,8 +1,10 @@
 """The five real streams of docs/results.md, for the benchmarks that run all of them."""
 
+import argparse
 from pathlib import Path
 
 from comem_jax import load_config
+from comem_jax.cli.terminal import parse_with_overrides
 from comem_jax.config.loading import with_absolute_paths
 from comem_jax.runs.sweeps import Trial
 
@@ -29,3 +31,11 @@ def trial(data: Path, stream: str, name: str, seed: int, settings: dict, preset:
         own["evaluate.watch"] = data / "general"
     loaded = load_config(f"{config}:{preset}", own | {"report": False, "seed": seed} | settings)
     return Trial(name, f"{stream}/{name}/seed-{seed}", with_absolute_paths(loaded))
+
+
+def command_line(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", default="", metavar="PATTERN")
+    return parse_with_overrides(parser, None)

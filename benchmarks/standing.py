@@ -17,10 +17,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from benchmarks.real_data import SEEDS, STREAMS, WATCHING, trial
+from benchmarks.real_data import SEEDS, STREAMS, WATCHING, command_line, trial
 from benchmarks.stream import spread, table
 from comem_jax import UserError, load_config
-from comem_jax.cli.terminal import parse_with_overrides, run_command
+from comem_jax.cli.terminal import run_command
 from comem_jax.config.loading import settings_of
 from comem_jax.report import runs
 from comem_jax.report.bootstrap import difference
@@ -203,11 +203,7 @@ def print_tables(options: argparse.Namespace) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--only", default="", metavar="PATTERN")
-    options = parse_with_overrides(parser, None)
+    options = command_line(__doc__)
 
     def everything() -> None:
         options.out.mkdir(parents=True, exist_ok=True)
