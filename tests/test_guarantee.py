@@ -140,6 +140,7 @@ def test_an_image_that_is_learned_again_is_charged_again(walls, tmp_path, caplog
 def test_where_the_noise_drowns_all_the_prompts_decide(data, walls):  # noqa: F811
     (learner := private(epsilon=0.01)).learn(walls)
     images, names = images_of(data, "walls"), learner.results["privacy"]["releases"][0]["classes"]
+    names = [*names, "never learned"]
     ours, pretrained = (model.classify(images, names) for model in (learner, Learner(config())))
     assert [record["label"] for record in ours] == [record["label"] for record in pretrained]
 

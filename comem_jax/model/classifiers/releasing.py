@@ -104,7 +104,7 @@ def domain_of(release: Release, name: str, classes: Sequence[str], task: int) ->
     offsets[kept < _DROWNED], best = 0, float(kept.max())
     # A domain that reaches no image leaves all of them to the prompts.
     reach, sharpness = (
-        (_REACH, _SHARPNESS * max(_CLEAR / best, 1)) if best >= _DROWNED else (1e-3, 0)
+        (_REACH, _SHARPNESS * max(_CLEAR / best, 1)) if best >= _DROWNED else (1e-3, 1e-6)
     )
     return Domain.empty(name, width)._replace(
         classes=tuple(classes),
