@@ -31,16 +31,17 @@ def write_episode(
     if settings.paired:
         features = np.concatenate([features, evidence.text_features], axis=1)
 
-    anchors = task_anchors(task, evidence, features, earlier, settings)
-    are_tokens = evidence.tokens is not None
+    are_tokens, of_anchors = evidence.tokens is not None, settings
+    for_anchors = noise = Noise(settings.noise, settings.full_pool, rng)
+    if are_tokens or evidence.labelled:  # full pools would blur the lines between a head's labels
+        of_anchors = replace(settings, full_pool=0)
+        for_anchors = Noise(settings.head_share * settings.noise, 0, rng)
+    anchors = task_anchors(task, evidence, features, earlier, of_anchors)
     parts = features if evidence.tokens is None else evidence.tokens[:, 0].astype(np.float32)
     vectors = np.reshape([anchor.feature for anchor in anchors], (-1, parts.shape[1]))
     edges, shown_by = _edges(evidence.triplets, settings.pool_size)
     embeddings = np.reshape([features[i].mean(axis=0) for i in shown_by], (-1, features.shape[1]))
     pools = [anchor.images for anchor in anchors]
-    for_anchors = noise = Noise(settings.noise, settings.full_pool, rng)
-    if are_tokens or evidence.labelled:  # topped up, a rare label's anchors would look like others'
-        for_anchors = Noise(settings.head_share * settings.noise, 0, rng)
     supports = [np.flatnonzero(images) for images in shown.T]
 
     def stored(means: np.ndarray, pools: Sequence[np.ndarray], parts: np.ndarray) -> np.ndarray:
