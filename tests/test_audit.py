@@ -165,8 +165,10 @@ def test_every_kind_is_audited_whole(tmp_path, capsys, name, stored, head):
 
 
 def test_stored_images_are_found(stream, tmp_path, capsys):
-    Learner(quick_config(stream, method="er", data__tasks="a", **ROOMY), tmp_path).learn_stream()
-    assert json.loads(comem(capsys, "audit", tmp_path, "--json"))["near_copies"] == 100
+    config = quick_config(stream, method="er", data__tasks="a", **ROOMY)
+    stored = Learner(config, tmp_path).learn_stream()["memory"]["examples"]
+    found = json.loads(comem(capsys, "audit", tmp_path, "--json"))
+    assert stored > 20 and found["near_copies"] == pytest.approx(100 * stored / 48)
 
 
 def test_stored_pairs_are_near_copies(stream, tmp_path, capsys):

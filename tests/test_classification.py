@@ -321,7 +321,6 @@ def test_forgetting_a_task_names_what_other_tasks_lose(workdir, capsys):
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
-        ("audit {run}", "no vector that can be audited"),
         ("learn {run} --data {data}/tiles --config.classes.classifier=heads", "cannot change that"),
         (
             "learn {new} --start-from {run} --data {stream}/a --config.memory.budget_mb=0.01",

@@ -68,7 +68,8 @@ def _kept(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     preset, built_in = _closest(given, unnamed)
     unnamed = {key for key in unnamed if given[key] == built_in[key]}
-    if preset and preset != _closest(own, unnamed)[0]:
+    dated = {*_REVISED.get(preset, "").split(), *BEFORE_IT_EXISTED}  # these tell no preset apart
+    if preset and preset != _closest(own, unnamed - dated | {"memory.secret_noise"})[0]:
         return {}
     # The run's list of tasks goes with its data, and that must be read as it was.
     if "data.root" not in unnamed or not own["data.root"] or any(own[key] for key in _READING):

@@ -33,25 +33,27 @@ class ReleasedStage(SolvedStage):
 
     def __init__(self, run: Run, task: Task) -> None:
         super().__init__(run.method, run.model, run.networks, task, len(run.stages))
-        self._run, self._prompts = run, public_prompts(task, run.config)
+        self._owner, self._prompts = run, public_prompts(task, run.config)
         self._file = _PENDING.format(len(run.stages), public_identity(task, run.config))
 
     def solved(self) -> Model:
         method = self._method
         assert isinstance(method, CoMem)
-        release, model = self._pending() or self._new_release(), self._run.model
-        return method.with_release(model, release, self._prompts, self.name, len(self._run.stages))
+        release, model = self._pending() or self._new_release(), self._owner.model
+        return method.with_release(
+            model, release, self._prompts, self.name, len(self._owner.stages)
+        )
 
     @hosts.from_lead
     def _pending(self) -> Release | None:
-        if not (path := self._run.workdir.checkpoints.folder / self._file).exists():
+        if not (path := self._owner.workdir.checkpoints.folder / self._file).exists():
             return None
         logger.info("%r has been released before, and that release is used again.", self.name)
         with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as file:
             return Release(*(file[name][()] for name in Release._fields))
 
     def _new_release(self) -> Release:
-        run, privacy, names = self._run, self._run.config.privacy, list(self._prompts)
+        run, privacy, names = self._owner, self._owner.config.privacy, list(self._prompts)
         noise = noise_for(privacy.epsilon, privacy.delta)
         release = released_classes(self._task, names, self._student, noise, system_normal)
         entry = {"task": self.name, "classes": names, "epsilon": privacy.epsilon, "noise": noise}
