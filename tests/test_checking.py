@@ -81,6 +81,7 @@ def test_check_reports_on_labels_and_on_answers(tmp_path):
     json.dumps([a, b, c])
 
 
+@pytest.mark.slow
 def test_the_command_fails_with_one_message_where_a_run_would_stop(root, capsys):
     put(root / "wrong/train.csv", "photo,légende\n")
     in_ascii = os.environ | {"PYTHONIOENCODING": "ascii"}

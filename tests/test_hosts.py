@@ -122,6 +122,7 @@ assert assert_as_naive(one, one, np.arange(1), np.arange(1), awkward_set(0, 1)[-
 """
 
 
+@pytest.mark.slow
 def test_hosts_share_the_scoring_and_agree_on_it(tmp_path):
     codes, logs = on_two_hosts(tmp_path, SCORING)
     assert codes == [0, 0], logs

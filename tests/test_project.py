@@ -48,6 +48,7 @@ def notebook_cells():
     return ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_twice(tmp_path, monkeypatch):
     form, *cells = notebook_cells()
     monkeypatch.chdir(tmp_path)

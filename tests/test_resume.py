@@ -28,7 +28,6 @@ from tests.support import (
     python,
     quick_config,
     quick_flags,
-    slow,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
@@ -100,6 +99,7 @@ def run_victim(flags, place, count, delay=0.0, number=signal.SIGKILL, **options)
     return python("-c", VICTIM, place, count, delay, int(number), *flags, **options)
 
 
+@pytest.mark.slow
 def test_killed_in_a_save_in_evaluation_and_at_a_boundary_it_ends_the_same(
     stream, unbroken, tmp_path
 ):
@@ -179,9 +179,8 @@ sys.exit(main(flags))
 """
 
 
-@pytest.mark.parametrize(
-    "place", ["comem_jax.methods.comem.method.CoMem.end_task", slow(IN_EVALUATION)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["comem_jax.methods.comem.method.CoMem.end_task", IN_EVALUATION])
 def test_a_signal_in_a_tasks_closing_work_leaves_a_checkpoint_within_ten_seconds(
     stream, unbroken, tmp_path, place
 ):
@@ -300,6 +299,7 @@ def test_two_runs_cannot_share_a_workdir(stream, workdir):
         second.learn(stream / "b")
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_message_and_the_run_goes_on_later(stream, unbroken, tmp_path):
     assert main(quick_flags(stream, tmp_path, data__tasks="a")) == 0
     limited = WITHOUT_OTHER_FRAMEWORKS + (

@@ -169,6 +169,7 @@ def test_the_command_writes_masks_overlays_and_names(root, workdir, tmp_path, ca
     assert cli.main(command) == 1 and "not an empty folder" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_other_kinds_and_the_decoder_leave_each_other_as_they_are(root, workdir, stream, tmp_path):
     learner = Learner.load(workdir, overrides={"data.kind": "", "train.epochs": 1})
     learner.save(tmp_path)

@@ -173,6 +173,7 @@ def test_a_rejected_update_leaves_the_run_as_it_was(first, data, tmp_path, capsy
     assert cli.main([*command, str(data / "a")]) == 0
 
 
+@pytest.mark.slow
 def test_after_a_rejection_the_learner_goes_on_as_if_there_had_been_none(
     first, data, tmp_path, monkeypatch
 ):

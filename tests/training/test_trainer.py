@@ -179,6 +179,7 @@ for expected, found in zip(*results):
 """
 
 
+@pytest.mark.slow
 def test_one_and_four_devices_take_the_same_step(stream):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     process = python("-c", ON_FOUR_DEVICES, stream, env=environment)
