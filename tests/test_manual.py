@@ -75,6 +75,8 @@ def test_every_command_runs(page, stream, tmp_path, monkeypatch):
         assert cli.main(["learn", "runs/shop", "--data", "data/shoes"]) == 0
     assert commands(page)
     for program, *arguments in commands(page):
+        if arguments[:2] == ["audit", "models/shop"]:  # the tiny one has no name for the card
+            arguments.append("--config.backbone=tiny")
         code = cli.main(arguments) if program == "comem" else main.main(arguments[2:])
         assert code in (0, 3 * ("--require-better" in arguments)), arguments
 
