@@ -76,7 +76,7 @@ def _loaded(folder: Path, run: Run) -> Predictor:
         raise UserError(f"{folder} was not made from {run.backbone.name}. Set --config.backbone.")
     if tuned.fingerprints["trunks"] != run.backbone.fingerprints["trunks"]:
         encoder = Encoder(replace(tuned, compute=run.backbone.compute), run.cache)
-    held = read_json(folder / "classes.json")  # type: ignore[arg-type]
+    held = read_json(folder / "classes.json")
     prompts = held["prompts"] if held.get("classifier") == "heads" else {}
     classes = Classes(prompts, scale=held.get("logit_scale") or 0.0)
     return Predictor(Model(tuned.model.heads, classes=classes), encoder)

@@ -1,7 +1,7 @@
 """Scores each candidate by the vectors that a run has stored."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from comem_jax.privacy.candidates import Candidates, Rows
 from comem_jax.privacy.findings import Scores
 
 _CHUNK = 512  # vectors at a time
-_TESTS = {
+_TESTS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "nearest vector": membership.nearest_scores,
     "whitened match": membership.whitened_scores,
     "sharply whitened match": partial(membership.whitened_scores, floor=0.5),

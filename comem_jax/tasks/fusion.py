@@ -64,7 +64,7 @@ class Fusion(nnx.Module):
 
     def with_adapter(self, adapter: nnx.Module) -> Self:
         """A head whose centred embeddings first pass through a method's own module."""
-        head = copy.deepcopy(self)
+        head: Any = copy.deepcopy(self)
         head.adapter = adapter
         return head
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -55,7 +56,7 @@ def _megabytes(run: SavedRun) -> float | None:
 def _costs(groups: Groups, unit: str, cost_of: Callable[[SavedRun], float | None]) -> Axes:
     """Each group's last score against what it costs. The best are at the top left."""
     axes = drawing.new_axes(_TITLES["last"], unit, size=(8, 1.5 + max(2.5, 0.2 * len(groups))))
-    points, names = [], []
+    points, names = list[Any](), list[Any]()
     for label, runs in groups.items():
         if cost := Spread.of(list(map(cost_of, runs))):
             marker = _MARKERS[len(points) // len(drawing.COLOURS) % len(_MARKERS)]

@@ -111,7 +111,7 @@ class CLAP4CLIP(FrozenRival):
         )
         rates = [*vectors.cosine_rates(settings.rate, vectors.step_count(*plan))]
         rates += [_BALANCED_RATE * settings.rate] * vectors.step_count(*last)
-        adapter = vectors.fitted(loss, Adapter(*shape[1:], rng), fixed, batches, rates)
+        adapter = vectors.fitted(loss, Adapter(shape[1], width, rng), fixed, batches, rates)
 
         # The exemplars stand in for a batch of test images, so that no answer depends on another.
         means, _ = adapter(fixed.features, images[exemplars], exemplars >= 0, fixed.in_use)
@@ -127,7 +127,7 @@ def loss(adapter: Adapter, fixed: Fixed, batch: Batch) -> jax.Array:
     """Cross-entropy under drawn class features, which must also pick out their own prompts."""
     means, deviations = adapter(fixed.features, batch.embeddings, batch.mask, batch.trains)
 
-    def under(noise: jax.Array) -> jax.Array:
+    def under(noise: Array) -> jax.Array:
         drawn, classes = vectors.unit(means + deviations * noise), np.arange(len(means))
         logits, spoken = (
             fixed.scale * x for x in (batch.embeddings @ drawn.T, drawn @ fixed.prompts.T)

@@ -149,7 +149,7 @@ class ENGINE(Rival):
         return student.model._replace(classes=replace(classes, classifier=new))
 
     def snapshot(self) -> Snapshot:
-        arrays = {"means": self.means, "counts": self.counts, "spread": self.spread}
+        arrays = {name: getattr(self, name) for name in ("means", "counts", "spread")}
         return Snapshot(arrays, {"scatter": self.scatter})
 
     def restore(self, snapshot: Snapshot) -> None:

@@ -88,9 +88,9 @@ class LADA(FrozenRival):
         start = {"memories": fixed.memories, "text": Mlp(width, _ADAPTER_WIDTH, width, rng, True)}
         batches = (batch(*some) for some in vectors.batches_of(*plan, rng))
         rates = vectors.cosine_rates(self.settings.rate, vectors.step_count(*plan))
-        texts, memories = _in_use(vectors.fitted(loss, start, fixed, batches, rates), fixed)
-        new = ClassVectors.of(seen.names, np.asarray(texts[:count]), old.scale)
-        new = replace(new, memories=np.asarray(memories[:count], "e"), memory_weight=_MEMORIES)
+        tuned, moved = _in_use(vectors.fitted(loss, start, fixed, batches, rates), fixed)
+        new = ClassVectors.of(seen.names, np.asarray(tuned[:count]), old.scale)
+        new = replace(new, memories=np.asarray(moved[:count], "e"), memory_weight=_MEMORIES)
         kept = {"means": means.astype("e"), "shares": shares, "deviations": deviations}
         return new, Snapshot(kept, {})
 
