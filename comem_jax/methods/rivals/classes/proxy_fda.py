@@ -75,9 +75,9 @@ class ProxyFDA(Rival):
         return {"alignment": masked_mean(misses, jnp.hstack(counted)), "proxies": of_generator}, {}
 
 
-def neighbourhoods(likeness: jax.Array, mask: Array, count: int) -> tuple[Array, ...]:
+def neighbourhoods(likeness: jax.Array, mask: Array, count: int) -> tuple[jax.Array, ...]:
     """Each image's nearest others [N, N], the rest, and the cosine [N, 1] of the last near one."""
-    others = mask & mask[:, None] & ~jnp.eye(len(mask), dtype=bool)
+    others = ~jnp.eye(len(mask), dtype=bool) & mask & mask[:, None]
     edge = jax.lax.top_k(jnp.where(others, likeness, -1), min(count, len(mask)))[0][:, -1:]
     return others & (likeness >= edge), others & (likeness < edge), edge
 
