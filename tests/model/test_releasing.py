@@ -107,4 +107,4 @@ def test_a_class_that_the_noise_drowns_is_left_at_the_centre():
     _, domain = domain_at(3, [2000, 2000, 0])
     first, second, drowned = np.linalg.norm(domain.offsets.vectors, axis=1)
     assert min(first, second) > 0.1 and drowned < 0.3 * first and domain.calibration.sharpness > 0
-    assert domain_at(50, [5, 5, 5])[1].calibration.sharpness < 1e-3
+    assert domain_at(50, [5, 5, 5])[1].calibration.sharpness == 1e-6

@@ -102,7 +102,8 @@ def domain_of(release: Release, name: str, classes: Sequence[str], task: int) ->
     wanted = kept * (kept**2 * squares + (1 - kept) * signal)
     offsets *= release.distance * np.sqrt(wanted / squares.clip(1e-12))[:, None]
     offsets[kept < _DROWNED], best = 0, float(kept.max())
-    # A domain that reaches no image leaves all of them to the prompts.
+    # A domain that reaches no image leaves all of them to the prompts. Its sharpness is not quite
+    # 0, since that multiplies the infinite distance of a class that was never learned.
     reach, sharpness = (
         (_REACH, _SHARPNESS * max(_CLEAR / best, 1)) if best >= _DROWNED else (1e-3, 1e-6)
     )
