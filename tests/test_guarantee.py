@@ -20,6 +20,11 @@ from tests.test_classification import config, data, images_of, picture  # noqa: 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 
 
+@pytest.fixture(autouse=True)
+def seeded_noise(monkeypatch):
+    monkeypatch.setattr(stage, "system_normal", np.random.default_rng(0).standard_normal)
+
+
 @pytest.fixture
 def walls(data, tmp_path):  # noqa: F811
     return shutil.copytree(data / "walls", tmp_path / "data" / "walls")

@@ -53,7 +53,7 @@ def test_the_noise_that_is_really_added_composes_to_the_stated_epsilon(epsilon, 
     assert accountant.get_epsilon(DELTA) == pytest.approx(epsilon, abs=0.01)
 
 
-def audited_epsilon(epsilon, normal=system_normal, canaries=100_000):
+def audited_epsilon(epsilon, loudness=1, canaries=100_000):
     """A lower bound at 99.9%, from hostile canaries that each have a class, and are in by a coin.
 
     The test's two error rates bound the Gaussian trade-off curve, and that bounds epsilon.
@@ -61,9 +61,8 @@ def audited_epsilon(epsilon, normal=system_normal, canaries=100_000):
     rng = RNG(0)
     points = 5.0 * rng.choice([-1, 1], (canaries, 1)) * np.array([1, 0])
     is_in = rng.random(canaries) < 0.5
-    release = released(
-        points[is_in], np.flatnonzero(is_in), canaries, noise_for(epsilon, DELTA), normal
-    )
+    noise = loudness * noise_for(epsilon, DELTA)
+    release = released(points[is_in], np.flatnonzero(is_in), canaries, noise, rng.standard_normal)
     scores = 0.9 * release.sums[:, 0] * np.sign(points[:, 0]) + 0.05 * release.counts
     guessed = scores > 0.5
     found, false = (stats.binomtest(int(guessed[s].sum()), int(s.sum())) for s in (is_in, ~is_in))
@@ -74,7 +73,7 @@ def audited_epsilon(epsilon, normal=system_normal, canaries=100_000):
 @pytest.mark.parametrize("epsilon", [1, 8])
 def test_canaries_stay_under_epsilon_and_catch_a_broken_build(epsilon, monkeypatch):
     assert epsilon / 2 < audited_epsilon(epsilon) < epsilon
-    assert audited_epsilon(epsilon, lambda count: system_normal(count) / 2) > epsilon
+    assert audited_epsilon(epsilon, loudness=0.5) > epsilon
     monkeypatch.setattr(releasing, "clipped", lambda x: (x, np.linalg.norm(x, axis=1)))
     assert audited_epsilon(epsilon) > epsilon
 
@@ -92,9 +91,9 @@ def clusters(sizes, width=64):
     return means, means[labels] + 0.1 * rng.normal(size=(len(labels), width)) / width**0.5, labels
 
 
-def domain_at(noise, sizes):
+def domain_at(noise, sizes, seed=1):
     means, points, labels = clusters(sizes)
-    release = released(points, labels, len(sizes), noise, RNG(1).standard_normal)
+    release = released(points, labels, len(sizes), noise, RNG(seed).standard_normal)
     return means, domain_of(release, "d", list(map(str, range(len(sizes)))), 0)
 
 
@@ -107,4 +106,10 @@ def test_a_class_that_the_noise_drowns_is_left_at_the_centre():
     _, domain = domain_at(3, [2000, 2000, 0])
     first, second, drowned = np.linalg.norm(domain.offsets.vectors, axis=1)
     assert min(first, second) > 0.1 and drowned < 0.3 * first and domain.calibration.sharpness > 0
-    assert domain_at(50, [5, 5, 5])[1].calibration.sharpness == 1e-6
+
+
+@pytest.mark.parametrize("classes", [1, 3, 20])
+def test_noise_alone_is_never_taken_for_classes(classes):
+    for seed in range(200):
+        _, domain = domain_at(300, [5] * classes, seed)
+        assert domain.calibration.sharpness == 1e-6 and not domain.offsets.vectors.any()

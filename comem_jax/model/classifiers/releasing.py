@@ -19,6 +19,7 @@ _LEAST_SIGNAL = 0.3  # the share of a direction's squared length that its class 
 _SHARPNESS, _PROMPT_WEIGHT, _REACH = 40.0, 0.4, 1.6
 _CLEAR = 0.2  # the share of signal below which shrunk means need a greater sharpness
 _DROWNED = 0.02  # the share of signal in a class's sum, below which it tells nothing
+_SURE = 4.5  # deviations of the noise, by which a count must be above 0 to show any image
 
 Normal = Callable[[int], np.ndarray]  # draws that many values of standard normal noise
 
@@ -97,7 +98,7 @@ def domain_of(release: Release, name: str, classes: Sequence[str], task: int) ->
     signal = np.clip(
         np.average(squares - errors * (1 - 1 / len(counts)), weights=errors**-2), _LEAST_SIGNAL, 1
     )
-    kept = signal / (signal + errors)
+    kept = signal / (signal + errors) * _shows_images(release)
     # Where there is little noise a class keeps its own length, and else it takes the expected one.
     wanted = kept * (kept**2 * squares + (1 - kept) * signal)
     offsets *= release.distance * np.sqrt(wanted / squares.clip(1e-12))[:, None]
@@ -123,6 +124,13 @@ def likeliest_counts(release: Release) -> np.ndarray:
     counts = release.counts
     kept = max(1 - (release.deviation / _COUNT) ** 2 / max(counts.var(), 1e-12), 0)
     return np.maximum(counts.mean() + kept * (counts - counts.mean()), 1)
+
+
+def _shows_images(release: Release) -> bool:
+    """Whether the counts are more than noise, which could else pass for large, clear classes."""
+    counts = release.counts
+    most = max(counts.max(), counts.sum() / len(counts) ** 0.5)
+    return bool(most > _SURE * release.deviation / _COUNT)
 
 
 def _moved_centre(release: Release) -> np.ndarray:
