@@ -164,7 +164,7 @@ def test_the_initial_teacher_verifies_and_reads_prompts_with_the_pretrained_trun
         trainer = make_trainer(tiny, quick_config(**FULL, teacher__kind="initial"))
         moved = jax.tree.map(partial(np.multiply, weights), trainer.model.trunks)
         Stage(trainer.trainer, trainer.model._replace(trunks=moved), trainer.networks, [task], 1)
-        samples.append(trainer.method._sample)
+        samples.append(trainer.method._looks.sample)
         replays.append(trainer.method.draw(Seeds(0, 1), 0)[0])
     np.testing.assert_array_equal(replays[0].for_teacher, replays[1].for_teacher)
     assert (replays[0].prompts != replays[1].prompts).any()

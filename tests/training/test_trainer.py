@@ -133,7 +133,7 @@ def test_no_training_example_is_read_after_its_task_ends(stream, tmp_path, monke
     def finish_and_check(stage, judge):
         gc.collect()
         assert not any(array() is not None for array in held)
-        sample = stage.trainer.method._sample
+        sample = stage.trainer.method._looks.sample
         images = stage.sets[0].features.columns[Feature.IMAGE]
         held.extend(map(weakref.ref, (images, sample.image_features, sample.regions)))
         return finish(stage, judge)

@@ -9,45 +9,38 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax import concepts
-from comem_jax.backbones import Heads, image_embeddings, text_embeddings
+from comem_jax.backbones import Heads, text_embeddings
 from comem_jax.common.randomness import Seeds
-from comem_jax.common.records import Concept, Evidence, StoredVectors
+from comem_jax.common.records import Concept, StoredVectors
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import CLASSIFICATION, SEGMENTATION, Task
 from comem_jax.devices import hosts
-from comem_jax.devices.compiling import Jitted
 from comem_jax.features import Encoder
-from comem_jax.losses import candidate_entropy, coverage_radius, relative_error
+from comem_jax.losses import coverage_radius, relative_error
 from comem_jax.memory import ConceptMemory, MemorySettings, Sampler, SamplerSettings
 from comem_jax.methods.base import Method, Scalars, StageEnd, Statistics, Step
 from comem_jax.methods.comem.classes import (
     check_classes,
-    labelled_evidence,
     learn_classes,
     learn_release,
     released_classes,
 )
 from comem_jax.methods.comem.confining import confined
+from comem_jax.methods.comem.gating import anchor_entropies
 from comem_jax.methods.comem.generator import Generator
+from comem_jax.methods.comem.looks import Findings, Looks
 from comem_jax.methods.comem.objective import Replay, build_networks, replay_terms
-from comem_jax.methods.comem.observing import observe
 from comem_jax.methods.comem.secrecy import blurred, secret_rng
 from comem_jax.methods.comem.settings import ObjectiveSettings
-from comem_jax.methods.comem.tokens import token_evidence, warn_of_rare_classes
 from comem_jax.model import Model, Params, Predictor
 from comem_jax.model.classifiers.releasing import Release
 from comem_jax.model.hubs import RememberedPairs
 from comem_jax.tasks import KINDS
-from comem_jax.tasks.choosing import Choosing
 
 logger = logging.getLogger(__name__)
 
-Findings = tuple[Evidence | None, Statistics]  # None if there is nothing new to remember
-
 _CONFINED_TO = 2048  # the most of a task's features, and of anchors, that confine its change
 _KEPT = ("memory", "verifier", "extractor")
-_BLOCK = 512
-_candidate_entropy = Jitted(candidate_entropy)
 
 
 class CoMem(Method):
@@ -56,8 +49,7 @@ class CoMem(Method):
     is_careful = stores_data = keeps_pairs = True
     _has_advised = False  # on the size of the sample
     # These are of the task in hand, and go when it ends.
-    _sample: Any
-    _verdict: Any
+    _looks: Any
     _evidence: Any
     _sampler: Any
 
@@ -128,7 +120,8 @@ class CoMem(Method):
         """Remembers the task, and prepares to draw from the memory."""
         check_classes(task, student.model.classes, self.memory)
         self._is_first, heads = not seeds.position, teacher.model.heads
-        statistics = self._remember(task, teacher, seeds, self._first_look(task, teacher, seeds))
+        self._looks = Looks(self.config, self.extractor, self.verifier)
+        statistics = self._remember(task, teacher, seeds, self._looks.first(task, teacher, seeds))
         self._advise_on_sample(task, student.model.classes.nbytes)
         sampling = SamplerSettings(**self.config.sampler)
         # The decoder and the embeddings never train together, so a task replays only its own side.
@@ -222,7 +215,7 @@ class CoMem(Method):
 
     def end_task(self, task: Task, student: Predictor, seeds: Seeds) -> Statistics:
         """Remembers the task as the student sees it, then lets go of everything per image."""
-        statistics = self._remember(task, student, seeds, self._second_look(task, student, seeds))
+        statistics = self._remember(task, student, seeds, self._looks.second(task, student, seeds))
         if not len(self.memory.episodes[-1].anchors):
             logger.warning(
                 "Nothing of %r is in the memory, so it will not be replayed. That takes at least "
@@ -230,7 +223,7 @@ class CoMem(Method):
                 task.name,
             )
         statistics = statistics | self._coverage()
-        self._sample = self._verdict = self._evidence = self._sampler = None
+        self._looks = self._evidence = self._sampler = None
         return statistics
 
     def snapshot(self) -> Snapshot:
@@ -257,42 +250,6 @@ class CoMem(Method):
 
     def stored_vectors(self) -> list[StoredVectors]:
         return [part for episode in self.memory.episodes for part in episode.stored_vectors()]
-
-    def _observe(self, task: Task, model: Predictor, seeds: Seeds) -> concepts.Sample:
-        rng = seeds.rng("induction")
-        glimpses = isinstance(KINDS[task.kind], Choosing) and self.config.fusion.head != "pooled"
-        return observe(task, model.encoder, self.extractor, self.verifier.settings, rng, glimpses)
-
-    def _first_look(self, task: Task, teacher: Predictor, seeds: Seeds) -> Findings:
-        """Finds and verifies the task's concepts. The teacher is frozen, so once is enough."""
-        most, rng = self.verifier.settings.images, seeds.rng("induction")
-        if task.kind == CLASSIFICATION:
-            return labelled_evidence(task, teacher, most, rng), {}
-        if task.kind == SEGMENTATION:
-            evidence = token_evidence(task, teacher.encoder, most, rng)
-            warn_of_rare_classes(evidence, self.config.memory.pool_size)
-            return evidence, {}
-        sample = self._sample = self._observe(task, teacher, seeds)
-        warning = concepts.parser_warning(sample.triplet_share)
-        if warning and task.kind != "vqa":  # a question seldom states a relation
-            logger.warning("%r: %s", task.name, warning)
-        embedded = self.verifier.fit(sample, teacher.model.heads, seeds)
-        self._verdict = self.verifier.verify(sample, teacher.model.heads, embedded)
-        statistics = self._verdict.statistics | {"parser/triplet_share": sample.triplet_share}
-        return self._verdict.evidence(sample), statistics
-
-    def _second_look(self, task: Task, student: Predictor, seeds: Seeds) -> Findings:
-        """Rechecks the rejected claims with the next teacher. Moved trunks look at all afresh."""
-        settings, has_moved = self.verifier.settings, self.config.tune != "head"
-        if task.kind in (CLASSIFICATION, SEGMENTATION):
-            return self._first_look(task, student, seeds) if has_moved else (None, {})
-        if not (has_moved or settings.recheck or settings.model == "student"):
-            return None, {}
-        sample = self._observe(task, student, seeds) if has_moved else self._sample
-        verdict = self.verifier.verify(sample, student.model.heads)
-        if not (has_moved or settings.model == "student"):
-            verdict = self._verdict.rechecked(verdict)
-        return verdict.evidence(sample), verdict.statistics
 
     def _remember(
         self, task: Task, model: Predictor, seeds: Seeds, findings: Findings
@@ -356,23 +313,10 @@ class CoMem(Method):
         anchors = self.memory.anchors_before(position)
         entropies = np.zeros(0)
         if anchors and len(self._prompts):
-            images = image_embeddings(teacher, np.concatenate(anchors)[:, : self.shape.image.width])
-            logits = (
-                self.config.train.logit_scale
-                * images
-                @ text_embeddings(teacher, self._teacher_prompts).T
-            )
-            entropies = _entropies(logits)
+            images = np.concatenate(anchors)[:, : self.shape.image.width]
+            scale = self.config.train.logit_scale
+            entropies = anchor_entropies(teacher, images, self._teacher_prompts, scale)
         return np.float32(concepts.entropy_threshold(entropies, self.verifier.gates))
-
-
-def _entropies(logits: np.ndarray) -> np.ndarray:
-    """`candidate_entropy` in blocks of one shape, so that a growing memory seldom recompiles."""
-    rows, columns = logits.shape
-    padded = np.pad(logits, [(0, -rows % _BLOCK), (0, -columns % _BLOCK)])
-    is_concept = np.arange(padded.shape[1]) < columns
-    blocks = np.split(padded, len(padded) // _BLOCK)
-    return np.concatenate([_candidate_entropy(block, is_concept) for block in blocks])[:rows]
 
 
 def _prompts(words: Sequence[Concept], encoder: Encoder) -> np.ndarray:

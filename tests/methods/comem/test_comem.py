@@ -12,7 +12,7 @@ from scipy.special import entr, rel_entr, softmax
 from comem_jax import losses
 from comem_jax.common.randomness import Seeds
 from comem_jax.common.trees import named_arrays
-from comem_jax.methods.comem.method import _entropies
+from comem_jax.methods.comem.gating import _entropies
 from comem_jax.methods.comem.objective import _ReplayedBatch, replay_terms
 from comem_jax.methods.comem.settings import TERMS, ObjectiveSettings
 from comem_jax.model import Model
