@@ -204,14 +204,26 @@ def test_mistakes_are_named(root, workdir, tmp_path, caplog):
     assert "no place for the vqa head" in caplog.text
 
 
-def test_replay_keeps_new_answers_from_taking_over_old_questions(tiny):
-    def kept(**overrides):
-        config = quick_config(train__epochs=8, fusion__learning_rate=3e-3, **LIGHT, **overrides)
-        model = train(make_trainer(tiny, config), [COUNT, COLOUR]).predictor
-        pairs = [Example(e.image, (text,)) for e in COUNT.test for text in e.texts]
-        return np.mean([r["answer"].isdigit() for r in asking.answer(model, pairs, None, 1)])
+def share_of_old_answers(tiny, **overrides):
+    """How often a question on a count still gets a number, once colours have been learned."""
+    config = quick_config(train__epochs=8, fusion__learning_rate=3e-3, **LIGHT, **overrides)
+    model = train(make_trainer(tiny, config), [COUNT, COLOUR]).predictor
+    pairs = [Example(e.image, (text,)) for e in COUNT.test for text in e.texts]
+    return np.mean([r["answer"].isdigit() for r in asking.answer(model, pairs, None, 1)])
 
-    assert kept() > 0.9 and kept(method="finetune") < 0.6
+
+def test_new_answers_take_over_old_questions_without_replay(tiny):
+    assert share_of_old_answers(tiny, method="finetune") < 0.6
+    pooled = {"fusion__head": "pooled", "fusion__trains_embeddings": True}
+    assert share_of_old_answers(tiny, method="finetune", **pooled) < 0.1
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["comem", "sgp", *(pytest.param(m, marks=pytest.mark.slow) for m in ("quad", "vqacl"))],
+)
+def test_replay_keeps_new_answers_from_taking_over_old_questions(tiny, method):
+    assert share_of_old_answers(tiny, method=method) > 0.9
 
 
 @pytest.mark.parametrize("paired", [True, False])

@@ -605,7 +605,13 @@ def test_sgp(second_step, streams):
     head, expected = step.student.task_heads["vqa"], {}
     for term, lines in step.drawn.items():
         questions = step.student.heads.embed_texts(lines.questions)
-        logits = head(head.centres[0] + 0.2 * lines.scenes, questions)
+        scenes = 0.02 * lines.scenes
+        images, glimpses = step.student.embed(step.pairs)[0], step.pairs.extras["glimpse"]
+        logits = (
+            head(images + scenes, questions, glimpses + scenes)
+            if term == "replay"
+            else head(head.centres[0] + scenes, questions)
+        )
         expected[term] = cross_entropy(np.asarray(logits, float), lines.answers[:, 0])
     assert step.drawn["replay"].answers.max() < step.teacher.task_heads["vqa"].in_use.sum()
     assert_terms(method, step, replay=expected["replay"], scenes=expected["scenes"])

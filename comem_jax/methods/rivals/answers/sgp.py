@@ -26,7 +26,7 @@ _MOST_FACTS, _MOST_LINES = 3, 4096  # in a scene; and that are taken of a task
 class Settings(NamedTuple):
     replay: float = 1.5
     scenes: float = 1.0  # teaches the head to read a scene's text in the image's place
-    strength: float = 0.2  # of a scene's text, which names the answer more plainly than an image
+    strength: float = 0.02  # of a scene's text, which names the answer more plainly than an image
     lines: Annotated[int, "above 0"] = 256  # that are generated for each earlier task
     model: str = ""  # a causal language model, such as distilbert/distilgpt2; empty for counts
 
@@ -82,10 +82,18 @@ class SGP(Rival):
         return drawn, {}
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
-        head, terms = step.student.task_heads["vqa"], {}
+        """A replayed scene is laid over an image of the current batch.
+
+        On its own, it is so unlike any image that the head would keep the old answers for it alone.
+        """
+        head, heads, terms = step.student.task_heads["vqa"], step.student.heads, {}
+        shown = {"images": heads.embed_images(step.pairs.images), **(step.pairs.extras or {})}
         for term, lines in step.drawn.items():
-            images = jax.lax.stop_gradient(head.centres[0]) + self.settings.strength * lines.scenes
-            logits = head(images, step.student.heads.embed_texts(lines.questions))
+            scenes = self.settings.strength * lines.scenes
+            seen = {"images": jax.lax.stop_gradient(head.centres[0]) + scenes}
+            if term == "replay":  # the mesh may have padded the batch
+                seen = {name: rows[: len(scenes)] + scenes for name, rows in shown.items()}
+            logits = head(texts=heads.embed_texts(lines.questions), **seen)
             credits = np.ones(lines.answers.shape, np.float32)
             terms[term] = cross_entropy(logits, lines.answers, credits, credits[:, 0] > 0)
         return terms, {}
