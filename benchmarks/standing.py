@@ -27,6 +27,7 @@ from comem_jax.report.bootstrap import difference
 from comem_jax.runs.sweeps import Trial, run_trials
 
 BUDGETS = (2.0, 0.5)
+ON_VAL = {"evaluate.split": "val", "evaluate.every": 1000}  # only the last scores count
 DESCRIPTIONS = Path(__file__).with_name("class_descriptions.json")  # model-written
 
 
@@ -78,7 +79,7 @@ MAIN_SETTINGS = {
     "clap4clip": around("language", 0.1, 10),
     "vqacl": around("replay", 1),
     "cl_moe": Ladder("momentum", [0.3, 0.5, 0.7, 0.9, 1]),
-    "sgp": around("replay", 1.5),
+    "sgp": Ladder("strength", [0, 0.005, 0.02, 0.08, 0.3]),
 }
 # Retrieval has no classifier to take a share.
 ON_ONE_STREAM = {("stream", "engine"): around("text", 2)}
@@ -90,6 +91,7 @@ RIVALS = {
     "outfits": "zaf",
     "masks": "lwf ewc",
 }
+DRAWING_NOTHING = {("classes", "comem"), ("classes", "rail")}  # so one seed stands for all
 
 
 def methods_on(stream: str) -> list[str]:
@@ -117,7 +119,7 @@ class Study(NamedTuple):
     may_run: bool
 
     def tested(self) -> tuple[dict[str, float], dict[float, list[runs.SavedRun]]]:
-        """The chosen settings, and the runs that there are with them at each budget."""
+        """The chosen settings, and each budget's runs with them; none unless all have ended."""
         chosen = {ladder.key: middle_of(ladder) for ladder in ladders(self.stream, self.method)}
         for ladder in ladders(self.stream, self.method):
             if (best := self._best(ladder, chosen)) is None:
@@ -125,12 +127,14 @@ class Study(NamedTuple):
             chosen[ladder.key] = best
         found: dict[float, list[runs.SavedRun]] = {}
         for budget in BUDGETS:
-            if found and not any(run.results["memory_bytes"] for run in found[BUDGETS[0]]):
-                found[budget] = found[BUDGETS[0]]
+            larger = found.get(BUDGETS[0], [])
+            if larger and all(run.results["memory_bytes"] < budget * 1e6 for run in larger):
+                found[budget] = larger  # the smaller budget would not bind
                 continue
             settings = chosen | {"memory.budget_mb": budget}
-            made = (self._run(f"test-{budget:g}MB", seed, settings) for seed in SEEDS)
-            found[budget] = list(filter(None, made))
+            seeds = SEEDS[:1] if (self.stream, self.method) in DRAWING_NOTHING else SEEDS
+            made = [self._run(f"test-{budget:g}MB", seed, settings) for seed in seeds]
+            found[budget] = list(filter(None, made)) if all(made) else []
         return chosen, found
 
     def _best(self, ladder: Ladder, others: dict[str, float]) -> float | None:
@@ -140,7 +144,7 @@ class Study(NamedTuple):
             for place in wanted:
                 settings = others | {ladder.key: ladder.values[place]}
                 name = "-".join(["val", *(f"{value:g}" for value in settings.values())])
-                run = self._run(name, SEEDS[0], settings | {"evaluate.split": "val"})
+                run = self._run(name, SEEDS[0], settings | ON_VAL)
                 if not (self.options.out / self.stream / self.method / name).exists():
                     return None
                 scores[place] = run.results["last"] if run else -math.inf  # it diverged
@@ -167,11 +171,11 @@ def scores_of(seeds: Sequence[runs.SavedRun], key: str = "last") -> str:
         run.results["watched"][0]["scores"][-1] if key == "general" else run.results[key]
         for run in seeds
     ]
-    return spread(values) if len(seeds) == len(SEEDS) else ""
+    return spread(values) if seeds else ""
 
 
 def against(seeds: Sequence[runs.SavedRun], comem: Sequence[runs.SavedRun]) -> str:
-    if seeds is comem or not len(seeds) == len(comem) == len(SEEDS):
+    if seeds is comem or not (seeds and comem):
         return ""
     gap = difference(seeds, comem)
     return f"{gap.verdict} ({gap.low:.1f}, {gap.high:.1f})" if gap else "untested"
