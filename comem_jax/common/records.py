@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 Array = np.ndarray | jax.Array  # built on the host, then used on the device
+RULED_OUT = -1e9  # the logit of what cannot be chosen; -inf would make a whole row of them NaN
 
 
 def kind_code(kind: str) -> int:

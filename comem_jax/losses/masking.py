@@ -3,9 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from comem_jax.common.records import Array
-
-_EXCLUDED = -1e9  # not -inf, which would make a fully masked row NaN
+from comem_jax.common.records import RULED_OUT, Array
 
 
 def masked_mean(values: Array, mask: Array, axis: int | None = None) -> jax.Array:
@@ -16,7 +14,7 @@ def masked_mean(values: Array, mask: Array, axis: int | None = None) -> jax.Arra
 
 def masked_log_softmax(logits: Array, mask: Array) -> jax.Array:
     """Log-probabilities over the entries of the last axis where `mask` is True."""
-    return jax.nn.log_softmax(jnp.where(mask, logits, _EXCLUDED))
+    return jax.nn.log_softmax(jnp.where(mask, logits, RULED_OUT))
 
 
 def masked_softmax(logits: Array, mask: Array) -> jax.Array:

@@ -8,7 +8,7 @@ classes of one domain out of another's background.
 import jax
 import jax.numpy as jnp
 
-from comem_jax.common.records import Array
+from comem_jax.common.records import RULED_OUT, Array
 from comem_jax.losses.masking import masked_mean
 
 PLAIN_SHARE = 0.01  # with 0.1, real tokens outweigh replayed ones, and old classes turn background
@@ -48,5 +48,5 @@ def pixel_distillation(
 def _with_background(logits: Array, others: Array, background: Array) -> jax.Array:
     """Log-probabilities [..., C], of which the background's mostly takes in the `others`."""
     log_p = jax.nn.log_softmax(logits)
-    either = jax.nn.logsumexp(jnp.where(others | background, log_p, -1e9), -1, keepdims=True)
+    either = jax.nn.logsumexp(jnp.where(others | background, log_p, RULED_OUT), -1, keepdims=True)
     return jnp.where(background, PLAIN_SHARE * log_p + (1 - PLAIN_SHARE) * either, log_p)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from comem_jax.common.records import Array
+from comem_jax.common.records import RULED_OUT, Array
 from comem_jax.common.snapshots import Snapshot
 from comem_jax.data.examples import Example
 from comem_jax.data.labels import listing
@@ -26,7 +26,7 @@ _CLASSIFIERS: dict[str, type[Classifier]] = {
     "kernel_ridge": KernelRidge,
     "class_vectors": ClassVectors,
 }
-_FEWEST_SLOTS, _RULED_OUT = 128, -1e9
+_FEWEST_SLOTS = 128
 
 
 @jax.tree_util.register_static
@@ -115,7 +115,7 @@ class ClassPrompts(NamedTuple):
 
     def __call__(self, images: jax.Array, texts: jax.Array) -> jax.Array:
         """As a task head: image embeddings [N, J] to logits [N, slots]. It ignores the texts."""
-        return jnp.where(self.in_use, self.scale * images @ self.vectors.T, _RULED_OUT)
+        return jnp.where(self.in_use, self.scale * images @ self.vectors.T, RULED_OUT)
 
 
 def note_kinship(new: Iterable[str], learned: Iterable[str]) -> None:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from comem_jax.common.records import Array
+from comem_jax.common.records import RULED_OUT, Array
 from comem_jax.model.mlp import random_weights, zero_weights
 
 CELLS = 4  # along the side of a patch
 _WINDOW = 2 * CELLS
-_RULED_OUT, _SLOTS_AT_ONCE = -1e9, 16
+_SLOTS_AT_ONCE = 16
 
 
 def joined_tokens(middle_patches: Array, patches: Array) -> jax.Array:
@@ -96,4 +96,4 @@ class Decoder(nnx.Module):
         return jnp.tensordot(hidden, output[:-1], 1) + output[-1]
 
     def _of_classes(self, logits: jax.Array) -> jax.Array:
-        return jnp.where(self.in_use[...] > 0, logits, _RULED_OUT)
+        return jnp.where(self.in_use[...] > 0, logits, RULED_OUT)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-_RULED_OUT = -1e9
+from comem_jax.common.records import RULED_OUT
+
 _FEWEST_SLOTS = 512
 # These bring the centred inputs to a size of about 1, and the image's lower: it overfits sooner.
 _IMAGE_GAIN, _TEXT_GAIN, _GLIMPSE_GAIN = 1.25, 2.5, 1.0
@@ -83,7 +84,7 @@ class Fusion(nnx.Module):
 
     def _logits(self, hidden: jax.Array, added: Any = 0) -> jax.Array:
         output = self.output[...]
-        return jnp.where(self.in_use, hidden @ output[:-1] + output[-1] + added, _RULED_OUT)
+        return jnp.where(self.in_use, hidden @ output[:-1] + output[-1] + added, RULED_OUT)
 
     def _with_output(self, output: np.ndarray) -> Self:
         head = copy.deepcopy(self)

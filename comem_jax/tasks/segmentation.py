@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.backbones import ModelShape
-from comem_jax.common.records import Array
+from comem_jax.common.records import RULED_OUT, Array
 from comem_jax.data.examples import SEGMENTATION, Mask, Task
 from comem_jax.data.masks.geometry import Grid
 from comem_jax.data.masks.packing import BACKGROUND, IGNORED, values_of
@@ -96,7 +96,7 @@ class Segmentation(Kind):
         return pixel_cross_entropy(logits, cells, weights, unnamed, head.background[...] > 0)
 
     def divergence(self, old: jax.Array, new: jax.Array, mask: Array, head: Any) -> jax.Array:
-        is_new = old[0, 0, 0] < -1e6  # the teacher has ruled those out, and may know no other
+        is_new = old[0, 0, 0] < RULED_OUT / 2  # to the teacher, which may know no other class
         return pixel_distillation(old, new, mask & ~is_new.all(), is_new, head.background[...] > 0)
 
     def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:

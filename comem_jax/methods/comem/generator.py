@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from comem_jax.common.records import Array
+from comem_jax.common.records import RULED_OUT, Array
 from comem_jax.losses import masked_mean
 from comem_jax.model.mlp import Mlp
 
@@ -58,7 +58,7 @@ class Generator(nnx.Module):
 
 def single_anchors(anchors: Array, mask: Array, key: jax.Array, samples: int) -> jax.Array:
     """Draws anchors [M, S, D], as offsets from their mean. One key picks the same of any width."""
-    picked = jax.random.categorical(key, jnp.where(mask, 0, -1e9), shape=(samples, len(mask)))
+    picked = jax.random.categorical(key, jnp.where(mask, 0, RULED_OUT), shape=(samples, len(mask)))
     offsets = anchors - masked_mean(anchors, mask[..., None], axis=1)[:, None]
     return jax.nn.one_hot(picked.T, mask.shape[1]) @ offsets
 

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from comem_jax.backbones import text_embeddings
-from comem_jax.common.records import Array
+from comem_jax.common.records import RULED_OUT, Array
 from comem_jax.data.examples import Task
 from comem_jax.devices.compiling import Jitted
 from comem_jax.losses import cross_entropy
@@ -58,7 +58,7 @@ def in_slots(rows: np.ndarray) -> np.ndarray:
 def label_loss(logits: jax.Array, labels: Array, mask: Array, in_use: Array) -> jax.Array:
     """Cross-entropy for one label [N] a row, among the classes `in_use` [C]."""
     credits = np.ones((len(labels), 1), np.float32)
-    return cross_entropy(jax.numpy.where(in_use, logits, -1e9), labels[:, None], credits, mask)
+    return cross_entropy(jax.numpy.where(in_use, logits, RULED_OUT), labels[:, None], credits, mask)
 
 
 def centres(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
