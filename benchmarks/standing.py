@@ -12,19 +12,20 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.real_data import SEEDS, STREAMS, WATCHING, command_line, trial
 from benchmarks.stream import spread, table
-from comem_jax import UserError, load_config
+from comem_jax import load_config
 from comem_jax.cli.terminal import run_command
+from comem_jax.common.files import read_json
 from comem_jax.config.loading import settings_of
 from comem_jax.report import runs
 from comem_jax.report.bootstrap import difference
-from comem_jax.runs.sweeps import Trial, run_trials
+from comem_jax.runs.sweeps import differences, run_trial
+from comem_jax.training.metrics import NonFiniteLoss
 
 BUDGETS = (2.0, 0.5)
 ON_VAL = {"evaluate.split": "val", "evaluate.every": 1000}  # only the last scores count
@@ -79,7 +80,7 @@ MAIN_SETTINGS = {
     "clap4clip": around("language", 0.1, 10),
     "vqacl": around("replay", 1),
     "cl_moe": Ladder("momentum", [0.3, 0.5, 0.7, 0.9, 1]),
-    "sgp": Ladder("strength", [0, 0.005, 0.02, 0.08, 0.3]),
+    "sgp": Ladder("strength", [0.001, 0.005, 0.02, 0.08, 0.3]),
 }
 # Retrieval has no classifier to take a share.
 ON_ONE_STREAM = {("stream", "engine"): around("text", 2)}
@@ -99,7 +100,7 @@ def methods_on(stream: str) -> list[str]:
 
 
 def ladders(stream: str, method: str) -> Iterator[Ladder]:
-    """CoMem has none: it runs as users get it, with defaults that were chosen on the same `val`."""
+    """CoMem has none, as it runs with the defaults that users get."""
     if main := ON_ONE_STREAM.get((stream, method), MAIN_SETTINGS.get(method)):
         yield main._replace(key=f"rivals.{method}.{main.key}")
     if method != "comem":
@@ -145,9 +146,9 @@ class Study(NamedTuple):
                 settings = others | {ladder.key: ladder.values[place]}
                 name = "-".join(["val", *(f"{value:g}" for value in settings.values())])
                 run = self._run(name, SEEDS[0], settings | ON_VAL)
-                if not (self.options.out / self.stream / self.method / name).exists():
+                if not (run or self._divergence_note(name, SEEDS[0]).exists()):
                     return None
-                scores[place] = run.results["last"] if run else -math.inf  # it diverged
+                scores[place] = run.results["last"] if run else -math.inf
             best = max(scores, key=scores.__getitem__)
             wanted = [p for p in (best - 1, best + 1) if p in range(len(ladder.values))]
             wanted = [place for place in wanted if place not in scores]
@@ -157,13 +158,21 @@ class Study(NamedTuple):
         settings = {"method": self.method, **settings, **self.options.overrides}
         if (self.stream, self.method) == ("classes", "engine"):
             settings["rivals.engine.descriptions"] = self.options.out / DESCRIPTIONS.name
-        run: Trial = trial(self.options.data, self.stream, f"{self.method}/{name}", seed, settings)
-        if self.may_run:
-            with suppress(UserError):  # it has been logged
-                run_trials([run], str(self.options.out), lambda _: False)
-        if not runs.is_finished(runs.read_results(folder := self.options.out / run.folder)):
+        run = trial(self.options.data, self.stream, f"{self.method}/{name}", seed, settings)
+        folder, note = self.options.out / run.folder, self._divergence_note(name, seed)
+        if self.may_run and not note.exists():
+            try:
+                run_trial(run, str(self.options.out), keep_models=False)
+            except NonFiniteLoss as error:
+                note.write_text(f"{error}\n")
+        if not runs.is_finished(runs.read_results(folder)):
+            return None
+        if differences(read_json(folder / "config.json"), run.config):
             return None
         return runs.find_runs([str(folder)], settings_of(load_config()))[0]
+
+    def _divergence_note(self, name: str, seed: int) -> Path:
+        return self.options.out / self.stream / self.method / name / f"seed-{seed}/diverged.txt"
 
 
 def scores_of(seeds: Sequence[runs.SavedRun], key: str = "last") -> str:
@@ -196,12 +205,9 @@ def print_tables(options: argparse.Namespace) -> None:
             for budget, own in by_budget.items():
                 row += [scores_of(own), against(own, comem[budget])]
             megabytes = fmean(run.results["memory_bytes"] for run in seeds) / 1e6
-            seconds = fmean(run.seconds or 0 for run in seeds)
-            rows.append(
-                [*row, scores_of(seeds, "forgetting"), f"{megabytes:.2f}", f"{seconds:.0f}"]
-            )
+            rows.append([*row, scores_of(seeds, "forgetting"), f"{megabytes:.2f}"])
         budgets = [name for b in BUDGETS for name in (f"At {b:g} MB", "Against CoMem")]
-        table([stream, "Chosen", *budgets, "Forgetting", "MB", "Seconds"], rows)
+        table([stream, "Chosen", *budgets, "Forgetting", "MB"], rows)
     columns = [*STREAMS, *(f"general, after {stream}" for stream in WATCHING)]
     table(["", *columns], [[m, *(own.get(c, "") for c in columns)] for m, own in standing.items()])
 

@@ -33,7 +33,9 @@ def measure(workdir: Path, flags: list[str]) -> dict:
         if status:
             sys.exit(f"The run in {workdir} failed.")
         seconds, peak_gb = time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
-        cost.write_text(json.dumps({"seconds": seconds, "peak_gb": peak_gb}))
+        cost.write_text(json.dumps({"seconds": seconds, "peak_gb": peak_gb, "flags": flags}))
+    if json.loads(cost.read_text()).get("flags", flags) != flags:
+        sys.exit(f"{workdir} was run with other flags. Give another OUT.")
     return json.loads((workdir / "results.json").read_text()) | json.loads(cost.read_text())
 
 

@@ -17,5 +17,5 @@ from comem_jax.losses.generation import (
     sinkhorn_divergence,
     support_hull,
 )
-from comem_jax.losses.masking import masked_mean, masked_softmax
+from comem_jax.losses.masking import is_ruled_out, masked_mean, masked_softmax
 from comem_jax.losses.segmentation import pixel_cross_entropy, pixel_distillation

@@ -6,6 +6,11 @@ import jax.numpy as jnp
 from comem_jax.common.records import RULED_OUT, Array
 
 
+def is_ruled_out(logits: Array) -> Array:
+    """Which logits are `RULED_OUT`, even if they have since been divided by a temperature."""
+    return logits < RULED_OUT / 1000
+
+
 def masked_mean(values: Array, mask: Array, axis: int | None = None) -> jax.Array:
     """The mean of `values` where `mask`, which broadcasts, is True; 0 where it never is."""
     mask = jnp.broadcast_to(mask, values.shape)

@@ -111,7 +111,7 @@ def run_trials(trials: Sequence[Trial], out: str, keeps_model: Callable[[Trial],
     for number, trial in enumerate(trials, start=1):
         logger.info("[%d/%d] %s", number, len(trials), trial.folder)
         try:
-            _run(trial, Workdir(_folder(out, trial)), keeps_model(trial))
+            run_trial(trial, out, keeps_model(trial))
         except Exception as error:  # a device may run out of memory, for one
             if hosts.count() > 1:  # they may be out of step
                 raise
@@ -122,7 +122,9 @@ def run_trials(trials: Sequence[Trial], out: str, keeps_model: Callable[[Trial],
         raise UserError(f"{len(failed)} of {len(trials)} runs failed: {', '.join(failed)}.")
 
 
-def _run(trial: Trial, workdir: Workdir, keep_models: bool) -> None:
+def run_trial(trial: Trial, out: str, keep_models: bool) -> None:
+    """Runs or resumes it in its folder under `out`, unless it is finished."""
+    workdir = Workdir(_folder(out, trial))
     if is_finished(workdir.last_results()):
         if changed := differences(workdir.read_json("config.json"), trial.config):
             raise UserError(

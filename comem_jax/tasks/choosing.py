@@ -9,11 +9,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.backbones import ModelShape
-from comem_jax.common.records import RULED_OUT, Array
+from comem_jax.common.records import Array
 from comem_jax.data.examples import Example
 from comem_jax.devices import hosts
 from comem_jax.features import Encoder, Feature, FeatureSet, PairBatch
-from comem_jax.losses import cross_entropy, logit_distillation
+from comem_jax.losses import cross_entropy, is_ruled_out, logit_distillation
 from comem_jax.model import Model, Predictor
 from comem_jax.model.glimpses import with_glimpses
 from comem_jax.tasks.base import CENTRED_ON, Kind
@@ -78,7 +78,7 @@ class Choosing(Kind):
         return cross_entropy(model.outputs(self.name, batch), right, credits, batch.mask)
 
     def divergence(self, old: jax.Array, new: jax.Array, mask: Array, head: Any) -> jax.Array:
-        has_labels = old.max() > RULED_OUT  # else the teacher's head is new, with nothing to teach
+        has_labels = ~is_ruled_out(old.max())  # else the teacher's head is new
         return logit_distillation(old, new, mask & has_labels, head.in_use)
 
     def logits(self, predictor: Predictor, features: FeatureSet) -> Iterator[np.ndarray]:

@@ -8,14 +8,14 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from comem_jax.backbones import ModelShape
-from comem_jax.common.records import RULED_OUT, Array
+from comem_jax.common.records import Array
 from comem_jax.data.examples import SEGMENTATION, Mask, Task
 from comem_jax.data.masks.geometry import Grid
 from comem_jax.data.masks.packing import BACKGROUND, IGNORED, values_of
 from comem_jax.devices import hosts
 from comem_jax.features import Encoder, FeatureSet, PairBatch, TrainingSet
 from comem_jax.features.rows import scratch_array
-from comem_jax.losses import pixel_cross_entropy, pixel_distillation
+from comem_jax.losses import is_ruled_out, pixel_cross_entropy, pixel_distillation
 from comem_jax.model import Model, Predictor
 from comem_jax.model.classes import note_kinship
 from comem_jax.model.decoder import Decoder, joined_tokens
@@ -96,7 +96,7 @@ class Segmentation(Kind):
         return pixel_cross_entropy(logits, cells, weights, unnamed, head.background[...] > 0)
 
     def divergence(self, old: jax.Array, new: jax.Array, mask: Array, head: Any) -> jax.Array:
-        is_new = old[0, 0, 0] < RULED_OUT / 2  # to the teacher, which may know no other class
+        is_new = is_ruled_out(old[0, 0, 0])  # to the teacher, which may know no other class
         return pixel_distillation(old, new, mask & ~is_new.all(), is_new, head.background[...] > 0)
 
     def assess(self, predictor: Predictor, features: FeatureSet) -> tuple[Scores, np.ndarray]:

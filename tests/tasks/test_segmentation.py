@@ -1,6 +1,7 @@
 """The decoder, its losses, its grid and its scores, each against a naive version."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 from scipy import special
 
 from comem_jax import load_config
+from comem_jax.common.records import RULED_OUT
 from comem_jax.data.images import Resizing
 from comem_jax.data.masks.geometry import Grid
 from comem_jax.losses import pixel_cross_entropy, pixel_distillation
@@ -64,6 +66,14 @@ def test_distillation_lets_the_teachers_background_be_a_new_class():
         gaps.append(before @ (np.log(before) - [lenient(now, [3]), *np.log(now[1:3])]))
     found = pixel_distillation(old, new, np.arange(3) < 2, np.arange(4) == 3, np.arange(4) == 0)
     assert found == pytest.approx(np.mean(gaps), rel=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [1, 2, 100])
+def test_a_new_class_is_known_by_the_teachers_logit_at_any_temperature(temperature):
+    old, new = np.random.default_rng(2).normal(size=(2, 3, 2, 2, 4))
+    old[..., 3], mask, first = RULED_OUT / temperature, np.ones(3, bool), np.arange(4) == 0
+    found = KINDS["segmentation"].divergence(old, new, mask, SimpleNamespace(background=first))
+    assert found == pytest.approx(pixel_distillation(old, new, mask, np.arange(4) == 3, first))
 
 
 @pytest.mark.parametrize("resize", [(64, 64), 64, 80])

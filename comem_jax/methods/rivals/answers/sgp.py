@@ -88,9 +88,10 @@ class SGP(Rival):
         """
         head, heads, terms = step.student.task_heads["vqa"], step.student.heads, {}
         shown = {"images": heads.embed_images(step.pairs.images), **(step.pairs.extras or {})}
+        shown, blank = jax.lax.stop_gradient((shown, head.centres[0]))
         for term, lines in step.drawn.items():
             scenes = self.settings.strength * lines.scenes
-            seen = {"images": jax.lax.stop_gradient(head.centres[0]) + scenes}
+            seen = {"images": blank + scenes}
             if term == "replay":  # the mesh may have padded the batch
                 seen = {name: rows[: len(scenes)] + scenes for name, rows in shown.items()}
             logits = head(texts=heads.embed_texts(lines.questions), **seen)
