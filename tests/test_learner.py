@@ -33,6 +33,7 @@ runpy.run_module("comem_jax.main", run_name="__main__")
 """
 
 
+@pytest.mark.slow  # CI runs this job in a fresh install
 def test_the_smoke_preset_learns_with_no_pytorch_or_tensorflow(tmp_path):
     process = python("-c", MAIN_JOB, "--config=configs/retrieval.py:smoke", "--workdir", tmp_path)
     assert process.returncode == 0, process.stderr
