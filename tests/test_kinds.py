@@ -223,7 +223,8 @@ def test_new_answers_take_over_old_questions_without_replay(tiny):
     ["comem", "sgp", *(pytest.param(m, marks=pytest.mark.slow) for m in ("quad", "vqacl"))],
 )
 def test_replay_keeps_new_answers_from_taking_over_old_questions(tiny, method):
-    assert share_of_old_answers(tiny, method=method) > 0.9
+    room = {"memory__budget_mb": 1} if method == "vqacl" else {}  # it stores whole images
+    assert share_of_old_answers(tiny, method=method, **room) > 0.9
 
 
 @pytest.mark.parametrize("paired", [True, False])
