@@ -141,6 +141,8 @@ class Study(NamedTuple):
     def _best(self, ladder: Ladder, others: dict[str, float]) -> float | None:
         middle, scores = len(ladder.values) // 2, {}
         wanted = [middle, middle - 1, middle + 1]
+        if self.method == "finetune":  # its scores are too erratic to follow a slope
+            wanted = list(range(len(ladder.values)))
         while wanted:
             for place in wanted:
                 settings = others | {ladder.key: ladder.values[place]}
@@ -187,7 +189,7 @@ def against(seeds: Sequence[runs.SavedRun], comem: Sequence[runs.SavedRun]) -> s
     if seeds is comem or not (seeds and comem):
         return ""
     gap = difference(seeds, comem)
-    return f"{gap.verdict} ({gap.low:.1f}, {gap.high:.1f})" if gap else "untested"
+    return f"{gap.verdict} ({gap.low:.2f}, {gap.high:.2f})" if gap else "untested"
 
 
 def print_tables(options: argparse.Namespace) -> None:
@@ -207,7 +209,8 @@ def print_tables(options: argparse.Namespace) -> None:
             megabytes = fmean(run.results["memory_bytes"] for run in seeds) / 1e6
             rows.append([*row, scores_of(seeds, "forgetting"), f"{megabytes:.2f}"])
         budgets = [name for b in BUDGETS for name in (f"At {b:g} MB", "Against CoMem")]
-        table([stream, "Chosen", *budgets, "Forgetting", "MB"], rows)
+        if rows:
+            table([stream, "Chosen", *budgets, "Forgetting", "MB"], rows)
     columns = [*STREAMS, *(f"general, after {stream}" for stream in WATCHING)]
     table(["", *columns], [[m, *(own.get(c, "") for c in columns)] for m, own in standing.items()])
 
