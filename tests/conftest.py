@@ -22,8 +22,8 @@ QUICK_COMPILING = (
 def pytest_configure(config):
     """On a CPU, the quick tier skips XLA's optimisations, unless XLA_FLAGS is set."""
     # The workers inherit these. Each has one core, on which more threads would only spin.
-    for threads in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
-        if getattr(config.option, "numprocesses", None):
+    if getattr(config.option, "numprocesses", None):
+        for threads in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(threads, "1")
     has_accelerator = find_spec("jax_plugins") or find_spec("libtpu")
     if config.option.markexpr == "not slow" and not has_accelerator:

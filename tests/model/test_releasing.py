@@ -61,8 +61,8 @@ def audited_epsilon(epsilon, loudness=1, canaries=100_000):
     rng = RNG(0)
     points = 5.0 * rng.choice([-1, 1], (canaries, 1)) * np.array([1, 0])
     is_in = rng.random(canaries) < 0.5
-    noise = loudness * noise_for(epsilon, DELTA)
-    release = released(points[is_in], np.flatnonzero(is_in), canaries, noise, rng.standard_normal)
+    noise, normal = noise_for(epsilon, DELTA), lambda count: loudness * rng.standard_normal(count)
+    release = released(points[is_in], np.flatnonzero(is_in), canaries, noise, normal)
     scores = 0.9 * release.sums[:, 0] * np.sign(points[:, 0]) + 0.05 * release.counts
     guessed = scores > 0.5
     found, false = (stats.binomtest(int(guessed[s].sum()), int(s.sum())) for s in (is_in, ~is_in))
@@ -106,6 +106,7 @@ def test_a_class_that_the_noise_drowns_is_left_at_the_centre():
     _, domain = domain_at(3, [2000, 2000, 0])
     first, second, drowned = np.linalg.norm(domain.offsets.vectors, axis=1)
     assert min(first, second) > 0.1 and drowned < 0.3 * first and domain.calibration.sharpness > 0
+    assert domain_at(50, [5, 5, 5])[1].calibration.sharpness == 1e-6
 
 
 @pytest.mark.parametrize("classes", [1, 3, 20])
