@@ -1,5 +1,11 @@
-"""Scores finished runs again with `hub_discount`, for `evidence.py`. Nothing is trained for it."""
+"""Scores finished retrieval runs again with `hub_discount`. Nothing is trained for it.
 
+    python benchmarks/hub_discount.py FOLDER...
+
+Each FOLDER is a row, and holds a workdir `seed-N` for each seed. Their data must still be there.
+"""
+
+import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +17,7 @@ from comem_jax import Learner, UserError
 from comem_jax.data.examples import Example
 from comem_jax.data.streams.sources import reopen
 from comem_jax.report.bootstrap import paired_bootstrap
-from comem_jax.report.formats import Cell, Rows, Spread
+from comem_jax.report.formats import Cell, Rows, Spread, as_markdown
 from comem_jax.tasks import KINDS
 
 WEIGHTS = (0.25, 0.5, 0.75)
@@ -80,3 +86,10 @@ def _tested(ours: list[ByImage], theirs: list[ByImage]) -> str:
     by_task = ([np.stack(task) for task in zip(*seeds, strict=True)] for seeds in (ours, theirs))
     gap = paired_bootstrap(*by_task, same_seeds=True)
     return f"{gap.mean:.2f} ({gap.low:.2f}, {gap.high:.2f}), {gap.verdict}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path)
+    folders = parser.parse_args().folders
+    print(as_markdown(discount_table({f.name: sorted(f.glob("seed-*")) for f in folders})))

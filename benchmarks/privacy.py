@@ -12,14 +12,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.real_data import SEEDS, STREAMS, command_line, trial
+from benchmarks.real_data import NO_NOISE, SEEDS, STREAMS, command_line, trial
 from benchmarks.stream import spread, table
 from comem_jax.cli.terminal import run_command
 from comem_jax.privacy.auditing import audit
 from comem_jax.runs.opening import OpenRun
 from comem_jax.runs.sweeps import Trial, run_trials
 
-EXACT = {"memory.noise": 0, "memory.full_pool": 0, "loss.distillation": 10}
 SCENES = {"data.tasks": "sketch", "data.scenes.train": 2000, "data.scenes.test": 200}
 
 
@@ -28,7 +27,7 @@ def modes() -> Iterator[tuple[str, str, str, dict]]:
     for stream in STREAMS:
         yield stream, "comem", "", {}
         yield stream, "private", "private", {}
-    yield "stream", "no-noise", "", EXACT
+    yield "stream", "no-noise", "", NO_NOISE
     for epochs, noise in ((10, 0), (10, 1), (4, 0), (2, 1)):
         settings = {"train.epochs": epochs, "train.noise": noise}
         yield "stream", f"private-epochs-{epochs}-noise-{noise}", "private", settings

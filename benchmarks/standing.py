@@ -16,15 +16,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from benchmarks.real_data import SEEDS, STREAMS, WATCHING, command_line, trial
+from benchmarks.real_data import SEEDS, STREAMS, WATCHING, command_line, finished, trial
 from benchmarks.stream import spread, table
-from comem_jax import load_config
 from comem_jax.cli.terminal import run_command
-from comem_jax.common.files import read_json
-from comem_jax.config.loading import settings_of
 from comem_jax.report import runs
 from comem_jax.report.bootstrap import difference
-from comem_jax.runs.sweeps import differences, run_trial
+from comem_jax.runs.sweeps import Trial, run_trial
 from comem_jax.training.metrics import NonFiniteLoss
 
 BUDGETS = (2.0, 0.5)
@@ -37,6 +34,16 @@ class Ladder(NamedTuple):
 
     key: str
     values: Sequence[float]
+    erratic: bool = False  # its scores follow no slope, so every value is tried
+
+    @property
+    def first_places(self) -> list[int]:
+        middle = len(self.values) // 2
+        return list(range(len(self.values))) if self.erratic else [middle, middle - 1, middle + 1]
+
+    @property
+    def middle(self) -> float:
+        return self.values[len(self.values) // 2]
 
 
 def around(key: str, middle: float, step: float = 10**0.5) -> Ladder:
@@ -95,20 +102,21 @@ RIVALS = {
 DRAWING_NOTHING = {("classes", "comem"), ("classes", "rail")}  # so one seed stands for all
 
 
+ERRATIC = {("classes", "finetune"), ("slake", "finetune")}
+UNTUNED = ("comem", "joint", "blind")  # the defaults that users get, and two controls
+BLIND = {"method": "joint", "fusion.blind": True}  # what the text alone gives away
+
+
 def methods_on(stream: str) -> list[str]:
-    return ["comem", "finetune", *RIVALS[stream].split(), "joint"]
+    controls = ["joint", "blind"] if stream in ("slake", "outfits") else ["joint"]
+    return ["comem", "finetune", *RIVALS[stream].split(), *controls]
 
 
 def ladders(stream: str, method: str) -> Iterator[Ladder]:
-    """CoMem has none, as it runs with the defaults that users get."""
     if main := ON_ONE_STREAM.get((stream, method), MAIN_SETTINGS.get(method)):
         yield main._replace(key=f"rivals.{method}.{main.key}")
-    if method != "comem":
-        yield OWN_RATES.get(method, RATES[stream])
-
-
-def middle_of(ladder: Ladder) -> float:
-    return ladder.values[len(ladder.values) // 2]
+    if method not in UNTUNED:
+        yield OWN_RATES.get(method, RATES[stream])._replace(erratic=(stream, method) in ERRATIC)
 
 
 class Study(NamedTuple):
@@ -121,7 +129,7 @@ class Study(NamedTuple):
 
     def tested(self) -> tuple[dict[str, float], dict[float, list[runs.SavedRun]]]:
         """The chosen settings, and each budget's runs with them; none unless all have ended."""
-        chosen = {ladder.key: middle_of(ladder) for ladder in ladders(self.stream, self.method)}
+        chosen = {ladder.key: ladder.middle for ladder in ladders(self.stream, self.method)}
         for ladder in ladders(self.stream, self.method):
             if (best := self._best(ladder, chosen)) is None:
                 return {}, {}
@@ -134,21 +142,18 @@ class Study(NamedTuple):
                 continue
             settings = chosen | {"memory.budget_mb": budget}
             seeds = SEEDS[:1] if (self.stream, self.method) in DRAWING_NOTHING else SEEDS
-            made = [self._run(f"test-{budget:g}MB", seed, settings) for seed in seeds]
+            made = [self._run(self._trial(f"test-{budget:g}MB", seed, settings)) for seed in seeds]
             found[budget] = list(filter(None, made)) if all(made) else []
         return chosen, found
 
     def _best(self, ladder: Ladder, others: dict[str, float]) -> float | None:
-        middle, scores = len(ladder.values) // 2, {}
-        wanted = [middle, middle - 1, middle + 1]
-        if self.method == "finetune":  # its scores are too erratic to follow a slope
-            wanted = list(range(len(ladder.values)))
+        wanted, scores = ladder.first_places, {}
         while wanted:
             for place in wanted:
                 settings = others | {ladder.key: ladder.values[place]}
                 name = "-".join(["val", *(f"{value:g}" for value in settings.values())])
-                run = self._run(name, SEEDS[0], settings | ON_VAL)
-                if not (run or self._divergence_note(name, SEEDS[0]).exists()):
+                attempt = self._trial(name, SEEDS[0], settings | ON_VAL)
+                if not ((run := self._run(attempt)) or self._divergence_note(attempt).exists()):
                     return None
                 scores[place] = run.results["last"] if run else -math.inf
             best = max(scores, key=scores.__getitem__)
@@ -156,25 +161,24 @@ class Study(NamedTuple):
             wanted = [place for place in wanted if place not in scores]
         return ladder.values[best]
 
-    def _run(self, name: str, seed: int, settings: dict) -> runs.SavedRun | None:
-        settings = {"method": self.method, **settings, **self.options.overrides}
+    def _trial(self, name: str, seed: int, settings: dict) -> Trial:
+        method = BLIND if self.method == "blind" else {"method": self.method}
+        settings = method | settings | self.options.overrides
         if (self.stream, self.method) == ("classes", "engine"):
             settings["rivals.engine.descriptions"] = self.options.out / DESCRIPTIONS.name
-        run = trial(self.options.data, self.stream, f"{self.method}/{name}", seed, settings)
-        folder, note = self.options.out / run.folder, self._divergence_note(name, seed)
+        return trial(self.options.data, self.stream, f"{self.method}/{name}", seed, settings)
+
+    def _run(self, run: Trial) -> runs.SavedRun | None:
+        note = self._divergence_note(run)
         if self.may_run and not note.exists():
             try:
                 run_trial(run, str(self.options.out), keep_models=False)
             except NonFiniteLoss as error:
                 note.write_text(f"{error}\n")
-        if not runs.is_finished(runs.read_results(folder)):
-            return None
-        if differences(read_json(folder / "config.json"), run.config):
-            return None
-        return runs.find_runs([str(folder)], settings_of(load_config()))[0]
+        return finished(run, self.options.out)
 
-    def _divergence_note(self, name: str, seed: int) -> Path:
-        return self.options.out / self.stream / self.method / name / f"seed-{seed}/diverged.txt"
+    def _divergence_note(self, run: Trial) -> Path:
+        return self.options.out / run.folder / "diverged.txt"
 
 
 def scores_of(seeds: Sequence[runs.SavedRun], key: str = "last") -> str:

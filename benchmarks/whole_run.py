@@ -3,7 +3,7 @@
     python benchmarks/whole_run.py --against CHECKOUT CACHE [--config.KEY=VALUE ...]
     python benchmarks/whole_run.py --cold [--config.KEY=VALUE ...]
 
-A warm run needs its features in `$COMEM_CACHE`, and the other checkout's in CACHE. Give all
+A warm run needs its features in the feature cache, and the other checkout's in CACHE. Give all
 paths in full. "Bare" is the trunks' pooled pass on a batch that is already on the device, for as
 many images and texts.
 """
@@ -20,6 +20,8 @@ from pathlib import Path
 
 import numpy as np
 from timing import in_turns
+
+from comem_jax.features.cache import cache_root
 
 
 def main_job(checkout: Path, cache: str, flags: list[str]) -> float:
@@ -63,10 +65,8 @@ def main() -> None:
     mode.add_argument("--cold", action="store_true")
     (options, flags), here = parser.parse_known_args(), Path(__file__).absolute().parents[1]
     if options.against:
-        if "COMEM_CACHE" not in os.environ:
-            parser.error("Set COMEM_CACHE to the folder that has this checkout's features.")
         theirs = main_job(Path(options.against[0]).absolute(), options.against[1], flags)
-        ratio = main_job(here, os.environ["COMEM_CACHE"], flags) / theirs
+        ratio = main_job(here, str(cache_root()), flags) / theirs
         print(f"This checkout takes {ratio:.2f} of the other's time.")
         return
     with tempfile.TemporaryDirectory() as cache:
