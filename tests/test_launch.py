@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,16 @@ def test_a_dry_run_calls_nothing_and_prints_commands_that_do(machine, name, opti
     assert dry.returncode == 0 and not machine.log.read_text()
     assert machine.run("bash", "-ec", dry.stdout).returncode == 0 and machine.calls(program)
     assert f"launch/{name}.sh [--dry-run]" in machine.launch(name, "--help").stdout
+
+
+def test_the_manuals_commands_run(machine):
+    (machine.folder / "launch").symlink_to(REPOSITORY / "launch")
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (REPOSITORY / "docs/launchers.md").read_text())
+    printed = [machine.run("bash", "-ec", block) for block in blocks]
+    assert [each.returncode for each in printed] == [0] * 4
+    assert all("comem_jax.main" in each.stdout for each in printed[:3])
+    [(deleting, _)] = machine.calls("gcloud")
+    assert "delete" in deleting
 
 
 @pytest.mark.parametrize(

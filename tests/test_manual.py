@@ -1,6 +1,7 @@
 """The commands of the README and the manual, run as they are written, on the tiny backbone."""
 
 import json
+import pickle
 import re
 import runpy
 import shlex
@@ -12,13 +13,22 @@ import pytest
 from comem_jax import cli, main
 from comem_jax.presets import retrieval
 from comem_jax.runs import sweeps
-from tests.support import QUICK, REPOSITORY
+from tests.data import benchmark_writers
+from tests.support import QUICK, REPOSITORY, python
 from tests.test_segmentation import write_task as write_masks
 
 FROM_NOTHING = ["README.md", "docs/preparing.md", "docs/learning.md", "docs/tasks.md"]
-FROM_NOTHING += ["docs/sweeps.md", "docs/classifying.md", "docs/segmenting.md"]
+FROM_NOTHING += [
+    "docs/sweeps.md",
+    "docs/classifying.md",
+    "docs/segmenting.md",
+    "docs/large-data.md",
+]
 FROM_A_RUN = ["docs/search.md", "docs/export.md", "docs/resuming.md", "docs/report.md"]
-FROM_A_RUN += ["docs/privacy.md", "docs/onnx.md"]
+FROM_A_RUN += ["docs/privacy.md", "docs/onnx.md", "docs/updating.md"]
+WITH_A_TEST_OF_THEIR_OWN = ["tutorial", "protocols", "launchers", "extending"]
+# These install packages, check a machine, or take hours.
+RUN_BY_HAND = ["install", "contributing", "accelerator-check", "results"]
 NUMBER = re.compile(r"-?\d+\.\d+")
 FOLDERS = {"data/shoes": "a", "data/maps": "b", "data/xrays": "c"}
 FOLDERS |= {"catalogue/week-01": "a", "catalogue/week-02": "b", "other-shoes": "c"}
@@ -28,10 +38,21 @@ def split_lines(script):
     return [shlex.split(line, comments=True) for line in script.replace("\\\n", " ").splitlines()]
 
 
+def script(page):
+    return "".join(re.findall(r"```sh\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL))
+
+
 def commands(page):
-    """A page's commands, less those that need `make` or a cluster."""
-    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
-    return [line for line in split_lines("".join(blocks)) if line[:1] in (["comem"], ["python"])]
+    """A page's commands, less those that need `make`. Of a Slurm array, it gives the first job."""
+    lines = split_lines(script(page).replace("$SLURM_ARRAY_TASK_ID", "1"))
+    lines = [shlex.split(line[-1]) if line[:1] == ["sbatch"] else line for line in lines]
+    return [line for line in lines if line[:1] in (["comem"], ["python"])]
+
+
+def test_every_page_with_commands_is_run():
+    pages = {path.stem for path in REPOSITORY.glob("docs/*.md") if script(path)}
+    covered = [Path(page).stem for page in FROM_NOTHING + FROM_A_RUN]
+    assert pages == {*covered, *WITH_A_TEST_OF_THEIR_OWN, *RUN_BY_HAND} - {"README"}
 
 
 def write_files(folder, stream):
@@ -62,15 +83,20 @@ def write_files(folder, stream):
         (folder / name).write_text("\n".join(lines) + "\n")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", FROM_NOTHING + FROM_A_RUN)
-def test_every_command_runs(page, stream, tmp_path, monkeypatch):
+@pytest.fixture
+def tiny_defaults(stream, tmp_path, monkeypatch):
+    """Enters a folder with the pages' files, where runs are tiny and a sweep has two of them."""
     derived, read_sweep = retrieval.derived, sweeps.read_sweep
     small = retrieval.PRESETS["smoke"] | QUICK | {"memory.budget_mb": 1.0, "gate.confidence": 0.1}
     monkeypatch.setattr(retrieval, "derived", lambda own, *rest: derived(small | own, *rest))
     monkeypatch.setattr(sweeps, "read_sweep", lambda *arguments: read_sweep(*arguments)[1:3])
     monkeypatch.chdir(tmp_path)
     write_files(tmp_path, stream)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", FROM_NOTHING + FROM_A_RUN)
+def test_every_command_runs(page, tiny_defaults):
     if page in FROM_A_RUN:
         assert cli.main(["learn", "runs/shop", "--data", "data/shoes"]) == 0
     assert commands(page)
@@ -79,6 +105,23 @@ def test_every_command_runs(page, stream, tmp_path, monkeypatch):
             arguments.append("--config.backbone=tiny")
         code = cli.main(arguments) if program == "comem" else main.main(arguments[2:])
         assert code in (0, 3 * ("--require-better" in arguments)), arguments
+
+
+@pytest.mark.slow
+def test_the_protocols_commands_run(stream, tiny_defaults):
+    converting, sweeping, streaming = commands("docs/protocols.md")
+    Path("split_file.pickle").write_bytes(pickle.dumps(listed := {"image_splits": {"1": "val"}}))
+    python(*converting[1:], cwd=".", check=True)
+    assert json.loads(Path("splits.json").read_text()) == listed
+
+    benchmark_writers.vqa(Path("VQACL"), "train2014", range(120))
+    benchmark_writers.category_map(Path("VQACL"), range(120))
+    assert cli.main(sweeping[1:]) == 0
+
+    shutil.copytree(stream, "RETRIEVAL_TASKS")
+    records = [(number, "a red bus", "a blue bus") for number in range(60)]
+    benchmark_writers.construct_vl(Path("CONSTRUCT_VL"), {"Attribute/vg/color": records})
+    assert main.main(streaming[3:]) == 0
 
 
 def run_in_process(program, *arguments):
