@@ -21,7 +21,7 @@ DEFAULTS: dict[str, Any] = {
     "backbone": "google/siglip-base-patch16-224",  # a hub name, a folder, or "tiny"
     "tune": "head",  # what trains: the layers above the cut; or the trunks too, "full" or "lora"
     "deterministic": False,  # on a GPU, give up some speed so that a run repeats bit for bit
-    "hub_discount": 0.0,  # try 0.5: rank down what the memory says would fit any query
+    "hub_discount": 0.0,  # try 0.25: rank down what the memory says would fit any query
     "cache_gb": 20.0,  # cap on the cache under $COMEM_CACHE, and on kept pixels; 0 keeps neither
     "keep_features": True,  # else a task's entries leave that cache when the task ends
     "report": True,  # write report.html and plots/ when the run ends
