@@ -223,3 +223,19 @@ def test_the_memory_reads_as_words(learner, capsys):
     assert "Did you mean: star" in printed("--concept=stars", code=1)
     lines = printed("--sample=20").splitlines()
     assert len(lines) == 20 and len(set(lines)) > 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"memory__full_pool": 0, "memory__noise": 0.0}, "mean of 5 images' features."),
+        (
+            {"memory__full_pool": 20, "memory__noise": 1.25},
+            "mean of at least 5 images' features, with noise added.",
+        ),
+    ],
+)
+def test_the_page_says_how_the_runs_anchors_were_made(learner, settings, words):
+    atlas = Atlas(learner._run.method.memory, [relation.name for relation in RELATIONS])
+    files = report_files(learner.results, [], quick_config(**settings).to_dict(), {}, atlas)
+    assert words in files["report.html"]
