@@ -27,18 +27,14 @@ class Variant(NamedTuple):
     is_random: bool = True  # else one seed stands for all
 
 
-def backwards(stream: str) -> dict:
-    return {"data.tasks": ",".join(reversed(STREAMS[stream][1].split(",")))}
-
-
+BACKWARDS = {"data.tasks": ",".join(reversed(STREAMS["classes"][1].split(",")))}
 SLOW_PARTS = {
     "loss.hull": 0.1,
     "replay.relation_kernel": 0.5,
     "verifier.recheck": True,
     "replay.samples": 8,
 }
-CONSISTENCY = {"loss.poe": 0.5, "loss.relation": 0.5}
-REPLAY_CONTRAST = {"loss.replay_contrast": 1}
+OFF_TERMS = {"loss.replay_contrast": 1, "loss.poe": 0.5, "loss.relation": 0.5}
 STRIPPED = {
     "loss.generator": 0,
     "loss.edge": 0,
@@ -55,21 +51,18 @@ NO_ADDITIONS = {
 VARIANTS = {
     "stream": {
         "default": Variant({}, None),
-        "reversed": Variant(backwards("stream")),
         "text-tower": Variant({"train.towers": "text"}),
         "no-noise": Variant(NO_NOISE),
         "plain": Variant({"train.keep": "all", "train.protection": 0}, "no-noise"),
         "few-images": Variant({"verifier.images": 75}, "plain"),
         "stripped": Variant(STRIPPED, "plain"),
         "slow-parts": Variant(SLOW_PARTS, "plain"),
-        "consistency": Variant(CONSISTENCY, "plain"),
-        "replay-contrast": Variant(REPLAY_CONTRAST, "plain"),
-        "no-additions": Variant(NO_ADDITIONS, "plain"),
-        "paper-alone": Variant(NO_ADDITIONS | SLOW_PARTS | CONSISTENCY | REPLAY_CONTRAST, "plain"),
+        "off-terms": Variant(OFF_TERMS, "plain"),
+        "paper-alone": Variant(NO_ADDITIONS | SLOW_PARTS | OFF_TERMS, "plain"),
     },
     "classes": {
         "default": Variant({}, None, is_random=False),
-        "reversed": Variant(backwards("classes"), is_random=False),
+        "reversed": Variant(BACKWARDS, is_random=False),
         "halves": Variant({"data.length": 16}, is_random=False),
         "0.2MB": Variant({"memory.budget_mb": 0.2}, is_random=False),
         "heads": Variant({"classes.classifier": "heads"}),

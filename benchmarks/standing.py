@@ -94,10 +94,10 @@ ON_ONE_STREAM = {("stream", "engine"): around("text", 2)}
 RIVALS = {
     "stream": """dkr incclip gift mg_clip engine pair_distill gaussian derpp modx lwf ewc er wise_ft
         cclip zscl ctp""",
-    "classes": "rail lada clap4clip engine mg_clip proxy_fda gift zscl",
+    "classes": "rail lada clap4clip engine mg_clip proxy_fda gift",
     "slake": "vqacl sgp cl_moe quad",
     "outfits": "zaf",
-    "masks": "lwf ewc",
+    "masks": "lwf",
 }
 DRAWING_NOTHING = {("classes", "comem"), ("classes", "rail")}  # so one seed stands for all
 
