@@ -256,6 +256,7 @@ def test_the_paper_preset_has_none_of_the_additions(name):
     config = load_config(f"configs/{name}.py:paper")
     assert config.data.builtin == load_config(name).data.builtin != "retrieval"
     assert config.loss.poe and not config.memory.paired and config.train.batch_size == 256
+    assert not config.fusion.crossed
 
 
 def test_joint_on_the_scenes_scores_the_unseen_combinations(tmp_path, capsys):

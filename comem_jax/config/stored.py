@@ -33,7 +33,7 @@ _TUNABLE = tuple(
     """seed hub_discount train. loss. teacher. gate. sampler. memory.budget_mb fusion.learning_rate
     trunk.learning_rate trunk.lora_rate trunk.float32 trunk.bfloat16 rivals.reference
     classes.logit_scale decoder.batch_size decoder.learning_rate decoder.jitter
-    fusion.jitter fusion.fewest_steps fusion.trains_embeddings
+    fusion.jitter fusion.crossed fusion.fewest_steps fusion.trains_embeddings
     fusion.new_answers fusion.spread concepts.parser concepts.model concepts.vocabulary""".split()  # noqa: SIM905
 )
 # What a run did before there was such a setting, where that is not the setting's default.
@@ -47,6 +47,7 @@ BEFORE_IT_EXISTED = {
     "train.protection": 0.0,
     "fusion.head": "pooled",
     "fusion.fewest_steps": 0,
+    "fusion.crossed": False,
     "fusion.trains_embeddings": True,
 }
 

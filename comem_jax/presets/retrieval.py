@@ -107,6 +107,7 @@ DEFAULTS: dict[str, Any] = {
         "new_answers": 1000,  # the most that one task may add to the vocabulary, commonest first
         "spread": 2.0,  # for "pooled" and for classes, in place of replay.spread
         "jitter": 0.6,  # the same for "attending", whose replay is drawn around single anchors
+        "crossed": True,  # CoMem also asks its replayed questions of a VQA task's own images
         "blind": False,  # ignore the image: the control for what the text alone gives away
     },
     "decoder": {  # the head for segmentation
@@ -268,6 +269,7 @@ PRESETS: dict[str, Changes] = {
         "train.learning_rate": 5e-5,
         "fusion.learning_rate": 5e-5,
         "fusion.fewest_steps": 0,
+        "fusion.crossed": False,
         "fusion.trains_embeddings": True,
         "trunk.learning_rate": 5e-5,
         "loss.trunk": 0.0,

@@ -180,8 +180,15 @@ class CoMem(Method):
 
     def terms(self, step: Step) -> tuple[Scalars, Scalars]:
         objective = self.objective.for_kind(KINDS[step.kind], self.config)
+        # Under `train.noise`, no image may reach the weights unblurred.
+        crosses = self.config.fusion.crossed and step.kind == "vqa" and not self.config.train.noise
         terms, statistics = replay_terms(
-            step.params, step.teacher, step.drawn, objective, step.prompts
+            step.params,
+            step.teacher,
+            step.drawn,
+            objective,
+            step.prompts,
+            step if crosses else None,
         )
         if step.student.trunks:  # replay enters above them, so the data at hand holds them still
             now, before = step.pairs, step.teacher_pairs

@@ -14,12 +14,12 @@ from comem_jax import losses
 from comem_jax.backbones import Heads
 from comem_jax.common.records import Array, SubgraphBatch, kind_code
 from comem_jax.data.examples import CLASSIFICATION, SEGMENTATION
-from comem_jax.methods.base import Scalars
+from comem_jax.methods.base import Scalars, Step
 from comem_jax.methods.comem.aggregator import Aggregator, Summary
 from comem_jax.methods.comem.generator import Generator, single_anchors
 from comem_jax.methods.comem.relations import EdgeAnchors, RelationMaps
 from comem_jax.methods.comem.settings import ObjectiveSettings, ReplaySettings
-from comem_jax.methods.task_heads import output_distillation
+from comem_jax.methods.task_heads import Embeddings, output_distillation
 from comem_jax.model import Model, Params
 from comem_jax.model.classes import ClassPrompts
 from comem_jax.tasks import KINDS
@@ -74,11 +74,15 @@ def replay_terms(
     replay: Replay,
     settings: ObjectiveSettings,
     prompts: ClassPrompts | None = None,
+    real: Step | None = None,
 ) -> tuple[Scalars, Scalars]:
     """Computes each of `settings.terms`, unweighted, and statistics to log.
 
     A statistic comes only with the term that it describes. Otherwise it would keep that term's work
     in the compiled step, though the term's weight is 0.
+
+    Args:
+        real: the step's own pairs, if the replayed questions are to be asked of their images too.
     """
     step = _ReplayedBatch(params, teacher.heads, replay, settings)
     student = Model.of(params)._replace(prompts=prompts)
@@ -90,7 +94,7 @@ def replay_terms(
         "generator": step.generator_fit,
         "hull": step.support_hull,
         "edge": lambda: (step.edge_fit(), {}),
-        "outputs": lambda: (step.output_distillation(teacher, student), {}),
+        "outputs": lambda: (step.output_distillation(teacher, student, real), {}),
     }
     terms: Scalars = {}
     statistics: Scalars = {}
@@ -172,27 +176,17 @@ class _ReplayedBatch:
             return logits, statistics
         return logits + settings.feature_weight * features, statistics
 
-    def output_distillation(self, teacher: Model, student: Model) -> jax.Array:
+    def output_distillation(self, teacher: Model, student: Model, real: Step | None) -> jax.Array:
         """Eq. 14 for the task heads."""
-        batch, count = self.batch, self.settings.replay.samples
         if self.settings.of_tokens:
             old_head, head = (model.task_heads[SEGMENTATION] for model in (teacher, student))
             votes = old_head.windows(self.replayed), head.windows(self.replayed)
             return KINDS[SEGMENTATION].divergence(*votes, self.finished, head)
-        if self.settings.paired:
-            texts = old_texts = self.replayed[:, self.image_width :]
-        else:  # the subgraph's prompts stand in for the text that its anchors lack
-            mask = batch.node_mask[..., None]
-            texts, old_texts = (
-                losses.masked_mean(jnp.asarray(prompts)[batch.nodes], mask, 1).repeat(count, 0)
-                for prompts in (self.replay.prompts, self.replay.for_teacher)
-            )
-        old = new = self.images, student.heads.embed_texts(texts)
-        if self.settings.moves_embeddings:
-            old = self._embed(teacher.heads, self.replayed), teacher.heads.embed_texts(old_texts)
-        kinds = jnp.repeat(batch.kinds, count)
+        old, new = self._pairs(self.replayed, self.replayed)
         glimpses = self.glimpses if self.glimpses.size else None
-        return output_distillation(teacher, student, old, new, kinds, self.finished, glimpses)
+        kinds, rows = self._kinds, self.finished
+        total = output_distillation(teacher, student, old, new, kinds, rows, glimpses)
+        return total + self._crossed(teacher, student, real) if real else total
 
     def replay_contrast(self) -> jax.Array:
         """The replay half of Eq. 13. Nested or much alike subgraphs are no negatives."""
@@ -267,6 +261,39 @@ class _ReplayedBatch:
         """The fit of the edge anchors to real features."""
         batch = self.batch
         return losses.relative_error(self._edge_anchors, batch.edge_embeddings, batch.embedded)
+
+    def _crossed(self, teacher: Model, student: Model, real: Step) -> jax.Array:
+        """Eq. 14 on the replayed questions, asked of the `real` images, as QUAD asks them.
+
+        The anchors show each old question with few images, and these add many at no cost in
+        memory. No such pair has a glimpse, so its image stands in.
+        """
+        mask = real.pairs.mask
+        rows = jnp.argsort(~mask)[jnp.arange(len(self.replayed)) % jnp.maximum(mask.sum(), 1)]
+        images = (jnp.asarray(pairs.images)[rows] for pairs in (real.teacher_pairs, real.pairs))
+        old, new = self._pairs(*images)
+        asked = self.finished & (self._kinds == kind_code("vqa"))
+        return output_distillation(teacher, student, old, new, self._kinds, asked)
+
+    @cached_property
+    def _kinds(self) -> jax.Array:
+        return jnp.repeat(self.batch.kinds, self.settings.replay.samples)
+
+    def _pairs(self, old_images: Array, images: Array) -> tuple[Embeddings, Embeddings]:
+        """Those images with the replayed texts, as the teacher and as the student embed them."""
+        batch, count = self.batch, self.settings.replay.samples
+        if self.settings.paired:
+            texts = old_texts = self.replayed[:, self.image_width :]
+        else:  # the subgraph's prompts stand in for the text that its anchors lack
+            mask = batch.node_mask[..., None]
+            texts, old_texts = (
+                losses.masked_mean(jnp.asarray(prompts)[batch.nodes], mask, 1).repeat(count, 0)
+                for prompts in (self.replay.prompts, self.replay.for_teacher)
+            )
+        old = new = self._embed(self.student, images), self.student.embed_texts(texts)
+        if self.settings.moves_embeddings:
+            old = self._embed(self.teacher, old_images), self.teacher.embed_texts(old_texts)
+        return old, new
 
     def _spread(self, anchors: Array, mask: Array, mean: jax.Array, noise: jax.Array) -> jax.Array:
         """The features [M * S, D] that the student sees, from a `mean` and its `noise`.
