@@ -290,3 +290,27 @@ def test_workers_need_no_guard_in_the_users_script_and_no_jax(stream, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     process = python(tmp_path / "script.py", stream / "a/images/test-0.png")
     assert process.stdout.split() == ["started", "32", "False"], process.stderr
+
+
+IN_A_CHILD = """
+import multiprocessing, sys
+from comem_jax.data import workers
+
+def decode():
+    workers._IDLE_SECONDS = 10**6
+    assert workers.finished(workers.submit([], [], None, in_processes=True)) == []
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context(sys.argv[1]).Process(target=decode)
+    child.start()
+    child.join(120)
+    print(child.exitcode)
+    child.kill()
+"""
+
+
+@pytest.mark.parametrize("start", ["spawn", "fork"])
+def test_a_child_process_ends_without_waiting_for_its_idle_decoders(tmp_path, start):
+    (script := tmp_path / "job.py").write_text(IN_A_CHILD)
+    ended = python(script, start)
+    assert ended.stdout.strip() == "0", ended.stderr

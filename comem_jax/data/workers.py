@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from functools import cache
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
@@ -112,13 +113,21 @@ def _threads() -> ThreadPoolExecutor:
 
 
 def _processes() -> loky.ProcessPoolExecutor:
-    return loky.get_reusable_executor(
+    executor = loky.get_reusable_executor(
         cores(),
         timeout=_IDLE_SECONDS,
         initializer=_serve,
         initargs=(os.getpid(),),
         env={"OPENBLAS_NUM_THREADS": "1"},
     )
+    _stop_at_exit(executor)
+    return executor
+
+
+@cache
+def _stop_at_exit(executor: loky.ProcessPoolExecutor) -> None:
+    """A child of `multiprocessing` waits for its own children before loky's exit hook can run."""
+    Finalize(None, executor.shutdown, exitpriority=100)  # before the queues close
 
 
 def _serve(parent: int) -> None:
