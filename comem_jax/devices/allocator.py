@@ -17,9 +17,9 @@ def keep_freed_memory() -> bool:
     """Makes glibc reuse large blocks for the rest of the process, and returns whether it will.
 
     On a CPU, XLA allocates a step's temporary arrays in every call. glibc returns blocks of that
-    size to the system, so each call pays a page fault for each 4 KB: a sixth of the time, when the
-    heads train. This affects the whole process, so only the commands ask for it, and a user's own
-    settings for the allocator come first.
+    size to the system, so each call pays a page fault for each 4 KB. This affects the whole
+    process, so only the commands ask for it, and a user's own settings for the allocator come
+    first.
     """
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
     is_tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
