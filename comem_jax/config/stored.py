@@ -101,6 +101,8 @@ def changed_settings(stored: Mapping[str, Any], config: ConfigDict) -> dict[str,
 def _is_in_use(key: str, stored: Mapping[str, Any], config: ConfigDict) -> bool:
     if key.startswith(("trunk.", "loss.trunk")):
         return config.tune != "head"
+    if key == "fusion.crossed" and config.method != "comem":
+        return False
     if key.startswith(("fusion.", "loss.outputs")):
         return "fusion" in stored  # a run from before there were task heads has none yet
     if key == "privacy.delta":
