@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comem_jax import Learner, check_data, cli
-from comem_jax.data import workers
+from comem_jax.data import catalog, workers
 from comem_jax.data.catalog import Catalog
 from comem_jax.data.examples import Answers, Example, Label, Truth
 from comem_jax.data.files.spans import Member
@@ -314,3 +314,15 @@ def test_a_child_process_ends_without_waiting_for_its_idle_decoders(tmp_path, st
     (script := tmp_path / "job.py").write_text(IN_A_CHILD)
     ended = python(script, start)
     assert ended.stdout.strip() == "0", ended.stderr
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_flipped_bit_in_an_entrys_header_is_an_error(tmp_path):
+    with (entry := tmp_path / "entry").open("wb") as file:
+        np.save(file, np.arange(16))
+        np.save(file, np.zeros(1, int))  # a wrong checksum
+    whole = entry.read_bytes()
+    for place in range(128):
+        for bit in range(8):
+            entry.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+            assert catalog._load(entry, "") is None

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -36,7 +37,7 @@ _SPLITS = ("train", "val", "test", "unseen")
 _LASTING = re.compile(
     r": (missing|empty|not an image|truncated or damaged|no \w+|(more|larger) than .*)$"
 )
-_DAMAGE = (ValueError, EOFError, KeyError, TypeError, IndexError, SyntaxError)
+_DAMAGE = (ValueError, EOFError, KeyError, TypeError, IndexError, SyntaxError, TokenError)
 
 
 class Catalog:
