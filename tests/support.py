@@ -1,6 +1,7 @@
 """What several test modules share."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -75,6 +76,10 @@ def write_stream(root):
 def read_stream(root):
     stream = Stream(quick_config(root).data)
     return [stream.read(name) for name in stream.names]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
 
 
 def python(*arguments, **options):

@@ -2,14 +2,13 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, blocks
 
 FLAGS = ["--workdir=gs://b/run", '--config.data.root=it\'s $(touch hit); `a` "b" *\nJOB\né']
 JOB = ["-m", "comem_jax.main", *FLAGS]
@@ -74,8 +73,7 @@ def test_a_dry_run_calls_nothing_and_prints_commands_that_do(machine, name, opti
 
 def test_the_manuals_commands_run(machine):
     (machine.folder / "launch").symlink_to(REPOSITORY / "launch")
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", (REPOSITORY / "docs/launchers.md").read_text())
-    printed = [machine.run("bash", "-ec", block) for block in blocks]
+    printed = [machine.run("bash", "-ec", block) for block in blocks("docs/launchers.md", "sh")]
     assert [each.returncode for each in printed] == [0] * 4
     assert all("comem_jax.main" in each.stdout for each in printed[:3])
     [(deleting, _)] = machine.calls("gcloud")

@@ -14,7 +14,7 @@ from comem_jax import cli, main
 from comem_jax.presets import retrieval
 from comem_jax.runs import sweeps
 from tests.data import benchmark_writers
-from tests.support import QUICK, REPOSITORY, python
+from tests.support import QUICK, REPOSITORY, blocks, python
 from tests.test_segmentation import write_task as write_masks
 
 FROM_NOTHING = ["README.md", "docs/preparing.md", "docs/learning.md", "docs/tasks.md"]
@@ -39,7 +39,7 @@ def split_lines(script):
 
 
 def script(page):
-    return "".join(re.findall(r"```sh\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL))
+    return "".join(blocks(page, "sh"))
 
 
 def commands(page):

@@ -17,13 +17,9 @@ from comem_jax.concepts.parsers.vocabulary import Vocabulary
 from comem_jax.config.loading import settings_of
 from comem_jax.data.formats import FORMATS
 from comem_jax.runs.storage.checkpoints import FORMAT_VERSION
-from tests.support import REPOSITORY, python
+from tests.support import REPOSITORY, blocks, python
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
 
 
 def test_the_python_examples_run(stream, tmp_path, monkeypatch):
